@@ -1,0 +1,1 @@
+"""The operator's tools: the `outbox` command, the sandbox and the demo."""

@@ -1,0 +1,21 @@
+"""Every error that the package raises. Each message names the cause and the fix."""
+
+
+class OutboxError(Exception):
+    """The root of the package's errors."""
+
+
+class InvalidEventError(OutboxError, ValueError):
+    """An event was refused before any SQL ran, so the caller's transaction is still usable."""
+
+
+class TransactionError(OutboxError):
+    """The session or connection cannot tie the work to one transaction."""
+
+
+class SchemaError(OutboxError):
+    """The outbox tables are missing, or older than this release needs."""
+
+
+class ConfigurationError(OutboxError):
+    """A setting or a handler's registration is wrong."""
