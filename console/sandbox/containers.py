@@ -1,5 +1,6 @@
 """PostgreSQL and Kafka through testcontainers, where a Docker engine answers."""
 
+import shlex
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from functools import partial
@@ -34,7 +35,7 @@ class Container:
     """One container whose single published port has the same number inside and on loopback."""
 
     def __init__(
-        self, image: str, port: int, env: Mapping[str, str], resources: ExitStack, command: list[str] | None = None
+        self, image: str, port: int, env: Mapping[str, str], resources: ExitStack, command: str | None = None
     ) -> None:
         from testcontainers.core.container import DockerContainer
 
@@ -43,7 +44,7 @@ class Container:
         self._created = False
         self._container = DockerContainer(image, command=command, env=dict(env))
         # with_bind_ports() takes no host address, and Docker's default is every interface.
-        self._container.ports[f"{port}/tcp"] = (HOST, port)
+        self._container.ports[f"{port}/tcp"] = (HOST, port)  # type: ignore[assignment]
 
     def start(self) -> None:
         if self._created:
@@ -73,7 +74,7 @@ class ContainerPostgres(Postgres):
         super().__init__()
         env = {"POSTGRES_USER": ROLE, "POSTGRES_PASSWORD": self._password, "PGPORT": str(self.port)}
         options = [f"--{name}={value}" for name, value in {**DEFAULT_SETTINGS, **(settings or {})}.items()]
-        self._container = Container(POSTGRES_IMAGE, self.port, env, self._resources, ["postgres", *options])
+        self._container = Container(POSTGRES_IMAGE, self.port, env, self._resources, shlex.join(["postgres", *options]))
 
     def start(self) -> None:
         self._container.start()

@@ -34,6 +34,9 @@ def obey_owner(program: subprocess.Popen[bytes], abort: int) -> None:
 
 
 def main(abort: str, user: str, *command: str) -> int:
+    # An ignored signal is inherited, and a shell's background jobs ignore SIGINT and SIGQUIT.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
     program = spawn(list(command), user)
     signal.signal(signal.SIGTERM, lambda *_: program.send_signal(int(abort)))
     threading.Thread(target=obey_owner, args=(program, int(abort)), daemon=True).start()
