@@ -1,0 +1,3 @@
+from outbox.console.cli import main
+
+main()

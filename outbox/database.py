@@ -1,0 +1,76 @@
+"""The services' own connections to PostgreSQL. `record()` uses none of this."""
+
+import os
+import re
+import socket
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy import Engine, create_engine
+from sqlalchemy.exc import DBAPIError
+
+from outbox.errors import ConfigurationError
+from outbox.settings import Settings
+
+# The URL overrides each of these. They find a dead peer in seconds, and the primary among several hosts.
+_DEFAULTS = {
+    "connect_timeout": "10",
+    "keepalives_idle": "10",
+    "keepalives_interval": "3",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "20000",
+    "target_session_attrs": "read-write",
+    "application_name": "outbox",
+    "client_encoding": "utf8",
+}
+_BAD_URL = (
+    "database_url is not a PostgreSQL URL. Write postgresql://user:password@host:5432/database, "
+    "with any '@', '/' or '%' in the password percent-encoded, and only libpq's parameters after '?'."
+)
+
+
+def connect(settings: Settings, **options: Any) -> psycopg.Connection[Any]:
+    """Open a connection that keeps no state on the server, so that it works through PgBouncer."""
+    return psycopg.connect(**_parameters(settings), prepare_threshold=None, **options)
+
+
+def engine(settings: Settings, **options: Any) -> Engine:
+    _parameters(settings)  # a bad URL is reported now, not on first use
+    return create_engine(
+        "postgresql+psycopg://",
+        creator=lambda: connect(settings),
+        isolation_level="READ COMMITTED",
+        hide_parameters=True,
+        use_native_hstore=False,
+        **options,
+    )
+
+
+def cut(connection: Any) -> None:
+    """Break a driver's connection from another thread. Its open transaction can no longer commit."""
+    with suppress(Exception), socket.socket(fileno=os.dup(connection.fileno())) as link:  # it may be closed already
+        link.shutdown(socket.SHUT_RDWR)
+
+
+def is_database_error(error: BaseException) -> bool:
+    return isinstance(error, psycopg.Error | DBAPIError)
+
+
+def describe(error: BaseException) -> str:
+    """One line for a log. PostgreSQL's further lines can quote rows, and SQLAlchemy's can quote parameters."""
+    cause = error.orig if isinstance(error, DBAPIError) else error
+    return str(cause).strip().partition("\n")[0] or type(cause).__name__
+
+
+def _parameters(settings: Settings) -> dict[str, Any]:
+    url = re.sub(r"^postgres(ql)?(\+\w+)?://", "postgresql://", settings.require("database_url"))
+    try:
+        given = conninfo_to_dict(url)
+    except (psycopg.Error, UnicodeError):
+        raise ConfigurationError(_BAD_URL) from None  # libpq's message quotes the URL
+    # An unescaped password spills into these, which connection errors would then print.
+    if "@" in str(given.get("host", ""))[1:] or not re.fullmatch(r"[\d,]*", str(given.get("port", ""))):
+        raise ConfigurationError(_BAD_URL)
+    return _DEFAULTS | given

@@ -1,0 +1,65 @@
+"""Threads and signals, as the relay and the consumers use them."""
+
+import os
+import secrets
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Crew:
+    """Threads that fail together: the first exception is kept for the owner, and ends them all."""
+
+    def __init__(self) -> None:
+        self.ended = threading.Event()
+        self.error: BaseException | None = None
+        self._threads: list[threading.Thread] = []
+
+    def start(self, name: str, work: Callable[[], object]) -> threading.Thread:
+        # Daemons, because a thread stuck in a call that never returns must not keep the process alive.
+        thread = threading.Thread(target=self._run, args=(work,), name=f"outbox-{name}", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+        return thread
+
+    def fail(self, error: BaseException) -> None:
+        if not self.ended.is_set():
+            self.error = error
+            self.ended.set()
+
+    def join(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for thread in list(self._threads):
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _run(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self.fail(error)
+
+
+@contextmanager
+def stop_on_signals(stop: threading.Event) -> Iterator[None]:
+    """Set `stop` on SIGTERM or SIGINT. Only the main thread gets signals, so elsewhere this does nothing."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def handle(number: int, frame: object) -> None:
+        threading.Thread(target=stop.set).start()  # the interrupted code may be holding the event's own lock
+
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def process_name() -> str:
+    """A name for operators that is unique even where containers share a host name and process id."""
+    return f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(4)}"

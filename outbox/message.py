@@ -1,0 +1,146 @@
+"""An event as the caller gives it, and its checked form as a row of the events table."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+from uuid import UUID
+
+import msgspec
+from msgspec import UNSET, UnsetType
+from uuid_utils.compat import uuid7
+
+from outbox import payload, wire
+from outbox.errors import InvalidEventError
+from outbox.settings import Settings
+
+Key = str | int | UUID | bytes
+Headers = Mapping[str, str | bytes]
+
+TOPIC_RULE = "A topic name is 1 to 249 ASCII letters, digits, '.', '_' or '-', other than '.' and '..'."
+_TOPIC = re.compile(r"(?!\.\.?\Z)[A-Za-z0-9._-]{1,249}")
+
+
+@dataclass(slots=True)
+class Message:
+    """One event for `record_many`. The fields are the arguments of `record`."""
+
+    topic: str
+    data: object
+    _: KW_ONLY
+    key: Key | UnsetType = UNSET
+    type: str | None = None
+    headers: Headers | None = None
+    deadline: timedelta | datetime | None = None
+
+
+class EventRow(NamedTuple):
+    id: str
+    topic: str
+    key: bytes | None
+    type: str
+    source: str
+    content_type: str | None
+    headers: str | None
+    payload: bytes | None
+    deadline_at: datetime | None
+    deadline_in: float | None
+
+
+def is_topic(name: object) -> bool:
+    return isinstance(name, str) and _TOPIC.fullmatch(name) is not None
+
+
+def prepare(message: Message, settings: Settings) -> tuple[UUID, EventRow, int]:
+    """Check a message and give it its id. Returns the id, the row and the size on the wire."""
+    if not isinstance(message, Message):
+        raise InvalidEventError(f"Expected outbox.Message(topic, data, ...), not {type(message).__name__}.")
+    if not is_topic(message.topic):
+        raise InvalidEventError(f"{message.topic!r:.80} is not a legal topic. {TOPIC_RULE}")
+    topic = str.__str__(message.topic)  # the value, even of a str enum
+    kind = topic if message.type is None else _name(message.type, "The type")
+    key = _key(message.key)
+    headers = _headers(message.headers)
+    body, content_type = payload.encode(message.data)
+
+    size = wire.FRAMING + len(settings.source) + len(kind.encode()) + len(key or b"") + len(body or b"")
+    size += sum(wire.FRAMING_PER_HEADER + len(name.encode()) + len(value.encode()) for name, value in headers.items())
+    if size > settings.max_event_bytes:
+        raise InvalidEventError(
+            f"The event is {size:,} bytes with its key and headers, over the size limit of "
+            f"{settings.max_event_bytes:,}. Store the content elsewhere and send a reference, "
+            "or raise max_event_bytes together with the topic's max.message.bytes."
+        )
+    event_id = uuid7()
+    stored_headers = msgspec.json.encode(headers).decode() if headers else None
+    due = _deadline(message.deadline)
+    row = EventRow(str(event_id), topic, key, kind, settings.source, content_type, stored_headers, body, *due)
+    return event_id, row, size
+
+
+def _key(key: object) -> bytes | None:
+    if key is UNSET:
+        return None
+    if isinstance(key, bytes):
+        return bytes(key)
+    if isinstance(key, str):
+        return _text(key, "The key").encode()
+    if isinstance(key, UUID):
+        return str(key).encode()
+    if isinstance(key, int) and not isinstance(key, bool):
+        return b"%d" % key
+    if key is None:
+        raise InvalidEventError(
+            "key=None would lose the event's order. If the key is a generated id, call session.flush() first. "
+            "For an event that needs no order, leave key out."
+        )
+    raise InvalidEventError(f"The key must be text, an integer, a UUID or bytes, not {type(key).__name__}.")
+
+
+def _headers(headers: object) -> dict[str, str]:
+    if headers is None:
+        return {}
+    if not isinstance(headers, Mapping):
+        raise InvalidEventError(f"headers must be a mapping of names to text, not {type(headers).__name__}.")
+    checked = {}
+    for given, value in headers.items():
+        name = _name(given, "A header's name")
+        if wire.is_reserved(name):
+            raise InvalidEventError(
+                f"The header {name!r:.80} is reserved: content-type and ce_* carry the event itself. Rename it."
+            )
+        text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+        checked[name] = _text(text, f"The header {name!r:.80}")
+    return checked
+
+
+def _name(value: object, what: str) -> str:
+    name = _text(value, what)
+    if not name or "\0" in name:
+        raise InvalidEventError(f"{what} must not be empty or contain a NUL character.")
+    return name
+
+
+def _text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidEventError(f"{what} must be text, not {type(value).__name__}. Convert it with str().")
+    try:
+        return value.encode().decode()
+    except UnicodeError:
+        raise InvalidEventError(f"{what} is not valid UTF-8 text. Encode binary values as hex or base64.") from None
+
+
+def _deadline(deadline: object) -> tuple[datetime | None, float | None]:
+    """Return it as an instant, or as seconds for the database to add to its own clock."""
+    if deadline is None:
+        return None, None
+    try:
+        if isinstance(deadline, timedelta):
+            datetime.now(UTC) + deadline
+            return None, deadline.total_seconds()
+        if isinstance(deadline, datetime) and deadline.utcoffset() is not None:
+            return deadline.astimezone(UTC), None
+    except OverflowError:
+        raise InvalidEventError("The deadline is outside the years 1 to 9999. Leave it out for none.") from None
+    raise InvalidEventError("The deadline must be a timedelta or a datetime with a time zone, not a naive one.")

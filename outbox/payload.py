@@ -1,0 +1,60 @@
+"""Turn an event's data into the bytes that Kafka will carry."""
+
+import math
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from outbox import wire
+from outbox.errors import InvalidEventError
+
+
+def encode(data: object) -> tuple[bytes | None, str | None]:
+    """Return the payload and its content type."""
+    if data is None:
+        return None, None
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data), wire.BYTES
+    try:
+        payload = _encoder.encode(data)
+        # Encoders write a non-finite number as one of these words, so most payloads need no second look.
+        if b"null" in payload or b"NaN" in payload or b"Infinity" in payload:
+            _refuse_non_finite(data)
+    except InvalidEventError:
+        raise
+    except RecursionError:
+        raise InvalidEventError("The data contains itself or is nested too deeply. Flatten it.") from None
+    except UnicodeError:
+        raise InvalidEventError("The data has text with a lone surrogate. Repair it, or pass bytes.") from None
+    except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
+        raise InvalidEventError(f"The data cannot be sent as JSON: {error}. Convert it, or pass bytes.") from None
+    return payload, wire.JSON
+
+
+def _dump_model(value: Any) -> msgspec.Raw:
+    if not hasattr(value, "model_dump_json"):
+        raise TypeError(f"it contains a value of type {type(value).__name__}")
+    return msgspec.Raw(value.model_dump_json(by_alias=True, round_trip=True))
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_dump_model)
+
+
+def _open_model(value: Any) -> object:
+    # What a model holds may be of any type, so only models are opened further.
+    return value.model_dump() if hasattr(value, "model_dump") else None
+
+
+def _refuse_non_finite(data: object) -> None:
+    unseen = [msgspec.to_builtins(data, builtin_types=[Decimal, bytes], enc_hook=_open_model)]
+    while unseen:
+        value = unseen.pop()
+        if isinstance(value, dict):
+            unseen.extend(value.values())
+        elif isinstance(value, list | tuple):
+            unseen.extend(value)
+        elif (isinstance(value, float) and not math.isfinite(value)) or (
+            isinstance(value, Decimal) and not value.is_finite()
+        ):
+            raise InvalidEventError("The data contains NaN or infinity, which JSON lacks. Use None or text instead.")

@@ -1,0 +1,94 @@
+"""Find the caller's transaction, whichever kind of session or connection holds it."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from sqlalchemy import Connection, Engine
+from sqlalchemy.exc import UnboundExecutionError
+from sqlalchemy.orm import Session, scoped_session
+
+from outbox.errors import TransactionError
+
+if TYPE_CHECKING:
+    import psycopg
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
+
+SyncTarget: TypeAlias = "Session | scoped_session[Any] | Connection | psycopg.Connection[Any]"
+AsyncTarget: TypeAlias = "AsyncSession | async_scoped_session[Any] | AsyncConnection | psycopg.AsyncConnection[Any]"
+T = TypeVar("T")
+
+_ASYNCIO = "sqlalchemy.ext.asyncio"
+_AUTOCOMMIT = (
+    "The connection is in autocommit mode, so the event would not share a transaction with your writes. "
+    "Use a connection without autocommit."
+)
+
+
+def connection_of(target: object) -> "Connection | psycopg.Connection[Any]":
+    """Return the connection whose transaction the caller will commit."""
+    if isinstance(target, Session | scoped_session):
+        return _checked(_connection_of_session(target))
+    if isinstance(target, Connection):
+        return _checked(target)
+    if _is(target, "psycopg", "Connection"):
+        return checked_psycopg(target)  # type: ignore[no-any-return]
+    if is_async_psycopg(target) or _is(target, _ASYNCIO, "AsyncSession", "AsyncConnection", "async_scoped_session"):
+        raise TransactionError(
+            f"{type(target).__name__} is asynchronous. Use `await outbox.arecord(...)` or `arecord_many`."
+        )
+    raise _unusable(target)
+
+
+async def run_sync(target: Any, work: Callable[[Any], T]) -> T:
+    """Call `work` with the synchronous side of an AsyncSession or AsyncConnection."""
+    if _is(target, _ASYNCIO, "async_scoped_session"):
+        target = target()
+    if _is(target, _ASYNCIO, "AsyncSession", "AsyncConnection"):
+        return await target.run_sync(work)  # type: ignore[no-any-return]
+    if isinstance(target, Session | scoped_session | Connection) or _is(target, "psycopg", "Connection"):
+        raise TransactionError(f"{type(target).__name__} is synchronous. Use `outbox.record(...)` or `record_many`.")
+    raise _unusable(target)
+
+
+def is_async_psycopg(target: object) -> bool:
+    return _is(target, "psycopg", "AsyncConnection")
+
+
+def checked_psycopg(connection: Any) -> Any:
+    # Inside `with connection.transaction():` an autocommit connection does have a transaction.
+    if connection.autocommit and connection.info.transaction_status.name == "IDLE":
+        raise TransactionError(_AUTOCOMMIT)
+    return connection
+
+
+def _checked(connection: Connection) -> Connection:
+    if connection.dialect.name != "postgresql":
+        raise TransactionError(f"The outbox needs a PostgreSQL connection, and this one is {connection.dialect.name}.")
+    # SQLAlchemy's own accessors miss some of the ways to turn autocommit on.
+    if getattr(connection.connection.dbapi_connection, "autocommit", False):
+        raise TransactionError(_AUTOCOMMIT)
+    return connection
+
+
+def _connection_of_session(session: "Session | scoped_session[Any]") -> Connection:
+    try:
+        return session.connection()
+    except UnboundExecutionError:
+        raise TransactionError(
+            "The session has no default bind. Pass the connection that makes the business change: "
+            'session.connection(bind_arguments={"mapper": YourModel}).'
+        ) from None
+
+
+def _unusable(target: object) -> TransactionError:
+    kind = type(target).__name__
+    if isinstance(target, Engine) or _is(target, _ASYNCIO, "AsyncEngine"):
+        return TransactionError(f"An {kind} has no transaction. Pass the session or connection that makes your change.")
+    return TransactionError(f"Expected a SQLAlchemy session or connection, or a psycopg 3 connection, not {kind}.")
+
+
+def _is(target: object, module: str, *classes: str) -> bool:
+    """`isinstance`, without importing a module that the app has not imported itself."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(target, tuple(getattr(loaded, name) for name in classes))
