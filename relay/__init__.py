@@ -1,0 +1,9 @@
+"""The sidecar that publishes committed events to Kafka.
+
+An event's path: `reader` loads it into the `window`, where `topic` decides when it may go; `publisher` hands it to
+a `producer`; `marker` moves it to the sent table, or `holds` keeps it with the reason it cannot be sent.
+"""
+
+from outbox.relay.service import Relay
+
+__all__ = ["Relay"]

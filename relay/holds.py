@@ -1,0 +1,74 @@
+"""Move events between the pending table and the held table.
+
+Only the leader's reader does this, between its reads, so no page is ever read half-way through a change.
+"""
+
+from outbox.relay.lease import Lease
+from outbox.relay.link import Link, array
+from outbox.relay.row import Row
+
+# Locks the lease until the commit, so a deposed relay changes nothing and a new one cannot start in between.
+_LEADING = "EXISTS (SELECT FROM {schema}.lease WHERE term = %(term)s FOR SHARE)"
+
+# A dead letter stops holding its key at its deadline.
+_HOLD = f"""
+WITH moved AS (
+    DELETE FROM {{schema}}.pending AS p
+    USING unnest(%(stamps)s::bigint[], %(ids)s::uuid[], %(states)s::text[], %(classes)s::text[], %(errors)s::text[])
+        AS given (stamp, event_id, state, error_class, error)
+    WHERE p.stamp = given.stamp AND p.event_id = given.event_id AND {_LEADING}
+    RETURNING p.*, given.state, given.error_class, given.error
+)
+INSERT INTO {{schema}}.held (event_id, stamp, size, topic, key_hash, state, holds, release_at, error_class, error)
+SELECT moved.event_id, stamp, size, moved.topic, sha256(e.key), state, state <> 'expired',
+       CASE WHEN state = 'dead' THEN e.deadline END, error_class, error
+FROM moved LEFT JOIN {{schema}}.events AS e ON e.id = moved.event_id"""
+
+# Events go back under their own stamps, ahead of whatever their key has recorded since.
+_RELEASE = f"""
+WITH due AS MATERIALIZED (
+    SELECT event_id, topic, key_hash, state FROM {{schema}}.held
+    WHERE release_at <= now() AND {_LEADING}
+    ORDER BY release_at LIMIT 1000
+    FOR UPDATE SKIP LOCKED
+), closed AS (
+    UPDATE {{schema}}.held AS held
+    SET holds = false, release_at = NULL, state = CASE due.state WHEN 'dead' THEN 'expired' ELSE due.state END
+    FROM due WHERE held.event_id = due.event_id AND due.state <> 'replaying'
+), freed AS (
+    DELETE FROM {{schema}}.held
+    WHERE event_id IN (
+        SELECT event_id FROM due WHERE state = 'replaying'
+        UNION ALL
+        SELECT behind.event_id FROM due JOIN {{schema}}.held AS behind USING (topic, key_hash)
+        WHERE behind.holds AND behind.state = 'waiting'
+    )
+    RETURNING stamp, event_id, size, topic
+), queued AS (
+    INSERT INTO {{schema}}.pending (stamp, event_id, size, topic) SELECT * FROM freed RETURNING topic, stamp
+)
+SELECT topic, min(stamp) FROM queued GROUP BY topic"""
+
+_ANY_DUE = "SELECT EXISTS (SELECT FROM {schema}.held WHERE release_at <= now())"
+
+
+def hold(link: Link, lease: Lease, rows: list[Row], reasons: list[tuple[str, str]] | None = None) -> None:
+    """Take rows out of the scan: as dead letters if there are `reasons`, else in the state that each row names."""
+    link.run(
+        _HOLD,
+        term=lease.term,
+        stamps=array([row.stamp for row in rows]),
+        ids=array([row.id for row in rows]),
+        states=array(["dead" if reasons else row.hold for row in rows]),
+        classes=[reason[0] for reason in reasons or []],
+        errors=[reason[1] for reason in reasons or []],
+    )
+
+
+def release(link: Link, lease: Lease) -> dict[str, int]:
+    """Free the keys whose dead letter was replayed, discarded or has expired. Returns each topic's lowest stamp."""
+    return dict(link.run(_RELEASE, term=lease.term)[0])
+
+
+def any_due(link: Link) -> bool:
+    return bool(link.scalar(_ANY_DUE))

@@ -1,0 +1,61 @@
+"""One active relay, chosen by a row that expires on the database's clock.
+
+The lease saves duplicate work. Order does not depend on it: each relay sends a key's events in order by itself.
+"""
+
+import uuid
+
+import msgspec
+
+from outbox.errors import OutboxError
+from outbox.relay.link import Link
+
+_ACQUIRE = """
+INSERT INTO {schema}.lease AS lease (holder, term, expires_at)
+SELECT %(holder)s, %(term)s, now() + %(seconds)s * interval '1 second'
+WHERE NOT EXISTS (SELECT FROM {schema}.lease WHERE holder <> %(holder)s AND expires_at > now())
+ON CONFLICT (only_row) DO UPDATE
+SET holder = excluded.holder, term = excluded.term, expires_at = excluded.expires_at, stuck = DEFAULT
+WHERE lease.holder = excluded.holder OR lease.expires_at <= now()
+RETURNING true"""
+
+_RENEW = """
+UPDATE {schema}.lease SET expires_at = now() + %(seconds)s * interval '1 second', stuck = %(stuck)s
+WHERE term = %(term)s
+RETURNING true"""
+
+_RELEASE = "DELETE FROM {schema}.lease WHERE term = %(term)s"
+
+# setval writes to the log, so this commit waits until everything that the relay has read is on disk, even from
+# writers with synchronous_commit off. It also tells writers that the relay is awake, and leaves no dead row behind.
+_CONFIRM = "SELECT setval('{schema}.asleep_until', 0) FROM {schema}.lease WHERE term = %(term)s"
+
+
+class LeaseLost(OutboxError):
+    def __init__(self) -> None:
+        super().__init__("the lease is gone: another relay took over, or the database restarted")
+
+
+class Lease:
+    """One term of office. Nothing read in one term is trusted in the next."""
+
+    def __init__(self, holder: str, seconds: float) -> None:
+        self.holder = holder
+        self.seconds = seconds
+        self.term = uuid.uuid4()
+
+    def acquire(self, link: Link) -> bool:
+        return bool(link.scalar(_ACQUIRE, holder=self.holder, term=self.term, seconds=self.seconds))
+
+    def renew(self, link: Link, stuck: dict[str, str]) -> None:
+        """Extend the term, and publish which topics are stuck and why."""
+        if not link.scalar(_RENEW, term=self.term, seconds=self.seconds, stuck=msgspec.json.encode(stuck).decode()):
+            raise LeaseLost
+
+    def confirm(self, link: Link) -> None:
+        """Make what has been read durable, and check that the database has not crashed since the term began."""
+        if link.scalar(_CONFIRM, term=self.term) is None:
+            raise LeaseLost
+
+    def release(self, link: Link) -> None:
+        link.run(_RELEASE, term=self.term)

@@ -1,0 +1,56 @@
+"""The thread that moves the rows that Kafka has confirmed to the sent table."""
+
+from outbox.relay.link import Link, array
+from outbox.relay.row import Row
+from outbox.relay.shared import Shared
+
+GATHER_SECONDS = 0.01  # nobody waits for a mark, so under light load a few share one statement
+PLENTY = 1000
+
+# By stamp and event: after a failover the stamp may belong to another event.
+MARK = """
+WITH marked AS (
+    DELETE FROM {schema}.pending AS p
+    USING unnest(%(stamps)s::bigint[], %(ids)s::uuid[], %(partitions)s::integer[], %(offsets)s::bigint[])
+        AS report (stamp, event_id, kafka_partition, kafka_offset)
+    WHERE p.stamp = report.stamp AND p.event_id = report.event_id
+    RETURNING report.*
+)
+INSERT INTO {schema}.sent (stamp, event_id, kafka_partition, kafka_offset) SELECT * FROM marked"""
+
+
+def mark_values(rows: list[Row]) -> dict[str, str]:
+    return {
+        "stamps": array([row.stamp for row in rows]),
+        "ids": array([row.id for row in rows]),
+        "partitions": array([row.partition for row in rows]),
+        "offsets": array([row.offset for row in rows]),
+    }
+
+
+def mark(link: Link, rows: list[Row]) -> None:
+    link.run(MARK, durable=False, **mark_values(rows))  # a mark lost in a crash costs only a duplicate
+
+
+def run(shared: Shared, link: Link) -> None:
+    window = shared.window
+    while not shared.crew.ended.is_set():
+        shared.wake_marker.clear()
+        with shared.lock:
+            batches = window.acknowledged.copy()  # they stay listed until marked, for the next term if this one ends
+        rows = [row for _, batch in batches for row in batch]
+        if not rows:
+            shared.wake_marker.wait()
+            continue
+        mark(link, rows)
+        with shared.lock:
+            del window.acknowledged[: len(batches)]
+            for topic, batch in batches:
+                topic.unload(batch)
+            more_to_read = any(topic.cursor is not None for topic in window.topics.values())
+        shared.progress.sent += len(rows)
+        shared.progress.trouble = None
+        if more_to_read:
+            shared.wake_reader.set()
+        elif len(rows) < PLENTY:
+            shared.crew.ended.wait(GATHER_SECONDS)

@@ -1,0 +1,108 @@
+"""The queries that read the pending table. Each costs in proportion to what it returns, not to the backlog."""
+
+from itertools import groupby, starmap
+from operator import attrgetter
+
+import msgspec
+
+from outbox.relay.link import Link, array
+from outbox.relay.row import Row
+from outbox.relay.window import Request
+
+_LAST_STAMP = "SELECT CASE WHEN is_called THEN last_value ELSE last_value - 1 END FROM {schema}.stamps;"
+
+# Two statements, in this order: whoever drew a stamp up to the first's answer is either in the second's, or has ended.
+_COMMITTING = """
+SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END
+FROM pg_locks
+WHERE relation = '{schema}.stamps'::regclass AND mode = 'RowExclusiveLock'
+  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
+
+NEW_TOPICS = """
+SELECT DISTINCT topic FROM (SELECT topic FROM {schema}.pending WHERE stamp > %(above)s ORDER BY stamp) AS recent"""
+
+ALL_TOPICS = """
+WITH RECURSIVE found (topic) AS (
+    SELECT min(topic) FROM {schema}.pending
+    UNION ALL
+    SELECT (SELECT min(topic) FROM {schema}.pending WHERE topic > found.topic) FROM found WHERE topic IS NOT NULL
+)
+SELECT topic FROM found WHERE topic IS NOT NULL"""
+
+# One statement, so one snapshot: if it shows an event, it shows every earlier one of that key.
+# Only the (topic, stamp) index can serve the row comparison and the ORDER BY. OFFSET 0 keeps the join a look-up.
+PAGE = """
+WITH asked AS MATERIALIZED (
+    SELECT *, EXISTS (SELECT FROM {schema}.held WHERE holds AND topic = asked.topic OFFSET 0) AS has_holds
+    FROM json_to_recordset(%(requests)s::json)
+        AS asked (slot integer, topic text, above bigint, max_rows integer, max_bytes bigint)
+)
+SELECT asked.slot, p.stamp, p.event_id::text, p.size, e.key, e.payload, e.type, e.source,
+       to_char(e.recorded_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
+       e.content_type, e.headers::text,
+       to_char(e.deadline AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
+       CASE
+           WHEN e.deadline <= now() THEN 'expired'
+           WHEN asked.has_holds AND EXISTS (
+               SELECT FROM {schema}.held WHERE holds AND topic = asked.topic AND key_hash = sha256(e.key) OFFSET 0
+           ) THEN 'waiting'
+       END
+FROM asked
+CROSS JOIN LATERAL (
+    SELECT stamp, event_id, size, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
+    FROM (
+        SELECT stamp, event_id, size FROM {schema}.pending
+        WHERE (topic, stamp) > (asked.topic, asked.above) AND topic <= asked.topic
+          AND event_id NOT IN (SELECT unnest(%(known)s::uuid[]))
+        ORDER BY topic, stamp
+        LIMIT asked.max_rows
+    ) AS oldest
+) AS p
+LEFT JOIN LATERAL (SELECT * FROM {schema}.events WHERE id = p.event_id OFFSET 0) AS e ON true
+WHERE p.bytes_before < asked.max_bytes"""
+
+_OLDEST = "SELECT min(stamp) FROM {schema}.pending WHERE stamp BETWEEN %(low)s AND %(high)s"
+_COUNT = "SELECT count(*) FROM {schema}.pending WHERE stamp <= %(high)s"
+
+
+def last_stamp(link: Link) -> int:
+    return int(link.scalar(_LAST_STAMP))
+
+
+def sample(link: Link) -> tuple[int, frozenset[str]]:
+    """The last stamp drawn, and then the transactions that have drawn one and not ended."""
+    last, committing = link.run(_LAST_STAMP + _COMMITTING)
+    return last[0][0], frozenset(row[0] for row in committing)
+
+
+def topics(link: Link, above: int) -> tuple[list[str], int]:
+    """The topics with pending rows above a stamp, and the last stamp drawn."""
+    last, found = link.run(_LAST_STAMP + (NEW_TOPICS if above else ALL_TOPICS), above=above)
+    return [row[0] for row in found], last[0][0]
+
+
+def page_values(requests: list[Request]) -> dict[str, str]:
+    asked = [
+        {"slot": slot, "topic": each.topic.name, "above": each.cursor, "max_rows": each.rows, "max_bytes": each.bytes}
+        for slot, each in enumerate(requests)
+    ]
+    known = [event_id for each in requests for event_id in each.known]
+    return {"requests": msgspec.json.encode(asked).decode(), "known": array(known)}
+
+
+def pages(link: Link, requests: list[Request]) -> list[list[Row]]:
+    """The rows for each request, in stamp order."""
+    answers: list[list[Row]] = [[] for _ in requests]
+    for slot, rows in groupby(starmap(Row, link.read(PAGE, **page_values(requests))), attrgetter("slot")):
+        answers[slot].extend(rows)
+    for answer in answers:
+        answer.sort(key=attrgetter("stamp"))  # they come sorted, but SQL does not promise it
+    return answers
+
+
+def oldest(link: Link, low: int, high: int) -> int | None:
+    return link.scalar(_OLDEST, low=low, high=high)  # type: ignore[no-any-return]
+
+
+def count(link: Link, high: int) -> int:
+    return int(link.scalar(_COUNT, high=high))

@@ -1,0 +1,111 @@
+"""A Kafka producer that reports on each row by itself."""
+
+from functools import partial
+from typing import Any
+
+import confluent_kafka
+from confluent_kafka import KafkaError, KafkaException, Message
+
+from outbox import kafka
+from outbox.relay import placement
+from outbox.relay.row import Row
+from outbox.settings import Settings
+
+_DEFAULTS = {
+    "client.id": "outbox-relay",
+    "partitioner": placement.DEFAULT,
+    "linger.ms": 1,
+    "batch.size": 1_000_000,
+    "message.max.bytes": 100_000_000,  # the broker judges sizes; above this it would only hang up
+    "topic.metadata.propagation.max.ms": 3000,
+}
+# A message that timed out would let later ones of its key overtake it. The window bounds the queue.
+_FIXED = {
+    "acks": "all",
+    "message.timeout.ms": 0,
+    "queue.buffering.max.messages": 10_000_000,
+    "queue.buffering.max.kbytes": 2_147_483_647,
+}
+# Stops for good at the first refusal, so that nothing lands after a gap.
+_FAST = {"enable.idempotence": True, "enable.gapless.guarantee": True}
+# One event to a request, so that a refusal is that event's own. It is given one event of a key at a time.
+_CAREFUL = {"enable.idempotence": False, "batch.num.messages": 1}
+
+# librdkafka infers some successes from a later batch's, which a broker that has not yet seen this producer accepts
+# whatever came before it. Only a report with an offset shows that the row is in the log.
+UNCONFIRMED = KafkaError(KafkaError._STATE, "the broker did not confirm an offset")
+
+
+class Producer:
+    def __init__(self, settings: Settings, *, careful: bool) -> None:
+        fixed = _FIXED | (_CAREFUL if careful else _FAST)
+        self._client = kafka.client(confluent_kafka.Producer, settings, defaults=_DEFAULTS, fixed=fixed)
+        self._careful = careful
+        self._delivered: dict[str, list[Row]] = {}
+        self._failed: list[tuple[str, Row, KafkaError]] = []
+        self.broken: KafkaError | None = None  # once set, it must be given nothing more
+
+    def send(self, topic: str, rows: list[Row]) -> None:
+        produce, report = self._client.produce, partial(self._report, topic, self._delivered.setdefault(topic, []))
+        for row in rows:
+            if self.broken:
+                return
+            try:
+                # Positional, because naming the arguments costs a tenth of the relay's time.
+                produce(topic, row.payload, row.key, -1, partial(report, row), None, 0, row.headers())
+            except KafkaException as error:
+                self._fail(topic, row, error.args[0])
+            except (ValueError, TypeError) as error:
+                self._fail(topic, row, KafkaError(KafkaError.INVALID_RECORD, f"The event is malformed: {error}"))
+
+    def reports(self, wait: float = 0) -> tuple[dict[str, list[Row]], list[tuple[str, Row, KafkaError]]]:
+        """The rows delivered since the last call, by topic, and those that failed."""
+        try:
+            self._client.poll(wait)
+        except KafkaException as error:  # how a fatal error is told
+            self.broken = self.broken or error.args[0]
+        delivered = {topic: rows.copy() for topic, rows in self._delivered.items() if rows}
+        for topic in delivered:
+            self._delivered[topic].clear()
+        failed, self._failed = self._failed, []
+        return delivered, failed
+
+    def outstanding(self) -> int:
+        return len(self._client)
+
+    def partitions(self, topic: str, wait: float) -> int:
+        """How many the topic has, or 0 if no broker says so in time."""
+        try:
+            return len(self._client.list_topics(topic, timeout=wait).topics[topic].partitions)
+        except KafkaException:
+            return 0
+
+    def warm_up(self) -> None:
+        """Connect now. Left alone, librdkafka waits half a second before it asks for a producer id."""
+        try:
+            self._client.list_topics("__consumer_offsets", timeout=0.3)
+        except KafkaException:
+            return
+
+    def discard(self) -> None:
+        """Send nothing more. Queue and flight go together, or a retry could land after a gap."""
+        client: Any = self._client
+        del self._client
+        try:
+            client.purge(in_queue=True, in_flight=True, blocking=True)
+            client.poll(0)  # frees the rows, which the callbacks hold
+        except KafkaException:
+            client.poll(0)
+
+    def _report(self, topic: str, delivered: list[Row], row: Row, error: KafkaError | None, message: Message) -> None:
+        offset = message.offset()
+        if error is None and offset is not None and offset >= 0:
+            row.offset, row.partition = offset, message.partition()  # type: ignore[assignment]
+            delivered.append(row)
+        else:
+            self._fail(topic, row, error or UNCONFIRMED)
+
+    def _fail(self, topic: str, row: Row, error: KafkaError) -> None:
+        self._failed.append((topic, row, error))
+        if not self._careful:
+            self.broken = self.broken or error

@@ -1,0 +1,50 @@
+"""A pending event in the relay's memory."""
+
+import msgspec
+
+from outbox import wire
+
+_headers = msgspec.json.Decoder(dict[str, str])
+
+
+class Row(msgspec.Struct, gc=False):
+    # As the reader selects them.
+    slot: int
+    stamp: int
+    id: str
+    size: int
+    key: bytes | None
+    payload: bytes | None
+    type: str | None  # None if somebody has deleted the event itself
+    source: str
+    time: str
+    content_type: str | None
+    extra_headers: str | None
+    deadline: str | None
+    hold: str | None  # the state in which to hold it instead of sending it
+
+    # As the publisher fills them in.
+    sent_at: float = 0  # 0 unless it is in flight
+    careful: bool = False
+    partition: int = -1
+    offset: int = -1
+
+    def headers(self) -> list[tuple[str, str | bytes | None]]:
+        """Raises ValueError for a row that `record()` cannot have written."""
+        if self.type is None:
+            raise ValueError("its row in the events table has been deleted")
+        headers: list[tuple[str, str | bytes | None]] = [
+            (wire.SPEC_VERSION, b"1.0"),
+            (wire.ID, self.id),
+            (wire.SOURCE, self.source),
+            (wire.TYPE, self.type),
+            (wire.TIME, self.time),
+            (wire.SEQUENCE, b"%019d" % self.stamp),  # CloudEvents compares sequences as text
+        ]
+        if self.content_type:
+            headers.append((wire.CONTENT_TYPE, self.content_type))
+        if self.deadline:
+            headers.append((wire.DEADLINE, self.deadline))
+        if self.extra_headers:
+            headers.extend(_headers.decode(self.extra_headers).items())
+        return headers

@@ -1,0 +1,56 @@
+"""The relay as its callers see it: one term after another, until it is stopped."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+
+import psycopg
+
+from outbox import backoff, database
+from outbox.lifecycle import process_name, stop_on_signals
+from outbox.relay.lease import LeaseLost
+from outbox.relay.publisher import ProducerSilent
+from outbox.relay.shared import Progress
+from outbox.relay.term import DatabaseSilent, Term
+from outbox.settings import Settings, current
+
+log = logging.getLogger("outbox.relay")
+
+HEALTHY_TERM_SECONDS = 10.0
+_PASSING = (psycopg.Error, LeaseLost, DatabaseSilent, ProducerSilent)
+
+
+class Relay:
+    """Publishes committed events to Kafka. Run any number: one is active, and the others stand by."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings or current()
+        self.progress = Progress()
+        self._name = process_name()
+        self._stop = threading.Event()
+
+    def run(self) -> None:
+        """Publish until `stop`, SIGTERM or SIGINT, through outages of Kafka and PostgreSQL of any length."""
+        self.settings.require("database_url")
+        with stop_on_signals(self._stop), suppress(backoff.Interrupted):
+            while not self._stop.is_set():
+                backoff.until_it_works("Not publishing", _is_passing, self._stop)(self._serve)
+
+    def stop(self) -> None:
+        """Have `run` finish what it has loaded, hand over the lease, and return. Safe from any thread."""
+        self._stop.set()
+
+    def _serve(self) -> None:
+        started = time.monotonic()
+        try:
+            Term(self.settings, self._name, self.progress).serve(self._stop)
+        except _PASSING as error:
+            self.progress.trouble = database.describe(error)
+            if time.monotonic() - started < HEALTHY_TERM_SECONDS:
+                raise
+            log.warning("Starting again: %s.", self.progress.trouble)  # with the backoff reset
+
+
+def _is_passing(error: BaseException) -> bool:
+    return isinstance(error, _PASSING)

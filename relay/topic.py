@@ -1,0 +1,181 @@
+"""One topic's events in memory, and which of them may be sent now. No I/O and no locks.
+
+Two rules keep a key's order:
+
+- A key has one run of events in flight at a time, and the first run is a single event. A broker checks a producer's
+  sequence numbers only once it has accepted something from it on that partition. After that acknowledgement a whole
+  run is safe: it lands in order or stops at the first gap.
+- When an event has to be dropped from memory, so is every unsent event of its topic, and reading starts again below
+  it. The pending table is the only queue that retries.
+"""
+
+from collections.abc import Callable, Iterable
+from itertools import chain
+
+import msgspec
+
+from outbox.relay.row import Row
+
+CAREFUL_SECONDS = 5.0
+
+
+class Lane(msgspec.Struct, gc=False):
+    """The events of one key."""
+
+    flying: int
+    waiting: list[Row]
+    warm: bool = False
+
+
+class Topic:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.cursor: int | None = None  # read above this stamp; None while there is nothing known to read
+        self.generation = 0  # a page that was asked for in an earlier one is void
+        self.loaded: dict[str, Row] = {}  # read, and not yet moved out of the pending table
+        self.bytes = 0
+        self.flying = 0
+        self.paused_until = 0.0
+        self.careful_until = 0.0  # until then, events go one to a request, so that a refusal names its culprit
+        self.failures = 0
+        self.trouble: str | None = None
+        self.stuck: dict[int, list[Row]] = {}  # by partition, the rows whose acknowledgement will show it is back
+        self._place: Callable[[bytes], int] = hash
+        self._skipped_from: int | None = None
+        self._inbox: list[Row] = []
+        self._lanes: dict[bytes, Lane] = {}
+        self._freed: list[bytes] = []
+
+    def admit(self, rows: list[Row]) -> None:
+        """Take rows in stamp order."""
+        if self.stuck:
+            rows = self._without_stuck(rows)
+        self.loaded.update([(row.id, row) for row in rows])
+        self.bytes += sum([row.size for row in rows])
+        self._inbox += rows
+
+    def take(self, now: float) -> list[Row]:
+        """The rows to send now, in order. They count as in flight until `acknowledge` or `abandon`."""
+        if not (self._inbox or self._freed):
+            return []
+        careful, lanes = now < self.careful_until, self._lanes
+        batch: list[Row] = []
+        for freed in self._freed:
+            run = lanes[freed]
+            run.flying = len(run.waiting) if run.warm and not careful else 1
+            batch += run.waiting[: run.flying]
+            del run.waiting[: run.flying]
+        for row in self._inbox:
+            key = row.key
+            if key is not None:
+                if key in lanes:
+                    lanes[key].waiting.append(row)
+                    continue
+                lanes[key] = Lane(1, [])
+            batch.append(row)
+        self._freed, self._inbox = [], []
+        for row in batch:
+            row.sent_at, row.careful = now, careful
+        self.flying += len(batch)
+        return batch
+
+    def acknowledge(self, rows: list[Row]) -> None:
+        """Kafka has these. They stay loaded, so that they are not read again, until they are marked."""
+        self._land(rows)
+        self.failures = 0
+        if not self.stuck:
+            self.trouble = None
+
+    def abandon(self, rows: list[Row]) -> None:
+        """Drop rows that were in flight, to be read and sent again."""
+        self._land(rows)
+        self.unload(rows)
+        self.rewind(min(row.stamp for row in rows))
+
+    def unload(self, rows: list[Row]) -> None:
+        loaded = self.loaded
+        for row in rows:
+            del loaded[row.id]
+        self.bytes -= sum([row.size for row in rows])
+
+    def rewind(self, stamp: int) -> None:
+        """Drop everything unsent, and read again from it or from `stamp`, whichever is lower."""
+        dropped = list(chain(self._inbox, *(lane.waiting for lane in self._lanes.values())))
+        self._lanes = {key: Lane(lane.flying, []) for key, lane in self._lanes.items() if lane.flying}
+        self._inbox, self._freed = [], []
+        self.unload(dropped)
+        self.generation += 1
+        self.read_from(min([stamp, *(row.stamp for row in dropped)]) - 1)
+
+    def read_from(self, cursor: int) -> None:
+        self.cursor = cursor if self.cursor is None else min(self.cursor, cursor)
+
+    def in_flight(self, *, before: float = float("inf")) -> list[Row]:
+        return [row for row in self.loaded.values() if 0 < row.sent_at < before] if self.flying else []
+
+    def set_aside(self, stalled: list[Row], place: Callable[[bytes], int]) -> None:
+        """Leave the keys of the stalled rows' partitions in the database, so that they cannot crowd out the others."""
+        if not self.stuck:
+            self._place = place  # it must not change while keys are being skipped
+        partitions = {self._place(row.key) for row in stalled if row.key is not None} - self.stuck.keys()
+        if not partitions:
+            return
+        self.stuck.update({partition: [] for partition in partitions})
+        for row in self.in_flight():
+            if row.key is not None and (partition := self._place(row.key)) in partitions:
+                self.stuck[partition].append(row)
+        self._reread_unsent()
+
+    def is_aside(self, rows: list[Row]) -> bool:
+        aside = {row.id for row in chain(*self.stuck.values())}
+        return bool(aside) and all(row.id in aside or row.key is None for row in rows)
+
+    def resume_partitions(self) -> None:
+        """Go back for the skipped keys of each partition that has answered."""
+        answered = [partition for partition, rows in self.stuck.items() if not any(row.sent_at for row in rows)]
+        for partition in answered:
+            del self.stuck[partition]
+            self.trouble = self.trouble if self.stuck else None
+        if answered and self._skipped_from is not None:
+            self.rewind(self._skipped_from)
+            self._skipped_from = None
+
+    def load(self) -> tuple[int, int]:
+        """The rows and bytes that count against the topic's share of the window."""
+        aside = [row.size for row in chain(*self.stuck.values()) if row.sent_at]
+        return len(self.loaded) - len(aside), self.bytes - sum(aside)
+
+    def is_idle(self, now: float) -> bool:
+        return self.cursor is None and not self.loaded and not self.stuck and now >= self.careful_until
+
+    def _reread_unsent(self) -> None:
+        unsent = chain(self._inbox, *(lane.waiting for lane in self._lanes.values()))
+        if stamps := [row.stamp for row in unsent]:
+            self.rewind(min(stamps))
+
+    def _without_stuck(self, rows: list[Row]) -> list[Row]:
+        kept = []
+        for row in rows:
+            if row.key is None or self._place(row.key) not in self.stuck:
+                kept.append(row)
+            elif self._skipped_from is None or row.stamp < self._skipped_from:
+                self._skipped_from = row.stamp
+        return kept
+
+    def _land(self, rows: Iterable[Row]) -> None:
+        lanes = self._lanes
+        for row in rows:
+            row.sent_at = 0
+            self.flying -= 1
+            key = row.key
+            if key is None:
+                continue
+            lane = lanes[key]
+            lane.flying -= 1
+            if lane.flying:
+                continue
+            if lane.waiting:
+                lane.warm = not row.careful
+                self._freed.append(key)
+            else:
+                del lanes[key]

@@ -1,0 +1,80 @@
+"""Wake a sleeping relay at once, without making every commit notify.
+
+Writers notify only before a deadline that the relay sets just ahead of each nap, so a dead relay cannot leave them
+notifying. Where notifications do not arrive, as behind PgBouncer, the relay never naps and polls instead.
+"""
+
+import logging
+import secrets
+
+import psycopg
+
+from outbox import backoff
+from outbox.relay.link import Link
+from outbox.relay.shared import Shared
+
+log = logging.getLogger("outbox.relay")
+
+NAP_SECONDS = 0.5
+RETEST_SECONDS = 300
+
+# On a server that allows prepared transactions, writers never notify.
+_ARM = """
+SELECT setval('{schema}.asleep_until', (date_part('epoch', clock_timestamp()) * 1000)::bigint + %(ms)s)
+WHERE current_setting('max_prepared_transactions') = '0'"""
+_DISARM = "SELECT setval('{schema}.asleep_until', 0)"
+
+
+class Doorbell:
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._hearing = False
+        self._refused = False
+        self.armed = False
+
+    def arm(self, link: Link) -> bool:
+        """Have writers notify during the next nap. False if a notification would not reach us."""
+        if not self._hearing or self._refused:
+            return False
+        self.armed = link.scalar(_ARM, ms=int(NAP_SECONDS * 2000), durable=False) is not None
+        self._refused = not self.armed  # the setting changes only with a restart, which ends the term
+        return self.armed
+
+    def disarm(self, link: Link) -> None:
+        link.run(_DISARM, durable=False)
+        self.armed = False
+
+    def listen(self) -> None:
+        """The listening thread. Losing its connection costs only latency, so it does not end the term."""
+        ended = self._shared.crew.ended
+        while not ended.is_set():
+            retrying = backoff.until_it_works("Cannot listen", lambda error: isinstance(error, psycopg.Error), ended)
+            if not retrying(self._listen_until_lost):
+                log.info("Notifications do not reach the relay, as is usual behind a pooler. It polls instead.")
+                ended.wait(RETEST_SECONDS)
+
+    def _listen_until_lost(self) -> bool:
+        shared = self._shared
+        with Link(shared.settings) as link:
+            link.connection.execute(shared.settings.qualify("LISTEN {schema}"))
+            if not self._hears_a_test(link):
+                link.connection.execute(shared.settings.qualify("UNLISTEN {schema}"))
+                return False
+            self._hearing = True
+            try:
+                while not shared.crew.ended.is_set():
+                    for _ in link.connection.notifies(timeout=NAP_SECONDS):
+                        shared.wake_reader.set()
+            except psycopg.OperationalError:
+                log.warning("The listening connection was lost. Polling until it is back.")
+            finally:
+                self._hearing = False
+                shared.wake_reader.set()
+        return True
+
+    def _hears_a_test(self, link: Link) -> bool:
+        """The test comes from another connection: a pooler does pass on a transaction's own notification."""
+        settings, word = self._shared.settings, secrets.token_hex(8)
+        with Link(settings) as other:
+            other.run("SELECT pg_notify(%(channel)s, %(word)s)", channel=settings.schema, word=word)
+        return any(heard.payload == word for heard in link.connection.notifies(timeout=2))

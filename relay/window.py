@@ -1,0 +1,93 @@
+"""Everything that the relay has in memory, and what to read next. No I/O and no locks."""
+
+from typing import NamedTuple
+
+from outbox.relay.row import Row
+from outbox.relay.topic import Topic
+
+WINDOW_ROWS, WINDOW_BYTES = 16_000, 12_000_000  # shared equally by the topics that have work
+PAGE_ROWS, PAGE_BYTES = 4_000, 3_000_000  # the most that one query returns, so that a fresh event never waits long
+TOPICS_PER_PAGE = 32  # each may bring one event however large
+# A stuck topic keeps what it loaded when its share was larger. Reading stops when that adds up to this many windows.
+HARD_LIMIT = 6
+
+
+class Request(NamedTuple):
+    topic: Topic
+    generation: int
+    cursor: int
+    rows: int
+    bytes: int
+    known: list[str]  # events above the cursor that are loaded already
+
+
+class Refusal(NamedTuple):
+    topic: Topic
+    row: Row
+    error_class: str
+    error: str
+
+
+class Window:
+    def __init__(self) -> None:
+        self.topics: dict[str, Topic] = {}
+        self.floor = 0  # every pending row up to this stamp is loaded, or above its topic's cursor
+        self.acknowledged: list[tuple[Topic, list[Row]]] = []  # for the marker
+        self.refused: list[Refusal] = []  # for the reader to hold; their keys stay in flight until it has
+
+    def topic(self, name: str) -> Topic:
+        if name not in self.topics:
+            self.topics[name] = Topic(name)
+        return self.topics[name]
+
+    def discovered(self, names: list[str], *, above: int, settled: int) -> None:
+        """These are all the topics with rows `above` a stamp, in a snapshot taken after `settled` was."""
+        for topic in map(self.topic, names):
+            # A topic that is reading past stuck keys would only pass over them again.
+            topic.read_from(self.floor if topic.stuck else above)
+        self.floor = settled
+
+    def plan(self, now: float) -> list[Request]:
+        """What to read next. Topics take turns."""
+        self.topics = {name: topic for name, topic in self.topics.items() if not topic.is_idle(now)}
+        everything = self.topics.values()
+        if self.rows() >= HARD_LIMIT * WINDOW_ROWS or sum(t.bytes for t in everything) >= HARD_LIMIT * WINDOW_BYTES:
+            return []
+        busy = sum(1 for topic in everything if topic.loaded or topic.cursor is not None)
+        rooms = [(topic, room) for topic in everything if (room := _room(topic, busy, now))][:TOPICS_PER_PAGE]
+        requests = []
+        for topic, (cursor, rows, size) in rooms:
+            cursor = min(cursor, self.floor)  # above the floor, a lower stamp may yet appear
+            self.topics[topic.name] = self.topics.pop(topic.name)
+            known = [row.id for row in topic.loaded.values() if row.stamp > cursor]
+            rows, size = min(rows, PAGE_ROWS // len(rooms)), min(size, PAGE_BYTES // len(rooms))
+            requests.append(Request(topic, topic.generation, cursor, rows, size, known))
+        return requests
+
+    def receive(self, request: Request, rows: list[Row]) -> None:
+        """Take the answer to a request, in stamp order."""
+        topic = request.topic
+        if topic.generation != request.generation:
+            return
+        if len(rows) < request.rows and sum([row.size for row in rows]) < request.bytes:
+            topic.cursor = None
+        else:  # one below, because a restore can leave two events with one stamp
+            topic.cursor = min(self.floor, rows[-1].stamp - 1)
+        topic.admit([row for row in rows if not row.hold])
+
+    def rows(self) -> int:
+        return sum(len(topic.loaded) for topic in self.topics.values())
+
+    def troubles(self) -> dict[str, str]:
+        return {name: topic.trouble for name, topic in self.topics.items() if topic.trouble}
+
+
+def _room(topic: Topic, busy: int, now: float) -> tuple[int, int, int] | None:
+    """From where, and how many rows and bytes, the topic may read. It waits until that is worth a query."""
+    if topic.cursor is None or now < topic.paused_until:
+        return None
+    share_rows, share_bytes = max(1, WINDOW_ROWS // busy), WINDOW_BYTES // busy
+    rows, size = topic.load()
+    if rows > share_rows * 3 // 4 or size > share_bytes * 3 // 4:
+        return None
+    return topic.cursor, share_rows - rows, share_bytes - size
