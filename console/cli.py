@@ -1,0 +1,30 @@
+"""The `outbox` command. Each command imports what it needs when it runs, so that starting is quick."""
+
+import sys
+
+import typer
+
+from outbox.console.commands import migrate, relay, sandbox
+from outbox.errors import OutboxError
+
+app = typer.Typer(
+    help="A transactional outbox for SQLAlchemy, PostgreSQL and Kafka.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they can print local variables, and so payloads and passwords
+)
+for command in (migrate.migrate, relay.relay, sandbox.sandbox):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="outbox")
+    except OutboxError as error:
+        sys.exit(f"Error: {error}")
+    except Exception as error:
+        from outbox import database
+
+        if not database.is_database_error(error):
+            raise
+        sys.exit(f"Error from PostgreSQL: {database.describe(error)}")

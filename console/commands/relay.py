@@ -1,0 +1,37 @@
+import gc
+from typing import Annotated
+
+import typer
+
+from outbox.console import options
+
+
+def relay(
+    once: Annotated[bool, typer.Option("--once", help="Drain the backlog and exit.")] = False,
+    patience: Annotated[
+        float, typer.Option(min=0, help="With --once: fail after these seconds without progress.")
+    ] = 30,
+    database_url: options.DatabaseUrl = None,
+    bootstrap_servers: options.BootstrapServers = None,
+    schema: options.Schema = None,
+    config: options.Config = None,
+) -> None:
+    """Publish committed events to Kafka. Run several for failover: one is active and the others stand by."""
+    from outbox.console.progress import progress_bar
+    from outbox.relay import Relay
+    from outbox.relay.once import drain
+
+    service = Relay(
+        options.start(config=config, database_url=database_url, bootstrap_servers=bootstrap_servers, schema=schema)
+    )
+    # Rows are short-lived and form no cycles, so the collector would only walk them again and again.
+    gc.freeze()
+    gc.set_threshold(100_000)
+    if not once:
+        service.run()
+        return
+    with progress_bar("Publishing") as show:
+        drain(service, patience=patience, show=show)
+    print(f"Published {service.progress.sent:,} events.")
+    if service.progress.refused:
+        print(f"Kafka refused {service.progress.refused:,} for good. See `outbox dead list`.")
