@@ -1,0 +1,90 @@
+"""Each pytest process has its own PostgreSQL and Kafka, so a test may restart them if it leaves them running."""
+
+import os
+
+import psycopg
+import pytest
+from hypothesis import settings as hypothesis_settings
+from sqlalchemy import create_engine, make_url
+
+import outbox
+from outbox import migrations
+from outbox.console.sandbox import sandbox
+from tests.support.running import Service
+from tests.support.topics import Topics
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_outside_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("OUTBOX_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr("outbox.settings._current", None)
+
+
+@pytest.fixture(scope="session")
+def services():
+    with sandbox(brief=True) as started:
+        yield started
+
+
+@pytest.fixture
+def empty_settings(services, no_outside_settings):
+    """This process's settings, for a new database with no outbox tables."""
+    return outbox.configure(database_url=services.create_database(), bootstrap_servers=services.bootstrap_servers)
+
+
+@pytest.fixture
+def settings(empty_settings):
+    migrations.migrate(empty_settings)
+    return empty_settings
+
+
+@pytest.fixture
+def engine(settings):
+    """The application's engine."""
+    engine = create_engine(make_url(settings.database_url).set(drivername="postgresql+psycopg"), pool_pre_ping=True)
+    yield engine
+    engine.dispose()
+
+
+@pytest.fixture
+def sql(settings):
+    """Run a statement and return its rows. It connects each time, so it outlives a restart."""
+
+    def run(statement, *parameters):
+        with psycopg.connect(settings.database_url, autocommit=True) as connection:
+            cursor = connection.execute(statement, parameters or None)
+            return cursor.fetchall() if cursor.description else None
+
+    return run
+
+
+@pytest.fixture
+def kafka(services):
+    """The real broker, which a test may stop and start."""
+    if services.broker != "kafka":
+        pytest.skip("needs a real broker, and this machine has only the mock")
+    return services.kafka
+
+
+@pytest.fixture
+def topics(kafka):
+    return Topics(kafka.bootstrap_servers)
+
+
+@pytest.fixture
+def spawn(settings, tmp_path):
+    """Start `outbox ...` in the background. Its log is shown if the test fails."""
+    started = []
+
+    def start(*arguments, settings=settings, **environment):
+        started.append(Service(settings, tmp_path / f"process-{len(started)}.log", *arguments, **environment))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.end()
+        print(f"--- outbox {' '.join(process.args[3:])}\n{process.log[-6000:]}")

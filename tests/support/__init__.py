@@ -1,0 +1,1 @@
+"""What tests, the chaos runs and the benchmarks share."""

@@ -1,0 +1,61 @@
+"""Kafka as a test sees it: plain clients that share no code with the package."""
+
+import secrets
+from contextlib import closing
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewTopic
+
+from tests.support.waiting import wait_until
+
+
+class Topics:
+    def __init__(self, bootstrap_servers):
+        self._config = {"bootstrap.servers": bootstrap_servers, "log_level": 2}
+        self.admin = AdminClient(self._config)
+
+    def create(self, partitions=1, config=None, *, name=None, **options):
+        """Return the name of a new topic, once every partition has a leader."""
+        name = name or f"t-{secrets.token_hex(5)}"
+        self.admin.create_topics([NewTopic(name, partitions, config=config or {}, **options)])[name].result(30)
+        wait_until(lambda: (found := self._partitions(name)) and all(each.leader >= 0 for each in found.values()))
+        return name
+
+    def send(self, topic, messages):
+        """Produce dictionaries of `value`, `key`, `headers` and `partition`, as another service would."""
+        errors = []
+        producer = Producer(self._config | {"max.in.flight": 1, "partitioner": "murmur2_random"})
+        for message in messages:
+            producer.produce(topic, on_delivery=lambda error, _: error and errors.append(error), **message)
+        assert producer.flush(60) == 0
+        assert not errors
+
+    def read(self, topic):
+        """Every message that the topic has now, each partition's in order."""
+        with closing(self._consumer("reader")) as consumer:
+            partitions = [TopicPartition(topic, number, OFFSET_BEGINNING) for number in self._partitions(topic)]
+            marks = [consumer.get_watermark_offsets(partition, timeout=30) for partition in partitions]
+            expected, messages = sum(high - low for low, high in marks), []
+            consumer.assign(partitions)
+
+            def complete():
+                while batch := consumer.consume(10_000, 0.01):
+                    messages.extend(message for message in batch if not message.error())
+                return len(messages) >= expected
+
+            wait_until(complete, 300)
+            return messages
+
+    def committed(self, group, topic):
+        """The group's offset in each partition, or None where it has none."""
+        with closing(self._consumer(group)) as consumer:
+            partitions = [TopicPartition(topic, number) for number in sorted(self._partitions(topic))]
+            return [each.offset if each.offset >= 0 else None for each in consumer.committed(partitions, timeout=30)]
+
+    def _partitions(self, topic):
+        found = self.admin.list_topics(timeout=30).topics.get(topic)  # naming the topic here would create it
+        return found.partitions if found else {}
+
+    def _consumer(self, group):
+        tuning = {"fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10}
+        return Consumer(self._config | tuning | {"group.id": group, "enable.auto.commit": False})
