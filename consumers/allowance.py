@@ -1,0 +1,58 @@
+"""The cap on what a consumer keeps in the parked table."""
+
+import logging
+import time
+
+from outbox.consumers.board import Board
+from outbox.consumers.store import Store
+
+log = logging.getLogger("outbox.consumers")
+
+MEASURE_EVERY = 1.0
+MEASURING_SHARE = 0.02  # of the time, at most, since measuring reads an index entry for every parked event
+
+_BYTES = """
+SELECT coalesce(sum(size), 0) FROM {schema}.parked
+WHERE state IN ('waiting', 'retrying', 'dead') AND consumer = %(consumer)s"""
+
+
+class Allowance:
+    def __init__(self, board: Board, store: Store, consumer: str, limit: int) -> None:
+        self._board, self._store, self._consumer, self._limit = board, store, consumer, limit
+        self._measured = 0
+        self._added = 0  # by this process since, which errs on the high side
+        self._measure_at = float("-inf")
+
+    @property
+    def room(self) -> int:
+        return self._limit - self._measured - self._added
+
+    def spend(self, size: int) -> None:
+        """Call it with the board's lock held."""
+        self._added += size
+        if self.room <= 0 and self._board.scheduler.fresh_allowed:
+            self._board.scheduler.fresh_allowed = False
+            self._measure_at = float("-inf")
+
+    def measure_if_due(self) -> None:
+        started, added = time.monotonic(), self._added
+        if started < self._measure_at:
+            return
+        with self._store.transaction() as connection:
+            measured = int(self._store.run(connection, _BYTES, consumer=self._consumer)[0][0])
+        was_full, is_full = self._measured >= self._limit, measured >= self._limit
+        with self._board.lock:
+            self._measured, self._added = measured, self._added - added
+            self._measure_at = started + max(MEASURE_EVERY, (time.monotonic() - started) / MEASURING_SHARE)
+            self._board.scheduler.fresh_allowed = self.room > 0
+            self._board.dispatch()
+        if is_full and not was_full:
+            log.error(
+                "Consumer %r is paused: it has %s bytes parked, and max_parked_bytes is %s. New events wait in Kafka "
+                "until retries succeed, or dead letters are replayed or discarded. See `outbox dead list`.",
+                self._consumer,
+                f"{measured:,}",
+                f"{self._limit:,}",
+            )
+        elif was_full and not is_full:
+            log.info("Consumer %r is under max_parked_bytes again, and resumes.", self._consumer)

@@ -1,0 +1,140 @@
+"""Call a handler once, with the events of a job that the database says may run."""
+
+import inspect
+import threading
+from typing import Any
+from uuid import UUID
+
+import msgspec
+from sqlalchemy import exc
+
+from outbox import backoff
+from outbox.consumers import sessions
+from outbox.consumers.claims import Claims, Name, Verdict
+from outbox.consumers.delivery import Delivery
+from outbox.consumers.envelope import storable, text
+from outbox.consumers.event import Event
+from outbox.consumers.event_loop import EventLoop
+from outbox.consumers.failures import HandlerFailed
+from outbox.consumers.handlers import Handler
+from outbox.consumers.parking import Parking
+from outbox.consumers.scheduler import Job
+from outbox.consumers.store import Store, dropped_if_read_only, is_outage
+from outbox.consumers.watchdog import Watchdog
+
+
+class Attempts:
+    def __init__(self, consumer: str, store: Store, factory: sessions.SessionFactory, stop: threading.Event) -> None:
+        self._consumer, self._store, self._factory, self._stop = consumer, store, factory, stop
+        self._claims, self._parking = Claims(store, consumer), Parking(store, consumer)
+        self.watchdog = Watchdog()
+        self.loop = EventLoop()
+
+    def make(self, job: Job) -> list[Verdict]:
+        """Events with the verdict "run" are processed on return. Raises `HandlerFailed`, or a database error."""
+        with self.watchdog.watching(job):
+            events = [self._event(delivery) for delivery in job.deliveries]
+            aliases = [_alias(job.handler, event) for event in events]
+        if job.handler.is_transactional:
+            return self._in_transaction(job, events, aliases)
+        return self._outside(job, events[0], aliases[0])
+
+    def _in_transaction(self, job: Job, events: list[Event[Any]], aliases: list[Name | None]) -> list[Verdict]:
+        with sessions.HandlerConnection(self._store.engine) as connection, dropped_if_read_only(connection):
+            transaction = connection.begin()
+            verdicts = self._claims.ask(connection, job.deliveries, aliases)
+            events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
+            if not events:
+                transaction.commit()
+                return verdicts
+            job.called = len(events)
+            driver = sessions.driver_connection(connection)
+            try:
+                with self.watchdog.watching(job, driver), sessions.joined(self._factory, connection) as session:
+                    _refuse_lazy(job.handler.function(events if job.handler.kind == "batch" else events[0], session))
+                try:
+                    transaction.commit()
+                except exc.SQLAlchemyError as error:  # such as a deferred constraint
+                    raise HandlerFailed(error) from None
+            except HandlerFailed as failed:
+                try:
+                    transaction.rollback()
+                except exc.SQLAlchemyError:
+                    connection.invalidate()
+                failed.lost_connection = bool(driver.closed)
+                raise
+            return verdicts
+
+    def _outside(self, job: Job, event: Event[Any], alias: Name | None) -> list[Verdict]:
+        with self._store.connection() as connection:
+            verdicts = self._claims.ask(connection, job.deliveries, [alias])
+        if verdicts == ["run"]:
+            job.called = 1
+            with self.watchdog.watching(job):
+                result = job.handler.function(event)
+                if inspect.isawaitable(result):
+                    self.loop.wait_for(result, job.handler.timeout)
+                else:
+                    _refuse_lazy(result)
+        if verdicts[0] in ("run", "done"):
+            # The call has been made, so through an outage only this is repeated.
+            retrying = backoff.until_it_works("Cannot mark an event as processed", is_outage, self._stop)
+            retrying(self._mark, job.deliveries[0], alias)
+        return verdicts
+
+    def _mark(self, delivery: Delivery, alias: Name | None) -> None:
+        envelope = delivery.envelope
+        with self._parking.changing([envelope.lane]) if delivery.parked else self._store.transaction() as connection:
+            self._claims.mark(connection, delivery, alias)
+            if delivery.parked:
+                self._parking.remove_if_processed(connection, envelope)
+
+    def _event(self, delivery: Delivery) -> Event[Any]:
+        envelope = delivery.envelope
+        return Event(
+            id=envelope.event_id(),
+            topic=envelope.topic,
+            key=None if envelope.key is None else text(envelope.key),
+            type=envelope.type,
+            time=envelope.time(),
+            headers=envelope.other_headers(),
+            data=delivery.handler.decode(envelope),
+            attempt=delivery.attempts + 1,
+            deadline=envelope.deadline,
+            partition=envelope.partition,
+            offset=envelope.offset,
+            _scope=(self._consumer, envelope.source, envelope.id),
+        )
+
+
+def _alias(handler: Handler, event: Event[Any]) -> Name | None:
+    """The event's business id, which its idempotency key then follows too."""
+    if handler.dedup_by is None or (value := handler.dedup_by(event)) is None:
+        return None
+    alias = f"#by:{handler.topic}:{storable((handler.type or '').encode())}", storable(_business_id(value))
+    event._scope = (event._scope[0], *alias)
+    return alias
+
+
+def _business_id(value: object) -> bytes:
+    """Only types whose text is the same in every process. 7 and "7" are one id."""
+    if isinstance(value, tuple | list):
+        return msgspec.json.encode([text(_business_id(part)) for part in value])
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, str):
+        return value.encode(errors="surrogatepass")
+    if isinstance(value, int | UUID) and not isinstance(value, bool):
+        return str(value).encode()
+    raise TypeError(f"dedup_by must return text, an integer, a UUID or a tuple of them, not {type(value).__name__}.")
+
+
+def _refuse_lazy(result: object) -> None:
+    """A decorator can hide from registration that calling the function runs none of its body."""
+    if result is None:
+        return
+    if inspect.iscoroutine(result):
+        result.close()
+    elif not (inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result)):
+        return
+    raise TypeError(f"The handler returned a {type(result).__name__} instead of doing its work. Use a plain function.")

@@ -1,0 +1,70 @@
+"""What the threads of a running consumer share: the scheduler under its lock, and the threads that run its jobs."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
+
+from outbox.consumers.counts import Counts
+from outbox.consumers.offsets import Partition
+from outbox.consumers.scheduler import Job, Scheduler
+from outbox.lifecycle import Crew
+
+
+class Board:
+    def __init__(self, scheduler: Scheduler, counts: Counts, work: Callable[[Job], bool]) -> None:
+        """`work` does a job, and returns whether its events are to be tried again."""
+        self.lock = threading.Lock()  # guards the scheduler, the partitions and the counts
+        self.job_ended = threading.Condition(self.lock)
+        self.scheduler = scheduler
+        self.partitions: dict[tuple[str, int], Partition] = {}
+        self.counts = counts
+        self.crew = Crew()
+        self.draining = threading.Event()  # start nothing more
+        self.ended = threading.Event()  # wait for nothing more
+        self.wake_clock = threading.Event()
+        self.wake_retries = threading.Event()
+        self.wake_at = float("inf")  # when the clock is to call `dispatch`
+        self._work = work
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._workers = 0
+
+    def dispatch(self) -> None:
+        """Start whatever can start. Call it with the lock held, after any change."""
+        now = time.monotonic()
+        while not self.draining.is_set() and (job := self.scheduler.next_job(now)):
+            if len(self.scheduler.running) > self._workers:
+                self._workers += 1
+                self.crew.start(f"worker-{self._workers}", self._serve)
+            self._jobs.put(job)
+        earlier, self.wake_at = self.wake_at, self.scheduler.wake_at(now)
+        if self.wake_at < earlier or earlier <= now < self.wake_at < float("inf"):
+            self.wake_clock.set()
+
+    def revoke(self, partitions: Iterable[Partition]) -> None:
+        """Return once none of their events is running, so that the next owner cannot overtake one."""
+        with self.lock:
+            self.scheduler.revoke(partitions)
+            self.dispatch()
+            while not self.ended.is_set() and any(
+                delivery.partition.revoked for job in self.scheduler.running for delivery in job.deliveries
+            ):
+                self.job_ended.wait(0.1)
+
+    def end(self) -> None:
+        with self.lock:
+            self.draining.set()
+            self.ended.set()
+            self.wake_retries.set()
+            for _ in range(self._workers):
+                self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            again = self._work(job)
+            with self.lock:
+                self.scheduler.finish(job, time.monotonic(), again=again)
+                self.dispatch()
+                self.job_ended.notify_all()
+            if job.stale or job.deliveries[-1].parked:
+                self.wake_retries.set()

@@ -1,0 +1,105 @@
+"""A Kafka message of any shape, and the identity, key and deadline that can be read from it. Reading never fails."""
+
+from datetime import UTC, datetime, timedelta
+from hashlib import blake2b, sha256
+
+import msgspec
+
+from outbox import wire
+
+Headers = dict[str, bytes | None]
+
+DEBEZIUM_ID = "id"
+_LONGEST_NAME = 300
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_LAST_TIMESTAMP = 253_402_300_799_000  # the end of the year 9999
+_OWN_HEADERS = {
+    wire.SPEC_VERSION,
+    wire.ID,
+    wire.SOURCE,
+    wire.TYPE,
+    wire.TIME,
+    wire.SEQUENCE,
+    wire.DEADLINE,
+    wire.CONTENT_TYPE,
+}
+
+
+class Envelope(msgspec.Struct, gc=False):
+    topic: str
+    partition: int
+    offset: int
+    key: bytes | None
+    timestamp: int
+    headers: Headers | None  # None if they are unreadable
+    value: bytes | None
+
+    source: str = ""  # with `id`, in the form that the tables hold. Sources of our own making start with '#'.
+    id: str = ""
+    type: str = ""
+    lane: int = 0  # shared by the events that must keep their order
+    deadline: datetime | None = None
+
+    def __post_init__(self) -> None:
+        headers = self.headers or {}
+        if given := headers.get(wire.ID):
+            self.source, self.id = storable(headers.get(wire.SOURCE) or b""), storable(given)
+        elif given := headers.get(DEBEZIUM_ID):
+            self.source, self.id = f"#id:{self.topic}", storable(given)
+        else:  # the timestamp tells it from the message at this offset in an earlier topic of the same name
+            self.source, self.id = f"#offset:{self.timestamp}", f"{self.topic}/{self.partition}/{self.offset}"
+        self.type = text(kind) if (kind := headers.get(wire.TYPE)) else self.topic
+        if wire.DEADLINE in headers:
+            self.deadline = _instant(headers[wire.DEADLINE])
+        name = f"\n{self.source}\n{self.id}".encode() if self.key is None else b"\0" + self.key
+        self.lane = int.from_bytes(blake2b(self.topic.encode() + name, digest_size=8).digest(), signed=True)
+
+    def header(self, name: str) -> bytes | None:
+        return self.headers.get(name) if self.headers else None
+
+    def event_id(self) -> str:
+        """The id as its producer wrote it."""
+        if not self.id.startswith("#"):
+            return self.id
+        return text(self.header(wire.ID) or self.header(DEBEZIUM_ID) or b"")
+
+    def time(self) -> datetime:
+        told = _instant(self.header(wire.TIME))
+        return told or _EPOCH + timedelta(milliseconds=min(max(self.timestamp, 0), _LAST_TIMESTAMP))
+
+    def other_headers(self) -> dict[str, str]:
+        return {name: text(value or b"") for name, value in (self.headers or {}).items() if name not in _OWN_HEADERS}
+
+    def size(self) -> int:
+        """The bytes that its producer chose."""
+        headers = self.headers or {}
+        return (
+            len(self.key or b"") + len(self.value or b"") + sum(map(len, filter(None, (*headers, *headers.values()))))
+        )
+
+    def pack(self) -> bytes:
+        """What the parked table's other columns do not hold."""
+        return msgspec.msgpack.encode((self.timestamp, self.headers, self.value))
+
+
+def unpack(topic: str, partition: int, offset: int, key: bytes | None, packed: bytes) -> Envelope:
+    return Envelope(topic, partition, offset, None if key is None else bytes(key), *msgspec.msgpack.decode(packed))
+
+
+def text(raw: bytes) -> str:
+    return raw.decode(errors="backslashreplace")
+
+
+def storable(name: bytes) -> str:
+    """The name itself if any database can index it, and otherwise its digest."""
+    if len(name) <= _LONGEST_NAME and name.isascii() and (plain := name.decode()).isprintable() and plain[:1] != "#":
+        return plain
+    return "#" + sha256(name).hexdigest()
+
+
+def _instant(raw: bytes | None) -> datetime | None:
+    try:
+        instant = datetime.fromisoformat(raw.decode()) if raw else None
+        return instant.astimezone(UTC) if instant and instant.tzinfo else None
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,161 @@
+"""A registered function with its options. Whatever is wrong with either is refused here, before any event runs."""
+
+import inspect
+import typing
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Literal, TypedDict
+
+from outbox.consumers import decoding
+from outbox.consumers.event import Event
+from outbox.consumers.policy import Duration, RetryPolicy, count, seconds
+from outbox.errors import ConfigurationError
+from outbox.message import TOPIC_RULE, is_topic
+
+Kind = Literal["handler", "batch", "external"]
+
+CONCURRENCY: dict[Kind, int] = {"handler": 8, "batch": 1, "external": 64}
+LONGEST_TIMEOUT = 7 * 86_400
+_ARGUMENTS: dict[Kind, tuple[str, ...]] = {
+    "handler": ("event", "session"),
+    "batch": ("events", "session"),
+    "external": ("event",),
+}
+
+
+class Options(TypedDict, total=False):
+    type: str | None
+    """Only events of this type. By default, all of the topic's."""
+    retry: RetryPolicy
+    on_dead: Literal["hold", "skip"]
+    """Whether a dead letter holds its key, as by default, or lets later events pass it."""
+    timeout: Duration
+    """After this long, 60 s by default, a call has failed."""
+    concurrency: int
+    """The most calls at once in this process."""
+    priority: int
+    """When calls must wait for room, higher goes first. The default is 0."""
+    rate_limit: float | None
+    """The most events a second in this process."""
+    breaker: int | None
+    """After this many different events fail in a row, 20 by default, the handler pauses. None never pauses."""
+    dedup_by: Callable[[Event[Any]], object] | None
+    """Returns a business id. Of the events that share one, only the first is handled."""
+
+
+@dataclass(frozen=True, eq=False)
+class Handler:
+    kind: Kind
+    function: Callable[..., Any]
+    name: str
+    topic: str
+    type: str | None
+    decode: decoding.Decoder
+    retry: RetryPolicy
+    dead_holds: bool
+    timeout: float
+    concurrency: int
+    size: int
+    priority: int
+    rate_limit: float | None
+    breaker: int | None
+    dedup_by: Callable[[Event[Any]], object] | None
+
+    @property
+    def is_transactional(self) -> bool:
+        return self.kind != "external"
+
+
+def build(kind: Kind, function: Callable[..., Any], topic: str, size: int, options: Options) -> Handler:
+    name = getattr(function, "__qualname__", type(function).__name__)
+    try:
+        _check_options(topic, options)
+        _check_function(kind, function)
+        breaker = options.get("breaker", 20)
+        return Handler(
+            kind=kind,
+            function=function,
+            name=name,
+            topic=str.__str__(topic),  # the value, even of a str enum
+            type=(given := options.get("type")) and str.__str__(given),
+            decode=_decoder(kind, function),
+            retry=options.get("retry", RetryPolicy()),
+            dead_holds=options.get("on_dead", "hold") == "hold",
+            timeout=seconds(options.get("timeout", 60), "timeout", least=0.001, most=LONGEST_TIMEOUT),
+            concurrency=count(options.get("concurrency", CONCURRENCY[kind]), "concurrency"),
+            size=count(size, "size"),
+            priority=options.get("priority", 0),
+            rate_limit=options.get("rate_limit"),
+            breaker=None if breaker is None else count(breaker, "breaker"),
+            dedup_by=options.get("dedup_by"),
+        )
+    except ConfigurationError as error:
+        raise ConfigurationError(f"Cannot register {name} with @{kind}: {error}") from None
+
+
+def _check_options(topic: object, options: Options) -> None:
+    known = Options.__annotations__
+    if unknown := options.keys() - known:
+        raise ConfigurationError(f"there is no option {min(unknown)}. The options are {', '.join(known)}.")
+    kind, rate, dedup_by = options.get("type"), options.get("rate_limit"), options.get("dedup_by")
+    rules = {
+        f"{topic!r:.80} is not a legal topic. {TOPIC_RULE}": is_topic(topic),
+        "type must be one name. For several, stack the decorator.": kind is None or (isinstance(kind, str) and kind),
+        "retry must be a RetryPolicy.": isinstance(options.get("retry", RetryPolicy()), RetryPolicy),
+        'on_dead must be "hold" or "skip".': options.get("on_dead", "hold") in ("hold", "skip"),
+        "priority must be a whole number.": isinstance(options.get("priority", 0), int),
+        "rate_limit must be a number of events a second, above 0.": (
+            rate is None or (isinstance(rate, int | float) and 0 < rate < float("inf"))
+        ),
+        'dedup_by must be a function, such as lambda event: event.data["id"].': dedup_by is None or callable(dedup_by),
+    }
+    for rule, kept in rules.items():
+        if not kept:
+            raise ConfigurationError(rule)
+
+
+def _check_function(kind: Kind, function: Callable[..., Any]) -> None:
+    if not callable(function) or inspect.isclass(function):
+        raise ConfigurationError("it is not a function.")
+    forms = (function, type(function).__call__)
+    if any(inspect.isgeneratorfunction(form) or inspect.isasyncgenfunction(form) for form in forms):
+        raise ConfigurationError("it is a generator, whose body would never run. Remove the yield.")
+    if kind != "external" and any(map(inspect.iscoroutinefunction, forms)):
+        raise ConfigurationError("it is async, and its session is not. Make it a plain def, or use @external.")
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*_ARGUMENTS[kind])
+    except TypeError:
+        raise ConfigurationError(f"it must take ({', '.join(_ARGUMENTS[kind])}).") from None
+
+
+def _decoder(kind: Kind, function: Callable[..., Any]) -> decoding.Decoder:
+    declared = _first_annotation(function)
+    container = typing.get_origin(declared)
+    if kind == "batch" and isinstance(container, type) and issubclass(container, Iterable):
+        declared = next(iter(typing.get_args(declared)), Any)
+    elif kind == "batch" and declared is list:
+        declared = Any
+    elif kind == "batch" and declared is not Any:
+        raise ConfigurationError("annotate its first argument as list[Event] or list[Event[YourType]].")
+    if declared not in (Any, object, Event) and typing.get_origin(declared) is not Event:
+        raise ConfigurationError("annotate the event as Event or Event[YourType]. Its payload is event.data.")
+    data = next(iter(typing.get_args(declared)), Any)
+    try:
+        return decoding.decoder(data)
+    except (TypeError, NameError) as error:
+        raise ConfigurationError(f"a payload cannot be decoded to {data}: {error}.") from None
+
+
+def _first_annotation(function: Callable[..., Any]) -> Any:
+    """Only this one is resolved: the others may name what is imported just for type checkers."""
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    if first is None or first.annotation is first.empty:
+        return Any
+    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    names = getattr(inner, "__globals__", None) or vars(inspect.getmodule(inner) or typing)
+    try:
+        return typing.get_type_hints(SimpleNamespace(__annotations__={"first": first.annotation}), names)["first"]
+    except NameError as error:
+        raise ConfigurationError(f"in its annotation, {error}. Define or import it at the top of the module.") from None

@@ -1,0 +1,139 @@
+"""Change the parked table.
+
+Every change locks its lanes' rows in parked_keys, and ends by working out from the parked rows when each lane is
+next due. So an event that is parked just as its predecessor finishes is still woken.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import Connection
+
+from outbox.consumers.envelope import Envelope
+from outbox.consumers.failures import Failure
+from outbox.consumers.store import Store
+
+LONGEST_NAME, LONGEST_ERROR, LONGEST_TRACEBACK = 300, 2_000, 16_000
+
+_LOCK = """
+INSERT INTO {schema}.parked_keys AS keys (lane, consumer)
+SELECT lane, %(consumer)s FROM unnest(%(lanes)s::bigint[]) AS lane ORDER BY lane
+ON CONFLICT (lane, consumer) DO UPDATE SET due_at = keys.due_at WHERE false"""
+
+# A backlog that has expired is noted, not copied.
+_PARK = """
+INSERT INTO {schema}.parked
+    (consumer, lane, source, event_id, topic, kafka_partition, kafka_offset, key, type, deadline, message)
+SELECT %(consumer)s, lane, source, id, topic, kafka_partition, kafka_offset, key, type, deadline,
+       CASE WHEN deadline <= now() THEN NULL ELSE message END
+FROM unnest(
+    %(lanes)s::bigint[], %(sources)s::text[], %(ids)s::text[], %(topics)s::text[], %(partitions)s::integer[],
+    %(offsets)s::bigint[], %(keys)s::bytea[], %(types)s::text[], %(deadlines)s::timestamptz[], %(messages)s::bytea[]
+) WITH ORDINALITY AS given (lane, source, id, topic, kafka_partition, kafka_offset, key, type, deadline, message, n)
+WHERE NOT EXISTS (
+    SELECT FROM {schema}.processed_events
+    WHERE event_id = given.id AND consumer = %(consumer)s AND source = given.source OFFSET 0
+)
+ORDER BY n
+ON CONFLICT DO NOTHING"""
+
+_THE_EVENT = "event_id = %(id)s AND consumer = %(consumer)s AND source = %(source)s"
+
+_REMOVE_IF_PROCESSED = f"""
+DELETE FROM {{schema}}.parked
+WHERE {_THE_EVENT} AND EXISTS (SELECT FROM {{schema}}.processed_events WHERE {_THE_EVENT})"""
+
+# The concatenation keeps the planner off the index on state.
+_FAIL = f"""
+UPDATE {{schema}}.parked
+SET state = %(state)s, holds = %(holds)s, attempts = %(attempts)s, changed_at = now(),
+    next_attempt_at = now() + %(wait)s::float8 * interval '1 second',
+    error_class = %(error_class)s, error = %(error)s, traceback = %(traceback)s
+WHERE {_THE_EVENT} AND state || '' IN ('waiting', 'retrying')"""
+
+_EXPIRE = """
+UPDATE {schema}.parked SET state = 'expired', holds = false, next_attempt_at = NULL, changed_at = now()
+WHERE lane = ANY (%(lanes)s::bigint[]) AND consumer = %(consumer)s AND holds AND deadline <= now()"""
+
+_SETTLE = """
+WITH found AS MATERIALIZED (
+    SELECT asked.lane, head.topic, head.kafka_partition, least(head.due_at, (
+        SELECT min(deadline) FROM {schema}.parked WHERE lane = asked.lane AND consumer = %(consumer)s AND holds
+          AND deadline IS NOT NULL
+    )) AS due_at
+    FROM unnest(%(lanes)s::bigint[]) AS asked (lane)
+    LEFT JOIN LATERAL (
+        SELECT topic, kafka_partition, CASE WHEN state <> 'dead' THEN coalesce(next_attempt_at, now()) END AS due_at
+        FROM {schema}.parked WHERE lane = asked.lane AND consumer = %(consumer)s AND holds ORDER BY place LIMIT 1
+    ) AS head ON true
+), emptied AS (
+    DELETE FROM {schema}.parked_keys
+    WHERE lane = ANY (ARRAY(SELECT lane FROM found WHERE topic IS NULL)) AND consumer = %(consumer)s
+)
+INSERT INTO {schema}.parked_keys (lane, consumer, topic, kafka_partition, due_at)
+SELECT lane, %(consumer)s, topic, kafka_partition, due_at FROM found WHERE topic IS NOT NULL
+ON CONFLICT (lane, consumer) DO UPDATE
+SET topic = excluded.topic, kafka_partition = excluded.kafka_partition, due_at = excluded.due_at"""
+
+
+class Parking:
+    def __init__(self, store: Store, consumer: str) -> None:
+        self._store, self._consumer = store, consumer
+
+    @contextmanager
+    def changing(self, lanes: Iterable[int]) -> Iterator[Connection]:
+        """A transaction in which the parked rows of these lanes may be changed."""
+        values = {"consumer": self._consumer, "lanes": list(set(lanes))}
+        with self._store.transaction() as connection:
+            self._store.run(connection, _LOCK, **values)
+            yield connection
+            self._store.run(connection, _EXPIRE, **values)
+            self._store.run(connection, _SETTLE, **values)
+
+    def park(self, envelopes: list[Envelope], *, lanes: Iterable[int] = ()) -> None:
+        """Put events at the end of their lanes, unless they are processed or parked already. Settle `lanes` too."""
+        with self.changing([*lanes, *(envelope.lane for envelope in envelopes)]) as connection:
+            if envelopes:
+                self._insert(connection, envelopes)
+
+    def fail(self, envelope: Envelope, failure: Failure, *, parked: bool) -> None:
+        text = self._store.text
+        with self.changing([envelope.lane]) as connection:
+            if not parked:
+                self._insert(connection, [envelope])
+            self.remove_if_processed(connection, envelope)  # by another member, after this one lost the partition
+            self._store.run(
+                connection,
+                _FAIL,
+                **self._name(envelope),
+                state="dead" if failure.wait is None else "retrying",
+                holds=failure.holds,
+                attempts=failure.attempts,
+                wait=failure.wait,
+                error_class=text(failure.error_class, LONGEST_NAME),
+                error=text(failure.error, LONGEST_ERROR),
+                traceback=text(failure.traceback, LONGEST_TRACEBACK),
+            )
+
+    def remove_if_processed(self, connection: Connection, envelope: Envelope) -> None:
+        self._store.run(connection, _REMOVE_IF_PROCESSED, **self._name(envelope))
+
+    def _name(self, envelope: Envelope) -> dict[str, str]:
+        return {"consumer": self._consumer, "source": envelope.source, "id": envelope.id}
+
+    def _insert(self, connection: Connection, envelopes: list[Envelope]) -> None:
+        self._store.run(
+            connection,
+            _PARK,
+            consumer=self._consumer,
+            lanes=[each.lane for each in envelopes],
+            sources=[each.source for each in envelopes],
+            ids=[each.id for each in envelopes],
+            topics=[each.topic for each in envelopes],
+            partitions=[each.partition for each in envelopes],
+            offsets=[each.offset for each in envelopes],
+            keys=[each.key for each in envelopes],
+            types=[self._store.text(each.type, LONGEST_NAME) for each in envelopes],
+            deadlines=[each.deadline for each in envelopes],
+            messages=[each.pack() for each in envelopes],
+        )

@@ -1,0 +1,121 @@
+"""The thread that brings parked events back when they are due, in the process that has their partition."""
+
+from collections import defaultdict
+from contextlib import suppress
+from itertools import groupby, takewhile
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from outbox import backoff
+from outbox.consumers.allowance import Allowance
+from outbox.consumers.board import Board
+from outbox.consumers.delivery import OVERHEAD, Delivery
+from outbox.consumers.envelope import unpack
+from outbox.consumers.failures import Failure, NoHandler
+from outbox.consumers.offsets import Partition
+from outbox.consumers.parking import Parking
+from outbox.consumers.routes import Routes
+from outbox.consumers.store import Store, is_outage
+
+SHORTEST_WAIT, LONGEST_WAIT = 0.01, 0.5  # the longest is how soon a replay is noticed
+BYTES_PER_TOPIC = 4_000_000
+LANES_PER_PAGE, ROWS_PER_LANE = 500, 100
+
+_OURS = """
+consumer = %(consumer)s AND topic = asked.topic AND kafka_partition = ANY (asked.partitions)
+AND lane NOT IN (SELECT unnest(%(loaded)s::bigint[]))"""
+_ASKED = "json_to_recordset(%(asked)s::json) AS asked (topic text, partitions integer[], room bigint)"
+
+SECONDS_TO_NEXT = f"""
+SELECT asked.topic, date_part('epoch', soonest.due_at - now())
+FROM {_ASKED}, LATERAL (
+    SELECT due_at FROM {{schema}}.parked_keys WHERE {_OURS} AND due_at IS NOT NULL ORDER BY due_at LIMIT 1
+) AS soonest"""
+
+# The running sum bounds the page in bytes. The claim checks the order again, so nothing here has to be fresh.
+PAGE = f"""
+SELECT page.* FROM {_ASKED}, LATERAL (
+    SELECT due.lane, p.*, sum(p.size + {OVERHEAD}) OVER (ROWS UNBOUNDED PRECEDING) - p.size - {OVERHEAD} AS before
+    FROM (
+        SELECT lane FROM {{schema}}.parked_keys WHERE {_OURS} AND due_at <= now() ORDER BY due_at LIMIT {LANES_PER_PAGE}
+    ) AS due
+    LEFT JOIN LATERAL (
+        SELECT place, topic, kafka_partition, kafka_offset, key, message, attempts, size,
+               state <> 'dead' AND (next_attempt_at > now() OR deadline <= now()) IS NOT TRUE AS is_due
+        FROM {{schema}}.parked WHERE lane = due.lane AND consumer = %(consumer)s AND holds
+        ORDER BY place LIMIT {ROWS_PER_LANE}
+    ) AS p ON true
+    LIMIT asked.room / {OVERHEAD} + 1
+) AS page
+WHERE coalesce(page.before, 0) < asked.room"""
+
+
+class Retries:
+    def __init__(self, consumer: str, routes: Routes, board: Board, store: Store, room: Allowance) -> None:
+        self._consumer, self._routes, self._board, self._store, self._room = consumer, routes, board, store, room
+        self._parking = Parking(store, consumer)
+
+    def run(self) -> None:
+        board = self._board
+        retrying = backoff.until_it_works("Cannot look for retries", is_outage, board.draining)
+        with suppress(backoff.Interrupted):
+            while not board.draining.wait(SHORTEST_WAIT):
+                board.wake_retries.clear()
+                board.wake_retries.wait(retrying(self._load))
+
+    def _load(self) -> float:
+        """Return how long there is nothing to do."""
+        self._room.measure_if_due()
+        with self._board.lock:
+            partitions = dict(self._board.partitions)
+            loaded = [delivery for partition in partitions.values() for delivery in partition.retries]
+        asked = _topics_with_room(list(partitions.values()), loaded)
+        values = {"consumer": self._consumer, "loaded": list({delivery.envelope.lane for delivery in loaded})}
+        with self._store.transaction() as connection:
+            waits = dict(self._store.run(connection, SECONDS_TO_NEXT, asked=_json(asked), **values))
+            due = [each for each in asked if waits.get(each["topic"], 1) <= 0]
+            rows = self._store.run(connection, PAGE, asked=_json(due), **values) if due else []
+        rows.sort(key=lambda row: (row.lane, row.place))
+        runs = {lane: self._run_of(list(found), partitions) for lane, found in groupby(rows, attrgetter("lane"))}
+        with self._board.lock:
+            for run in runs.values():
+                if run and not any(delivery.partition.revoked for delivery in run):
+                    self._board.scheduler.add_retries(run)
+            self._board.dispatch()
+        if outdated := [lane for lane, run in runs.items() if not run]:
+            self._parking.park([], lanes=outdated)
+        return max(0, min([LONGEST_WAIT, *waits.values()]))
+
+    def _run_of(self, rows: list[Any], partitions: dict[tuple[str, int], Partition]) -> list[Delivery]:
+        """The lane's first events, as far as they can run here and now."""
+        run: list[Delivery] = []
+        for row in takewhile(lambda row: row.is_due and (row.topic, row.kafka_partition) in partitions, rows):
+            envelope = unpack(row.topic, row.kafka_partition, row.kafka_offset, row.key, row.message)
+            handler = self._routes.find(envelope)
+            if handler is None:
+                error = NoHandler("This consumer no longer has a handler for the event's type.")
+                self._parking.fail(envelope, Failure.of(error, row.attempts, None), parked=True)
+                break
+            run.append(Delivery.of(envelope, handler, partitions[row.topic, row.kafka_partition]))
+            run[-1].parked, run[-1].attempts = True, row.attempts
+        if run:
+            run[-1].ends_run = True
+        return run
+
+
+def _topics_with_room(partitions: list[Partition], loaded: list[Delivery]) -> list[dict[str, Any]]:
+    """Each topic has its own room, so that a paused handler's retries do not keep out another's."""
+    numbers = defaultdict(list)
+    for partition in partitions:
+        numbers[partition.topic].append(partition.number)
+    room = dict.fromkeys(numbers, BYTES_PER_TOPIC)
+    for delivery in loaded:
+        room[delivery.envelope.topic] -= delivery.weight
+    roomy = [topic for topic in numbers if room[topic] > BYTES_PER_TOPIC / 2]
+    return [{"topic": topic, "partitions": numbers[topic], "room": room[topic]} for topic in roomy]
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,171 @@
+"""Do a job, and decide what becomes of its events: processed, parked, or tried again at no cost."""
+
+import logging
+import time
+
+from outbox import backoff, database
+from outbox.consumers import failures
+from outbox.consumers.allowance import Allowance
+from outbox.consumers.attempt import Attempts
+from outbox.consumers.board import Board
+from outbox.consumers.claims import Verdict
+from outbox.consumers.crashes import FATAL_CRASHES, Journal
+from outbox.consumers.failures import HandlerFailed, HandlerTimeout, ProcessCrashed
+from outbox.consumers.parking import Parking
+from outbox.consumers.policy import PermanentError, RetryLater
+from outbox.consumers.scheduler import Job
+from outbox.consumers.store import READ_ONLY, is_outage, sqlstate
+from outbox.consumers.watchdog import Call
+
+log = logging.getLogger("outbox.consumers")
+
+EXCUSES = 10  # beyond these, it is the event that keeps breaking the connection or causing the deadlock
+FOLLOWER_BYTES = 4_000_000
+COMPLAIN_EVERY = 3.0
+# Connection errors, serialization failures and deadlocks, a server out of resources or shutting down.
+_THE_DATABASES_FAULT = ("08", "40", "53", "57P", READ_ONLY)
+_CONTENTION = ("40", "55P03")
+
+
+class Worker:
+    def __init__(self, board: Board, attempts: Attempts, parking: Parking, journal: Journal, room: Allowance) -> None:
+        self._board, self._attempts, self._parking, self._journal, self._room = board, attempts, parking, journal, room
+        self._outage_errors = 0
+        self._complained_at = float("-inf")
+
+    def do(self, job: Job) -> bool:
+        """Return whether the events are to be tried again. An outage of the database is never their failure."""
+        try:
+            again = self._do_journalled(job)
+        except backoff.Interrupted:
+            return True
+        except Exception as error:
+            if not is_outage(error):
+                raise
+            if not sqlstate(error).startswith(_CONTENTION):
+                self._sit_out(error)
+            return True
+        self._outage_errors = 0
+        return again
+
+    def abandon(self, call: Call) -> None:
+        """Leave word of a call that will never return, for the process that takes over."""
+        if len(call.job.deliveries) > 1:
+            self._journal.begin(call.job)  # its events will run one by one
+        else:
+            self._store_failure(call.job, call.timeout())
+            self._journal.end(call.job)
+
+    def _do_journalled(self, job: Job) -> bool:
+        if not self._journal.covers(job):
+            return self._attempt(job)
+        again = False
+        if job.deliveries[0].crashes >= FATAL_CRASHES:
+            self._store_failure(job, ProcessCrashed("The process died twice while this was the only event running."))
+        else:
+            self._journal.begin(job)
+            again = self._attempt(job)
+        self._journal.end(job)
+        return again
+
+    def _attempt(self, job: Job) -> bool:
+        try:
+            verdicts = self._attempts.make(job)
+        except HandlerFailed as failed:
+            return self._after_failure(job, failed)
+        self._count(job, verdicts)
+        self._park_the_rest(job, verdicts)
+        return False
+
+    def _count(self, job: Job, verdicts: list[Verdict]) -> None:
+        board = self._board
+        with board.lock:
+            board.counts.processed += job.called
+            board.counts.duplicates += verdicts.count("done") + verdicts.count("parked")
+            breaker = board.scheduler.queues[job.handler].breaker
+            closes = breaker.is_open and job.called
+            if job.called:
+                breaker.succeeded()
+        if closes:
+            log.info("%s works again, and resumes.", job.handler.name)
+
+    def _park_the_rest(self, job: Job, verdicts: list[Verdict]) -> None:
+        waiting = [pair for pair in zip(job.deliveries, verdicts, strict=True) if pair[1] in ("held", "expired")]
+        ended_runs = [delivery.envelope.lane for delivery in job.deliveries if delivery.ends_run]
+        if not (waiting or ended_runs):
+            return
+        job.stale = {delivery.envelope.lane for delivery, _ in waiting}
+        arriving = [delivery for delivery, _ in waiting if not delivery.parked]
+        held = {delivery.envelope.lane for delivery, verdict in waiting if verdict == "held" and not delivery.parked}
+        with self._board.lock:
+            self._board.scheduler.add_followers(job, held, min(self._room.room, FOLLOWER_BYTES))
+            arriving += job.followers
+            self._room.spend(sum(delivery.weight for delivery in arriving))
+        self._parking.park([delivery.envelope for delivery in arriving], lanes=[*job.stale, *ended_runs])
+
+    def _after_failure(self, job: Job, failed: HandlerFailed) -> bool:
+        first = job.deliveries[0]
+        job.called = job.called or len(job.deliveries)  # decoding and dedup_by are the handler's too
+        if _is_the_databases_fault(failed) and first.excuses < EXCUSES:
+            first.excuses += 1
+            self._board.draining.wait(backoff.delay(first.excuses, 0.01, 1))
+            return True
+        if len(job.deliveries) > 1:
+            for delivery in job.deliveries:
+                delivery.batch_limit = (len(job.deliveries) + 1) // 2
+            return True
+        if not isinstance(failed.error, PermanentError | RetryLater) and self._trips_breaker(job, failed.error):
+            return True
+        self._store_failure(job, failed.error)
+        return False
+
+    def _trips_breaker(self, job: Job, error: BaseException) -> bool:
+        """Count the failure, and return whether the breaker was open before it."""
+        envelope = job.deliveries[0].envelope
+        with self._board.lock:
+            breaker = self._board.scheduler.queues[job.handler].breaker
+            was_open = breaker.is_open
+            breaker.failed((envelope.source, envelope.id), time.monotonic())
+            opens = breaker.is_open and not was_open
+        if opens or (was_open and job.probe):
+            log.error(
+                "%s is paused, because %d different events failed in a row. It probes until one succeeds. Last: %s.",
+                job.handler.name,
+                job.handler.breaker,
+                failures.outline(error, job.handler.function),
+            )
+        return was_open
+
+    def _store_failure(self, job: Job, error: BaseException) -> None:
+        delivery, handler = job.deliveries[0], job.handler
+        failure = failures.judge(delivery, error)
+        self._parking.fail(delivery.envelope, failure, parked=delivery.parked)
+        job.stale = {delivery.envelope.lane}
+        with self._board.lock:
+            self._room.spend(0 if delivery.parked else delivery.weight)
+            self._board.counts.failures += failure.attempts - delivery.attempts
+            self._board.counts.dead += failure.wait is None
+        if isinstance(error, RetryLater):
+            return
+        log.log(
+            logging.ERROR if failure.wait is None else logging.WARNING,
+            "%s failed on event %s in attempt %d: %s. %s. See `outbox dead show`.",
+            handler.name,
+            delivery.envelope.id,
+            failure.attempts,
+            failures.outline(error, handler.function),
+            "It is a dead letter" if failure.wait is None else f"The next is in {failure.wait:.1f} s",
+        )
+
+    def _sit_out(self, error: BaseException) -> None:
+        self._outage_errors += 1
+        if time.monotonic() - self._complained_at > COMPLAIN_EVERY:
+            self._complained_at = time.monotonic()
+            log.warning("Events are waiting for PostgreSQL: %s.", database.describe(error))
+        self._board.draining.wait(backoff.delay(self._outage_errors, 0.01, 2))
+
+
+def _is_the_databases_fault(failed: HandlerFailed) -> bool:
+    if isinstance(failed.error, HandlerTimeout | PermanentError | RetryLater):
+        return False
+    return failed.lost_connection or sqlstate(failed.error).startswith(_THE_DATABASES_FAULT)
