@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from outbox.console.commands import migrate, relay, sandbox
+from outbox.console.commands import consume, dead, demo, migrate, relay, sandbox
 from outbox.errors import OutboxError
 
 app = typer.Typer(
@@ -13,8 +13,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they can print local variables, and so payloads and passwords
 )
-for command in (migrate.migrate, relay.relay, sandbox.sandbox):
+for command in (migrate.migrate, relay.relay, consume.consume, sandbox.sandbox, demo.demo):
     app.command()(command)
+app.add_typer(dead.app, name="dead")
 
 
 def main() -> None:

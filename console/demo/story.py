@@ -1,0 +1,124 @@
+"""What happens to the shop, told as it happens."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from sys import executable
+
+from sqlalchemy import Engine, func, select, text
+from sqlalchemy.orm import Session
+from tenacity import Retrying, retry_if_not_result, stop_after_delay, wait_fixed
+
+import outbox
+from outbox import database, migrations
+from outbox.console.demo import shop, tally
+from outbox.console.sandbox import Sandbox, sandbox
+from outbox.console.sandbox.process import Process, Workspace
+from outbox.errors import OutboxError
+
+CUSTOMERS = 20
+ROLL_BACK_EVERY = 10
+PATIENCE_SECONDS = 120
+
+_BLOCKED_MARKS = "FROM pg_locks WHERE relation = 'outbox.sent'::regclass AND NOT granted"
+
+
+def tell() -> bool:
+    """Return whether the counts agree."""
+    print("Starting a throwaway PostgreSQL and Kafka.", flush=True)
+    with sandbox(brief=True) as services, _shop(services) as engine, ExitStack() as stack:
+        workspace = stack.enter_context(closing(Workspace("demo")))
+        relay = Process("Relay", [executable, "-m", "outbox", "relay"], workspace)
+        billing = Process("Consumer", [executable, "-m", "outbox", "consume", f"{shop.__name__}:billing"], workspace)
+        for process in (relay, billing):
+            stack.callback(process.stop)
+        Story(engine, services.bootstrap_servers, relay, billing).play()
+        with Session(engine) as session:
+            counted = tally.take(session, services.bootstrap_servers)
+    print()
+    for name, number in counted.figures().items():
+        print(f"  {name:<21}{number:>5}")
+    print("\n" + ("\n".join(counted.faults()) or "Every committed order has one invoice, in each customer's order."))
+    return not counted.faults()
+
+
+@contextmanager
+def _shop(services: Sandbox) -> Iterator[Engine]:
+    """Point this process and its children at the sandbox, whatever settings the user has."""
+    for name in [name for name in os.environ if name.upper().startswith("OUTBOX_")]:
+        del os.environ[name]
+    os.environ.update(
+        OUTBOX_CONFIG=os.devnull,
+        OUTBOX_DATABASE_URL=services.database_url,
+        OUTBOX_BOOTSTRAP_SERVERS=services.bootstrap_servers,
+    )
+    settings = outbox.configure()
+    migrations.migrate(settings)
+    engine = database.engine(settings)
+    try:
+        shop.Base.metadata.create_all(engine)
+        yield engine
+    finally:
+        engine.dispose()
+
+
+class Story:
+    def __init__(self, engine: Engine, bootstrap_servers: str, relay: Process, billing: Process) -> None:
+        self._engine, self._servers, self._relay, self._billing = engine, bootstrap_servers, relay, billing
+        self._placed = 0
+
+    def play(self) -> None:
+        self._relay.start()
+        print(f"Placing orders. Every {ROLL_BACK_EVERY}th is rolled back after its event is recorded.", flush=True)
+        self._place(400)
+        self._wait("the relay to publish", lambda: not self._scalar("SELECT count(*) FROM outbox.pending"))
+
+        self._billing.start()
+        self._wait("the first invoices", lambda: self._invoices() > 0)
+        self._billing.stop()
+        print(f"Killed the consumer with SIGKILL, after {self._invoices()} invoices.", flush=True)
+        self._billing.start()
+
+        self._kill_relay_before_it_marks()
+        print("Killed the relay with SIGKILL, between publishing events and marking them sent.", flush=True)
+        self._relay.start()
+
+        self._place(500)
+        print("Waiting for the new relay to get the lease, and the new consumer its partitions.", flush=True)
+        self._wait("the relay to publish", lambda: not self._scalar("SELECT count(*) FROM outbox.pending"))
+        self._wait("the consumer to finish", lambda: not tally.lag(self._servers, shop.billing.name))
+
+    def _place(self, orders: int) -> None:
+        for _ in range(orders):
+            self._placed += 1
+            with Session(self._engine) as session:
+                shop.place_order(session, customer=self._placed * 7 // 3 % CUSTOMERS, total=self._placed)
+                if self._placed % ROLL_BACK_EVERY:
+                    session.commit()
+
+    def _kill_relay_before_it_marks(self) -> None:
+        with self._engine.begin() as connection:
+            connection.execute(text("LOCK TABLE outbox.sent"))
+            self._place(100)
+            self._wait("the relay to publish", lambda: self._scalar(f"SELECT count(*) {_BLOCKED_MARKS}"))
+            self._relay.stop()
+            connection.execute(text(f"SELECT pg_terminate_backend(pid, 5000) {_BLOCKED_MARKS}"))
+
+    def _invoices(self) -> int:
+        with Session(self._engine) as session:
+            return session.scalar(select(func.count(shop.Invoice.id))) or 0
+
+    def _scalar(self, query: str) -> object:
+        with self._engine.connect() as connection:
+            return connection.scalar(text(query))
+
+    def _wait(self, what: str, done: Callable[[], object]) -> None:
+        def give_up(_: object) -> None:
+            raise OutboxError(f"The demo waited {PATIENCE_SECONDS} s for {what}.")
+
+        Retrying(
+            retry=retry_if_not_result(bool),
+            wait=wait_fixed(0.05),
+            stop=stop_after_delay(PATIENCE_SECONDS),
+            retry_error_callback=give_up,
+        )(done)

@@ -1,0 +1,42 @@
+"""Print text that came from events. It never reaches the terminal as markup or as control characters."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+
+
+def plain(value: object) -> str:
+    """One line."""
+    if isinstance(value, datetime):
+        return value.astimezone().isoformat(" ", "seconds")
+    text = "-" if value is None else str(value)
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]], *, widest: int = 60) -> None:
+    """The first column is never shortened, because it is there to be copied."""
+    lines = [heads, *([plain(row[0]), *(_shortened(plain(cell), widest) for cell in row[1:])] for row in rows)]
+    widths = [min(widest, max(map(len, column))) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    width = max(map(len, fields)) + 2
+    for name, value in fields.items():
+        lines = value.rstrip("\n").split("\n") if isinstance(value, str) else [value]
+        print(name.ljust(width) + ("\n" + " " * width).join(map(plain, lines)))
+
+
+def print_json_array(items: Iterable[object]) -> None:
+    """An item to a line, as they come."""
+    separator = "["
+    for item in items:
+        sys.stdout.write(f"{separator}\n{json.dumps(item, default=datetime.isoformat)}")
+        separator = ","
+    print("[]" if separator == "[" else "\n]")
+
+
+def _shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
