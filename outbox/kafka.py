@@ -1,6 +1,8 @@
 """Build Kafka clients from our defaults, the user's `[kafka]` table and the properties that the promises rest on."""
 
 import logging
+import re
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -41,6 +43,35 @@ _GUARDED: dict[str, tuple[set[str], str]] = {
     "test.mock.num.brokers": (set(), _LOSES),
 }
 
+# What a healthy start would warn about, and the error by which the relay's fast producer stops on purpose.
+_EXPECTED = re.compile(r"gapless.guarantee is experimental|gap-less guarantee|GETPID.*Coordinator load in progress")
+REPEAT_SECONDS = 60
+
+
+class _Quiet(logging.Filter):
+    """Says each of librdkafka's complaints once a minute, where an outage would repeat it at every try."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+        self._since = time.monotonic()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno <= logging.DEBUG:
+            return True
+        message = record.getMessage()
+        if time.monotonic() - self._since > REPEAT_SECONDS:
+            self._said, self._since = set(), time.monotonic()
+        gist = re.sub(r"#\w+-\d+|\(after \d+ms[^)]*\)", "", message)
+        if gist in self._said or _EXPECTED.search(message):
+            return False
+        self._said.add(gist)
+        return True
+
+
+log = logging.getLogger("outbox.kafka")
+log.addFilter(_Quiet())
+
 
 def client(
     build: Callable[[dict[str, Any]], Client],
@@ -52,7 +83,7 @@ def client(
     """Build a client. The user's properties override `defaults` but not `fixed`."""
     properties = {
         "bootstrap.servers": settings.require("bootstrap_servers"),
-        "logger": logging.getLogger("outbox.kafka"),
+        "logger": log,
         "socket.nagle.disable": True,
         "socket.keepalive.enable": True,
         "reconnect.backoff.max.ms": 2000,

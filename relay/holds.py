@@ -5,6 +5,7 @@ Only the leader's reader does this, between its reads, so no page is ever read h
 
 from outbox.relay.lease import Lease
 from outbox.relay.link import Link, array
+from outbox.relay.pending import IS_GIVEN
 from outbox.relay.row import Row
 
 # Locks the lease until the commit, so a deposed relay changes nothing and a new one cannot start in between.
@@ -16,15 +17,16 @@ WITH moved AS (
     DELETE FROM {{schema}}.pending AS p
     USING unnest(%(stamps)s::bigint[], %(ids)s::uuid[], %(states)s::text[], %(classes)s::text[], %(errors)s::text[])
         AS given (stamp, event_id, state, error_class, error)
-    WHERE p.stamp = given.stamp AND p.event_id = given.event_id AND {_LEADING}
+    WHERE {IS_GIVEN} AND {_LEADING}
     RETURNING p.*, given.state, given.error_class, given.error
 )
 INSERT INTO {{schema}}.held (event_id, stamp, size, topic, key_hash, state, holds, release_at, error_class, error)
 SELECT moved.event_id, stamp, size, moved.topic, sha256(e.key), state, state <> 'expired',
        CASE WHEN state = 'dead' THEN e.deadline END, error_class, error
-FROM moved LEFT JOIN {{schema}}.events AS e ON e.id = moved.event_id"""
+FROM moved LEFT JOIN LATERAL (SELECT * FROM {{schema}}.events WHERE id = moved.event_id OFFSET 0) AS e ON true"""
 
 # Events go back under their own stamps, ahead of whatever their key has recorded since.
+# Arrays and OFFSET 0 keep every step a look-up, whatever the statistics say.
 _RELEASE = f"""
 WITH due AS MATERIALIZED (
     SELECT event_id, topic, key_hash, state FROM {{schema}}.held
@@ -32,17 +34,19 @@ WITH due AS MATERIALIZED (
     ORDER BY release_at LIMIT 1000
     FOR UPDATE SKIP LOCKED
 ), closed AS (
-    UPDATE {{schema}}.held AS held
-    SET holds = false, release_at = NULL, state = CASE due.state WHEN 'dead' THEN 'expired' ELSE due.state END
-    FROM due WHERE held.event_id = due.event_id AND due.state <> 'replaying'
+    UPDATE {{schema}}.held
+    SET holds = false, release_at = NULL, state = CASE state WHEN 'dead' THEN 'expired' ELSE state END
+    WHERE event_id = ANY (ARRAY(SELECT event_id FROM due WHERE state NOT IN ('replaying', 'waiting')))
 ), freed AS (
     DELETE FROM {{schema}}.held
-    WHERE event_id IN (
-        SELECT event_id FROM due WHERE state = 'replaying'
+    WHERE state IN ('replaying', 'waiting') AND event_id = ANY (ARRAY(
+        SELECT event_id FROM due
         UNION ALL
-        SELECT behind.event_id FROM due JOIN {{schema}}.held AS behind USING (topic, key_hash)
-        WHERE behind.holds AND behind.state = 'waiting'
-    )
+        SELECT behind.event_id FROM due, LATERAL (
+            SELECT event_id FROM {{schema}}.held
+            WHERE holds AND topic = due.topic AND key_hash = due.key_hash AND state = 'waiting' OFFSET 0
+        ) AS behind
+    ))
     RETURNING stamp, event_id, size, topic
 ), queued AS (
     INSERT INTO {{schema}}.pending (stamp, event_id, size, topic) SELECT * FROM freed RETURNING topic, stamp

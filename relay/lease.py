@@ -26,6 +26,8 @@ RETURNING true"""
 
 _RELEASE = "DELETE FROM {schema}.lease WHERE term = %(term)s"
 
+_STUCK = "SELECT stuck FROM {schema}.lease"
+
 # setval writes to the log, so this commit waits until everything that the relay has read is on disk, even from
 # writers with synchronous_commit off. It also tells writers that the relay is awake, and leaves no dead row behind.
 _CONFIRM = "SELECT setval('{schema}.asleep_until', 0) FROM {schema}.lease WHERE term = %(term)s"
@@ -34,6 +36,11 @@ _CONFIRM = "SELECT setval('{schema}.asleep_until', 0) FROM {schema}.lease WHERE 
 class LeaseLost(OutboxError):
     def __init__(self) -> None:
         super().__init__("the lease is gone: another relay took over, or the database restarted")
+
+
+def stuck_topics(link: Link) -> dict[str, str]:
+    """Which topics the active relay cannot publish, and why."""
+    return link.scalar(_STUCK) or {}
 
 
 class Lease:

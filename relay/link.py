@@ -11,13 +11,14 @@ from outbox import database
 from outbox.settings import Settings
 
 # The pending table swings between empty and huge faster than its statistics, so the planner is given no choice
-# but the indexes. Everything is local to the transaction, because behind a pooler the session is shared.
+# but the indexes, and room to hash a window's ids. Everything is local to the transaction, because behind a pooler
+# the session is shared.
 _LOCAL_SETTINGS = """
 SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
        set_config('enable_sort', 'off', true), set_config('enable_hashjoin', 'off', true),
        set_config('enable_mergejoin', 'off', true), set_config('enable_material', 'off', true),
        set_config('jit', 'off', true), set_config('max_parallel_workers_per_gather', '0', true),
-       set_config('synchronous_commit', '{commit}', true)"""
+       set_config('work_mem', '32MB', true), set_config('synchronous_commit', '{commit}', true)"""
 _DURABLE = _LOCAL_SETTINGS.format(commit="on")
 _LAZY = _LOCAL_SETTINGS.format(commit="off")
 
@@ -72,6 +73,6 @@ class Link:
             self.busy_since = None
 
 
-def array(values: Iterator[object] | list[Any]) -> str:
+def array(values: list[Any]) -> str:
     """An array literal of numbers or UUIDs. The driver's own adapter takes ten times as long."""
     return "{" + ",".join(map(str, values)) + "}"

@@ -1,6 +1,7 @@
 """The thread that moves the rows that Kafka has confirmed to the sent table."""
 
 from outbox.relay.link import Link, array
+from outbox.relay.pending import IS_GIVEN
 from outbox.relay.row import Row
 from outbox.relay.shared import Shared
 
@@ -8,28 +9,26 @@ GATHER_SECONDS = 0.01  # nobody waits for a mark, so under light load a few shar
 PLENTY = 1000
 
 # By stamp and event: after a failover the stamp may belong to another event.
-MARK = """
+_MARK = f"""
 WITH marked AS (
-    DELETE FROM {schema}.pending AS p
+    DELETE FROM {{schema}}.pending AS p
     USING unnest(%(stamps)s::bigint[], %(ids)s::uuid[], %(partitions)s::integer[], %(offsets)s::bigint[])
-        AS report (stamp, event_id, kafka_partition, kafka_offset)
-    WHERE p.stamp = report.stamp AND p.event_id = report.event_id
-    RETURNING report.*
+        AS given (stamp, event_id, kafka_partition, kafka_offset)
+    WHERE {IS_GIVEN}
+    RETURNING given.*
 )
-INSERT INTO {schema}.sent (stamp, event_id, kafka_partition, kafka_offset) SELECT * FROM marked"""
-
-
-def mark_values(rows: list[Row]) -> dict[str, str]:
-    return {
-        "stamps": array([row.stamp for row in rows]),
-        "ids": array([row.id for row in rows]),
-        "partitions": array([row.partition for row in rows]),
-        "offsets": array([row.offset for row in rows]),
-    }
+INSERT INTO {{schema}}.sent (stamp, event_id, kafka_partition, kafka_offset) SELECT * FROM marked"""
 
 
 def mark(link: Link, rows: list[Row]) -> None:
-    link.run(MARK, durable=False, **mark_values(rows))  # a mark lost in a crash costs only a duplicate
+    link.run(
+        _MARK,
+        durable=False,  # a mark lost in a crash costs only a duplicate
+        stamps=array([row.stamp for row in rows]),
+        ids=array([row.id for row in rows]),
+        partitions=array([row.partition for row in rows]),
+        offsets=array([row.offset for row in rows]),
+    )
 
 
 def run(shared: Shared, link: Link) -> None:
@@ -49,7 +48,6 @@ def run(shared: Shared, link: Link) -> None:
                 topic.unload(batch)
             more_to_read = any(topic.cursor is not None for topic in window.topics.values())
         shared.progress.sent += len(rows)
-        shared.progress.trouble = None
         if more_to_read:
             shared.wake_reader.set()
         elif len(rows) < PLENTY:

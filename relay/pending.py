@@ -1,5 +1,6 @@
 """The queries that read the pending table. Each costs in proportion to what it returns, not to the backlog."""
 
+import time
 from itertools import groupby, starmap
 from operator import attrgetter
 
@@ -9,7 +10,7 @@ from outbox.relay.link import Link, array
 from outbox.relay.row import Row
 from outbox.relay.window import Request
 
-_LAST_STAMP = "SELECT CASE WHEN is_called THEN last_value ELSE last_value - 1 END FROM {schema}.stamps;"
+LAST_STAMP = "SELECT CASE WHEN is_called THEN last_value ELSE last_value - 1 END FROM {schema}.stamps;"
 
 # Two statements, in this order: whoever drew a stamp up to the first's answer is either in the second's, or has ended.
 _COMMITTING = """
@@ -18,20 +19,21 @@ FROM pg_locks
 WHERE relation = '{schema}.stamps'::regclass AND mode = 'RowExclusiveLock'
   AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
 
-NEW_TOPICS = """
+_NEW_TOPICS = """
 SELECT DISTINCT topic FROM (SELECT topic FROM {schema}.pending WHERE stamp > %(above)s ORDER BY stamp) AS recent"""
 
-ALL_TOPICS = """
+_ALL_TOPICS = """
 WITH RECURSIVE found (topic) AS (
-    SELECT min(topic) FROM {schema}.pending
+    (SELECT topic FROM {schema}.pending ORDER BY topic LIMIT 1)
     UNION ALL
-    SELECT (SELECT min(topic) FROM {schema}.pending WHERE topic > found.topic) FROM found WHERE topic IS NOT NULL
+    SELECT (SELECT topic FROM {schema}.pending WHERE topic > found.topic ORDER BY topic LIMIT 1)
+    FROM found WHERE topic IS NOT NULL
 )
 SELECT topic FROM found WHERE topic IS NOT NULL"""
 
 # One statement, so one snapshot: if it shows an event, it shows every earlier one of that key.
 # Only the (topic, stamp) index can serve the row comparison and the ORDER BY. OFFSET 0 keeps the join a look-up.
-PAGE = """
+_PAGE = """
 WITH asked AS MATERIALIZED (
     SELECT *, EXISTS (SELECT FROM {schema}.held WHERE holds AND topic = asked.topic OFFSET 0) AS has_holds
     FROM json_to_recordset(%(requests)s::json)
@@ -41,6 +43,7 @@ SELECT asked.slot, p.stamp, p.event_id::text, p.size, e.key, e.payload, e.type, 
        to_char(e.recorded_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
        e.content_type, e.headers::text,
        to_char(e.deadline AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
+       date_part('epoch', e.deadline) - date_part('epoch', now()),
        CASE
            WHEN e.deadline <= now() THEN 'expired'
            WHEN asked.has_holds AND EXISTS (
@@ -61,27 +64,35 @@ CROSS JOIN LATERAL (
 LEFT JOIN LATERAL (SELECT * FROM {schema}.events WHERE id = p.event_id OFFSET 0) AS e ON true
 WHERE p.bytes_before < asked.max_bytes"""
 
-_OLDEST = "SELECT min(stamp) FROM {schema}.pending WHERE stamp BETWEEN %(low)s AND %(high)s"
+# Joins pending AS p to the stamp and event_id of `given`. After a vacuum of the emptied table the planner believes that
+# it has no rows, and would scan all of it for each one given. Only the primary key can serve this range and order.
+IS_GIVEN = """p.ctid = (
+        SELECT ctid FROM {schema}.pending
+        WHERE stamp BETWEEN given.stamp AND given.stamp AND event_id = given.event_id
+        ORDER BY stamp LIMIT 1
+    )"""
+
+_OLDEST = "SELECT stamp FROM {schema}.pending WHERE stamp BETWEEN %(low)s AND %(high)s ORDER BY stamp LIMIT 1"
 _COUNT = "SELECT count(*) FROM {schema}.pending WHERE stamp <= %(high)s"
 
 
 def last_stamp(link: Link) -> int:
-    return int(link.scalar(_LAST_STAMP))
+    return int(link.scalar(LAST_STAMP))
 
 
 def sample(link: Link) -> tuple[int, frozenset[str]]:
     """The last stamp drawn, and then the transactions that have drawn one and not ended."""
-    last, committing = link.run(_LAST_STAMP + _COMMITTING)
+    last, committing = link.run(LAST_STAMP + _COMMITTING)
     return last[0][0], frozenset(row[0] for row in committing)
 
 
 def topics(link: Link, above: int) -> tuple[list[str], int]:
     """The topics with pending rows above a stamp, and the last stamp drawn."""
-    last, found = link.run(_LAST_STAMP + (NEW_TOPICS if above else ALL_TOPICS), above=above)
+    last, found = link.run(LAST_STAMP + (_NEW_TOPICS if above else _ALL_TOPICS), above=above)
     return [row[0] for row in found], last[0][0]
 
 
-def page_values(requests: list[Request]) -> dict[str, str]:
+def _page_values(requests: list[Request]) -> dict[str, str]:
     asked = [
         {"slot": slot, "topic": each.topic.name, "above": each.cursor, "max_rows": each.rows, "max_bytes": each.bytes}
         for slot, each in enumerate(requests)
@@ -93,10 +104,14 @@ def page_values(requests: list[Request]) -> dict[str, str]:
 def pages(link: Link, requests: list[Request]) -> list[list[Row]]:
     """The rows for each request, in stamp order."""
     answers: list[list[Row]] = [[] for _ in requests]
-    for slot, rows in groupby(starmap(Row, link.read(PAGE, **page_values(requests))), attrgetter("slot")):
+    for slot, rows in groupby(starmap(Row, link.read(_PAGE, **_page_values(requests))), attrgetter("slot")):
         answers[slot].extend(rows)
+    now = time.monotonic()
     for answer in answers:
         answer.sort(key=attrgetter("stamp"))  # they come sorted, but SQL does not promise it
+        for row in answer:
+            if row.expires_at is not None:
+                row.expires_at += now  # never earlier than the database's own verdict
     return answers
 
 

@@ -1,7 +1,8 @@
 """A Kafka producer that reports on each row by itself."""
 
+import time
+from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message
@@ -35,17 +36,23 @@ _CAREFUL = {"enable.idempotence": False, "batch.num.messages": 1}
 # whatever came before it. Only a report with an offset shows that the row is in the log.
 UNCONFIRMED = KafkaError(KafkaError._STATE, "the broker did not confirm an offset")
 
+# A new producer asks for its id on hearing metadata from a broker that is up, or else only after this long.
+ID_RETRY_SECONDS = 0.5
+
 
 class Producer:
     def __init__(self, settings: Settings, *, careful: bool) -> None:
         fixed = _FIXED | (_CAREFUL if careful else _FAST)
         self._client = kafka.client(confluent_kafka.Producer, settings, defaults=_DEFAULTS, fixed=fixed)
-        self._careful = careful
+        self.careful = careful
+        self._starting_until: float | None = 0 if careful else None
         self._delivered: dict[str, list[Row]] = {}
         self._failed: list[tuple[str, Row, KafkaError]] = []
         self.broken: KafkaError | None = None  # once set, it must be given nothing more
 
     def send(self, topic: str, rows: list[Row]) -> None:
+        if self._starting_until is None:
+            self._starting_until = time.monotonic() + ID_RETRY_SECONDS
         produce, report = self._client.produce, partial(self._report, topic, self._delivered.setdefault(topic, []))
         for row in rows:
             if self.broken:
@@ -63,39 +70,36 @@ class Producer:
         try:
             self._client.poll(wait)
         except KafkaException as error:  # how a fatal error is told
-            self.broken = self.broken or error.args[0]
+            self.broken = error.args[0]
         delivered = {topic: rows.copy() for topic, rows in self._delivered.items() if rows}
         for topic in delivered:
             self._delivered[topic].clear()
         failed, self._failed = self._failed, []
+        if delivered or failed:
+            self._starting_until = 0
+        elif self._starting_until and time.monotonic() < self._starting_until:
+            self.partitions(next(iter(self._delivered)), wait=0.05)
         return delivered, failed
 
     def outstanding(self) -> int:
         return len(self._client)
 
-    def partitions(self, topic: str, wait: float) -> int:
-        """How many the topic has, or 0 if no broker says so in time."""
+    def partitions(self, topic: str, wait: float) -> int | None:
+        """How many the topic has: 0 if it is missing or denied, None if no broker says in time."""
         try:
             return len(self._client.list_topics(topic, timeout=wait).topics[topic].partitions)
-        except KafkaException:
-            return 0
-
-    def warm_up(self) -> None:
-        """Connect now. Left alone, librdkafka waits half a second before it asks for a producer id."""
-        try:
-            self._client.list_topics("__consumer_offsets", timeout=0.3)
-        except KafkaException:
-            return
+        except (KafkaException, KeyError):
+            return None
 
     def discard(self) -> None:
         """Send nothing more. Queue and flight go together, or a retry could land after a gap."""
-        client: Any = self._client
+        client = self._client
         del self._client
-        try:
+        with suppress(KafkaException):
             client.purge(in_queue=True, in_flight=True, blocking=True)
-            client.poll(0)  # frees the rows, which the callbacks hold
-        except KafkaException:
-            client.poll(0)
+        for _ in range(3):  # frees the rows, which the callbacks hold; a fatal error cuts a poll short
+            with suppress(KafkaException):
+                client.poll(0)
 
     def _report(self, topic: str, delivered: list[Row], row: Row, error: KafkaError | None, message: Message) -> None:
         offset = message.offset()
@@ -107,5 +111,5 @@ class Producer:
 
     def _fail(self, topic: str, row: Row, error: KafkaError) -> None:
         self._failed.append((topic, row, error))
-        if not self._careful:
+        if not self.careful:
             self.broken = self.broken or error

@@ -14,13 +14,14 @@ from outbox.relay.producer import UNCONFIRMED, Producer
 from outbox.relay.row import Row
 from outbox.relay.shared import Shared
 from outbox.relay.topic import CAREFUL_SECONDS, Topic
-from outbox.relay.window import Refusal
 
 log = logging.getLogger("outbox.relay")
 
 STALLED_AFTER = 1.0  # seconds without a report, after which a partition's keys are read past
 RESTART_AFTER = 300.0  # after which the producer itself is suspected
 LAST_REPORTS_WITHIN = 0.2
+RECALL_EVERY = 5.0  # taking expired events back from a producer interrupts every topic
+WARN_AFTER, WARN_EVERY = 5.0, 60.0
 
 # The broker refuses a whole batch for these, so they blame an event only if it went alone.
 _ABOUT_THE_EVENT = {
@@ -41,10 +42,11 @@ class ProducerSilent(OutboxError):
 class Publisher:
     def __init__(self, shared: Shared) -> None:
         self._shared, self._window = shared, shared.window
-        self._fast = self._new_fast_producer()
+        self._fast = Producer(shared.settings, careful=False)
         self._careful: Producer | None = None
         self._partitioner = str(shared.settings.kafka.get("partitioner", placement.DEFAULT))
         self._checked_at = self._active_at = time.monotonic()
+        self._recalled_at = float("-inf")
 
     def run(self) -> None:
         shared = self._shared
@@ -52,37 +54,46 @@ class Publisher:
             while not shared.crew.ended.is_set():
                 shared.wake_publisher.clear()
                 self._collect()
-                if self._fast.broken:
-                    self._replace_fast_producer()
+                for producer in self._producers():
+                    if producer.broken:
+                        log.warning("Replacing the producer after: %s", producer.broken.str())
+                        self._replace(producer)
                 self._check_stalls()
                 if not self._send():
                     shared.wake_publisher.wait(self._rest())
         finally:
-            for producer in filter(None, (self._fast, self._careful)):
+            for producer in self._producers():
                 producer.discard()
+
+    def _producers(self) -> list[Producer]:
+        return [self._fast, self._careful] if self._careful else [self._fast]
 
     def _rest(self) -> float:
         """Reports cannot wake this thread, so it looks often while they are likely."""
-        if not (self._fast.outstanding() or (self._careful and self._careful.outstanding())):
+        if not any(producer.outstanding() for producer in self._producers()):
             return 0.25
         return min(max((time.monotonic() - self._active_at) / 10, 0.001), 0.05)
 
     def _send(self) -> bool:
         now = time.monotonic()
         with self._shared.lock:
-            batches = [(topic.name, rows) for topic in self._window.topics.values() if (rows := topic.take(now))]
-        for name, rows in sorted(batches, key=lambda batch: len(batch[1])):
+            waiting = len(self._window.expired)
+            batches = self._window.take(now)
+            expired = len(self._window.expired) > waiting
+        if expired:
+            self._shared.wake_reader.set()
+        for topic, rows in sorted(batches, key=lambda batch: len(batch[1])):
             if rows[0].careful:
                 self._careful = self._careful or Producer(self._shared.settings, careful=True)
-                self._careful.send(name, rows)
+                self._careful.send(topic.name, rows)
             else:
-                self._fast.send(name, rows)
+                self._fast.send(topic.name, rows)
             self._active_at = now
-        return bool(batches)
+        return expired or bool(batches)
 
     def _collect(self, wait: float = 0) -> None:
         shared = self._shared
-        for producer in filter(None, (self._fast, self._careful)):
+        for producer in self._producers():
             delivered, failed = producer.reports(wait)
             if not (delivered or failed):
                 continue
@@ -101,7 +112,7 @@ class Publisher:
         now, again = time.monotonic(), []
         for row, error in failures:
             if error.code() in _ABOUT_THE_EVENT and row.careful:
-                self._window.refused.append(Refusal(topic, row, error.name(), error.str()))
+                self._window.refuse(topic, row, error.name(), error.str())
             else:
                 again.append(row)
             if error.code() in _ABOUT_THE_PRODUCER:
@@ -109,31 +120,23 @@ class Publisher:
             if error.code() not in _ABOUT_THE_EVENT and now >= topic.paused_until:
                 topic.failures += 1
                 topic.paused_until = now + backoff.delay(topic.failures, 0.25, 4)
-                self._note(topic, f"{error.name()}: {error.str()}")
+                self._note(topic, f"{error.name()}: {error.str()}", warn=True)
             topic.careful_until = max(now, topic.paused_until) + CAREFUL_SECONDS
         if again:
             topic.abandon(again)
 
-    def _replace_fast_producer(self) -> None:
-        """Whatever the old one has not confirmed is read and sent again, in order."""
-        old = self._fast
-        log.warning("Replacing the producer after: %s", old.broken and old.broken.str())
+    def _replace(self, old: Producer) -> None:
         deadline = time.monotonic() + LAST_REPORTS_WITHIN  # each report that still comes saves a duplicate
         while old.outstanding() and time.monotonic() < deadline:
             self._collect(0.005)
-        fresh = self._new_fast_producer()
-        self._fast = fresh
+        if old.careful:
+            self._careful = None
+        else:
+            self._fast = Producer(self._shared.settings, careful=False)
         old.discard()
         with self._shared.lock:
-            for topic in self._window.topics.values():
-                if unconfirmed := [row for row in topic.in_flight() if not row.careful]:
-                    topic.abandon(unconfirmed)
+            self._window.restart(careful=old.careful)
         self._shared.wake_reader.set()
-
-    def _new_fast_producer(self) -> Producer:
-        producer = Producer(self._shared.settings, careful=False)
-        producer.warm_up()
-        return producer
 
     def _check_stalls(self) -> None:
         now = time.monotonic()
@@ -141,32 +144,52 @@ class Publisher:
             return
         self._checked_at = now
         with self._shared.lock:
-            for topic in self._window.topics.values():
+            topics = self._window.topics.values()
+            if any(topic.stuck for topic in topics):
+                self._shared.wake_reader.set()
+            for topic in topics:
                 topic.resume_partitions()
-            stalls = [(topic, topic.in_flight(before=now - STALLED_AFTER)) for topic in self._window.topics.values()]
+            stalls = [(topic, rows) for topic in topics if (rows := topic.in_flight(before=now - STALLED_AFTER))]
+        if self._recall_expired([row for _, rows in stalls for row in rows], now):
+            return
+        answering = True
         for topic, stalled in stalls:
-            if stalled and now - min(row.sent_at for row in stalled) > RESTART_AFTER:
+            waited = now - min(row.sent_at for row in stalled)
+            if waited > RESTART_AFTER:
                 raise ProducerSilent(f"Kafka has not answered for topic {topic.name!r} in {RESTART_AFTER:g} s")
-            if stalled and not self._read_past(topic, stalled):
-                break
+            answering = answering and self._read_past(topic, stalled)
+            if not answering:
+                self._note(topic, "no broker answers", warn=waited > WARN_AFTER)
+            elif topic.stuck:
+                numbers = ", ".join(map(str, sorted(topic.stuck)))
+                self._note(topic, f"Kafka is not confirming writes to partition {numbers}", warn=waited > WARN_AFTER)
+            elif waited > WARN_AFTER:
+                self._note(topic, "Kafka is not confirming writes", warn=True)
+
+    def _recall_expired(self, stalled: list[Row], now: float) -> bool:
+        """A producer would send them whenever Kafka came back, and the only way to take one back is to discard it."""
+        kinds = {row.careful for row in stalled if row.expires_at is not None and row.expires_at <= now}
+        if not kinds or now - self._recalled_at < RECALL_EVERY:
+            return False
+        self._recalled_at = now
+        for producer in self._producers():
+            if producer.careful in kinds:
+                self._replace(producer)
+        return True
 
     def _read_past(self, topic: Topic, stalled: list[Row]) -> bool:
         """Returns False if no broker answers, in which case every topic is waiting for the same reason."""
         if topic.careful_until > time.monotonic() or topic.is_aside(stalled):
             return True
         partitions = self._fast.partitions(topic.name, wait=0.2)
-        with self._shared.lock:
-            if not partitions:
-                self._note(topic, "no broker answers for it")
-                return False
-            topic.set_aside(stalled, placement.placement(self._partitioner, partitions))
-            numbers = ", ".join(map(str, sorted(topic.stuck))) or "unknown"
-            self._note(topic, f"Kafka is not confirming writes to partition {numbers}")
-        self._shared.wake_reader.set()
-        return True
+        if partitions:
+            with self._shared.lock:
+                topic.set_aside(stalled, placement.placement(self._partitioner, partitions), partitions)
+            self._shared.wake_reader.set()
+        return partitions is not None
 
-    def _note(self, topic: Topic, trouble: str) -> None:
-        if trouble != topic.trouble:
+    def _note(self, topic: Topic, trouble: str, *, warn: bool) -> None:
+        topic.trouble, now = trouble, time.monotonic()
+        if warn and now - topic.warned_at > WARN_EVERY:
+            topic.warned_at = now
             log.warning("Topic %r is waiting: %s.", topic.name, trouble)
-        topic.trouble = trouble
-        self._shared.progress.trouble = f"topic {topic.name!r} is waiting: {trouble}"

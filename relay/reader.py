@@ -26,35 +26,34 @@ class Reader:
         self._horizon = Horizon()
         self._last_stamp = 0
         self._sampled_at = self._released_at = float("-inf")
-        self._rescanned_at = self._active_at = time.monotonic()
+        self._active_at = time.monotonic()
+        self._rescan_at = self._active_at + RESCAN_EVERY
 
     def run(self) -> None:
         shared = self._shared
         self._sample()
         while not (shared.draining.is_set() or shared.crew.ended.is_set()):
             shared.wake_reader.clear()
-            asleep = self._idle_for() > AWAKE_FOR and self._fall_asleep()
-            if not self._read():
-                poll = min(max(self._idle_for() / 10, FASTEST_POLL), SLOWEST_POLL)
-                shared.wake_reader.wait(NAP_SECONDS if asleep and self._idle_for() > AWAKE_FOR else poll)
-
-    def _idle_for(self) -> float:
-        return time.monotonic() - self._active_at
+            if self._read():
+                continue
+            idle = time.monotonic() - self._active_at
+            asleep = idle > AWAKE_FOR and self._fall_asleep()
+            shared.wake_reader.wait(NAP_SECONDS if asleep else min(max(idle / 10, FASTEST_POLL), SLOWEST_POLL))
 
     def _fall_asleep(self) -> bool:
-        """Ask writers to ring. One that is committing may have missed the request, and the next read may miss it."""
-        return self._doorbell.arm(self._link) and not self._sample()
+        """Only once every stamp drawn has been looked for. Whoever draws the next one then sees that we sleep."""
+        floor = self._shared.window.floor
+        return floor == self._last_stamp and self._doorbell.arm(self._link, floor)
 
-    def _sample(self) -> frozenset[str]:
-        last_stamp, committing = pending.sample(self._link)
-        self._horizon.observe(last_stamp, committing)
+    def _sample(self) -> None:
+        self._horizon.observe(*pending.sample(self._link))
         self._sampled_at = time.monotonic()
-        return committing
 
     def _read(self) -> bool:
         """One pass. Returns whether there may be more to read at once."""
         shared, window = self._shared, self._shared.window
         self._hold_refused()
+        self._hold_expired()
         self._release_held()
         self._discover()
         with shared.lock:
@@ -64,7 +63,7 @@ class Reader:
             self._doorbell.armed = False
             shared.lease.confirm(self._link)
             self._active_at = time.monotonic()
-        elif self._doorbell.armed and self._idle_for() < AWAKE_FOR:
+        elif self._doorbell.armed and self._last_stamp > window.floor:
             self._doorbell.disarm(self._link)
         with shared.lock:
             for request, rows in zip(requests, pages, strict=True):
@@ -80,10 +79,10 @@ class Reader:
         now, window = time.monotonic(), self._shared.window
         if self._last_stamp > self._horizon.settled and now - self._sampled_at > SAMPLE_EVERY:
             self._sample()
-        above = window.floor
-        if now - self._rescanned_at > RESCAN_EVERY:
-            above, self._rescanned_at = 0, now
+        above = 0 if now > self._rescan_at else window.floor
         names, last_stamp = pending.topics(self._link, above)
+        if now > self._rescan_at:  # under an old snapshot it walks every dead row, so it gets a share of the time
+            self._rescan_at = now + max(RESCAN_EVERY, 1000 * (time.monotonic() - now))
         if last_stamp < window.floor:  # the sequence was set back, so this is not the database that we have read
             raise LeaseLost
         if last_stamp != self._last_stamp:
@@ -104,6 +103,20 @@ class Reader:
         with shared.lock:
             for topic in {each.topic for each in refused}:
                 topic.abandon([each.row for each in refused if each.topic is topic])
+
+    def _hold_expired(self) -> None:
+        shared = self._shared
+        with shared.lock:
+            expired, shared.window.expired = shared.window.expired, []
+        if not expired:
+            return
+        rows = [row for _, batch in expired for row in batch]
+        for row in rows:
+            row.hold = "expired"
+        holds.hold(self._link, shared.lease, rows)
+        with shared.lock:
+            for topic, batch in expired:
+                topic.unload(batch)
 
     def _release_held(self) -> None:
         if time.monotonic() - self._released_at < RELEASE_EVERY:

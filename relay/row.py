@@ -21,6 +21,7 @@ class Row(msgspec.Struct, gc=False):
     content_type: str | None
     extra_headers: str | None
     deadline: str | None
+    expires_at: float | None  # the deadline on the monotonic clock
     hold: str | None  # the state in which to hold it instead of sending it
 
     # As the publisher fills them in.

@@ -1,6 +1,7 @@
 """The relay as its callers see it: one term after another, until it is stopped."""
 
 import logging
+import re
 import threading
 import time
 from contextlib import suppress
@@ -8,6 +9,7 @@ from contextlib import suppress
 import psycopg
 
 from outbox import backoff, database
+from outbox.errors import ConfigurationError
 from outbox.lifecycle import process_name, stop_on_signals
 from outbox.relay.lease import LeaseLost
 from outbox.relay.publisher import ProducerSilent
@@ -19,6 +21,8 @@ log = logging.getLogger("outbox.relay")
 
 HEALTHY_TERM_SECONDS = 10.0
 _PASSING = (psycopg.Error, LeaseLost, DatabaseSilent, ProducerSilent)
+# A failed connection has no SQLSTATE. A server that speaks another language is retried, and each try is logged.
+_WRONG_SETTINGS = re.compile(r"authentication failed|no password supplied|pg_hba|does not exist|permission denied")
 
 
 class Relay:
@@ -31,8 +35,12 @@ class Relay:
         self._stop = threading.Event()
 
     def run(self) -> None:
-        """Publish until `stop`, SIGTERM or SIGINT, through outages of Kafka and PostgreSQL of any length."""
+        """Publish until `stop`, SIGTERM or SIGINT, through outages of Kafka and PostgreSQL of any length.
+
+        Raises an `OutboxError` for what waiting would not mend: an outdated schema, or a login refused at the start.
+        """
         self.settings.require("database_url")
+        self.settings.require("bootstrap_servers")
         with stop_on_signals(self._stop), suppress(backoff.Interrupted):
             while not self._stop.is_set():
                 backoff.until_it_works("Not publishing", _is_passing, self._stop)(self._serve)
@@ -46,10 +54,12 @@ class Relay:
         try:
             Term(self.settings, self._name, self.progress).serve(self._stop)
         except _PASSING as error:
-            self.progress.trouble = database.describe(error)
+            reason = database.describe(error)
+            if not self.progress.connected and _WRONG_SETTINGS.search(reason):
+                raise ConfigurationError(f"PostgreSQL refuses the relay: {reason}. Check database_url.") from None
             if time.monotonic() - started < HEALTHY_TERM_SECONDS:
                 raise
-            log.warning("Starting again: %s.", self.progress.trouble)  # with the backoff reset
+            log.warning("Starting again: %s.", reason)  # with the backoff reset
 
 
 def _is_passing(error: BaseException) -> bool:

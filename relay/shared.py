@@ -17,8 +17,8 @@ class Progress:
 
     sent: int = 0
     refused: int = 0
+    connected: bool = False  # ever
     leading: bool = False
-    trouble: str | None = None
     unmarked: list[Row] = field(default_factory=list)  # in Kafka, but the term ended before they were marked
 
 

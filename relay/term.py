@@ -60,7 +60,8 @@ class Term:
             migrations.check(link.scalar, shared.settings)
             # Before anything is sent: a relay that cannot mark must not go on publishing the same rows.
             marker.mark(link, shared.progress.unmarked)
-            shared.progress.unmarked = []
+            shared.progress.sent += len(shared.progress.unmarked)
+            shared.progress.unmarked, shared.progress.connected = [], True
             if not self._stand_by(link):
                 return
             self._lead()

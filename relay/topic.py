@@ -9,7 +9,7 @@ Two rules keep a key's order:
   it. The pending table is the only queue that retries.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import chain
 
 import msgspec
@@ -39,8 +39,11 @@ class Topic:
         self.careful_until = 0.0  # until then, events go one to a request, so that a refusal names its culprit
         self.failures = 0
         self.trouble: str | None = None
+        self.warned_at = float("-inf")
         self.stuck: dict[int, list[Row]] = {}  # by partition, the rows whose acknowledgement will show it is back
+        self.skipped: dict[str, int] = {}  # stamps of the stuck keys' rows that the cursor has yet to pass
         self._place: Callable[[bytes], int] = hash
+        self._partitions = 0
         self._skipped_from: int | None = None
         self._inbox: list[Row] = []
         self._lanes: dict[bytes, Lane] = {}
@@ -55,7 +58,7 @@ class Topic:
         self._inbox += rows
 
     def take(self, now: float) -> list[Row]:
-        """The rows to send now, in order. They count as in flight until `acknowledge` or `abandon`."""
+        """The rows to send now, in order. They count as in flight until acknowledged, abandoned or withdrawn."""
         if not (self._inbox or self._freed):
             return []
         careful, lanes = now < self.careful_until, self._lanes
@@ -81,14 +84,23 @@ class Topic:
 
     def acknowledge(self, rows: list[Row]) -> None:
         """Kafka has these. They stay loaded, so that they are not read again, until they are marked."""
-        self._land(rows)
+        self._land(rows, confirmed=True)
         self.failures = 0
         if not self.stuck:
             self.trouble = None
 
+    def withdraw(self, rows: list[Row]) -> None:
+        """Taken rows that will never be sent. Their keys move on, and they stay loaded until they are held."""
+        self._land(rows, confirmed=False)
+
+    def cool(self) -> None:
+        """The producer is a new one, which no broker has seen: each key starts again with a single event."""
+        for lane in self._lanes.values():
+            lane.warm = False
+
     def abandon(self, rows: list[Row]) -> None:
         """Drop rows that were in flight, to be read and sent again."""
-        self._land(rows)
+        self._land(rows, confirmed=False)
         self.unload(rows)
         self.rewind(min(row.stamp for row in rows))
 
@@ -102,7 +114,7 @@ class Topic:
         """Drop everything unsent, and read again from it or from `stamp`, whichever is lower."""
         dropped = list(chain(self._inbox, *(lane.waiting for lane in self._lanes.values())))
         self._lanes = {key: Lane(lane.flying, []) for key, lane in self._lanes.items() if lane.flying}
-        self._inbox, self._freed = [], []
+        self._inbox, self._freed, self.skipped = [], [], {}
         self.unload(dropped)
         self.generation += 1
         self.read_from(min([stamp, *(row.stamp for row in dropped)]) - 1)
@@ -110,25 +122,33 @@ class Topic:
     def read_from(self, cursor: int) -> None:
         self.cursor = cursor if self.cursor is None else min(self.cursor, cursor)
 
+    def known(self, cursor: int) -> list[str]:
+        """The events above the cursor that need not be read again."""
+        self.skipped = {event_id: stamp for event_id, stamp in self.skipped.items() if stamp > cursor}
+        return [*self.skipped, *[row.id for row in self.loaded.values() if row.stamp > cursor]]
+
     def in_flight(self, *, before: float = float("inf")) -> list[Row]:
         return [row for row in self.loaded.values() if 0 < row.sent_at < before] if self.flying else []
 
-    def set_aside(self, stalled: list[Row], place: Callable[[bytes], int]) -> None:
+    def set_aside(self, stalled: list[Row], place: Callable[[bytes], int], partitions: int) -> None:
         """Leave the keys of the stalled rows' partitions in the database, so that they cannot crowd out the others."""
         if not self.stuck:
-            self._place = place  # it must not change while keys are being skipped
-        partitions = {self._place(row.key) for row in stalled if row.key is not None} - self.stuck.keys()
-        if not partitions:
+            self._place, self._partitions = place, partitions  # they must not change while keys are being skipped
+        found = {self._place(row.key) for row in stalled if row.key is not None} - self.stuck.keys()
+        if not found:
             return
-        self.stuck.update({partition: [] for partition in partitions})
+        self.stuck.update({partition: [] for partition in found})
         for row in self.in_flight():
-            if row.key is not None and (partition := self._place(row.key)) in partitions:
+            if row.key is not None and (partition := self._place(row.key)) in found:
                 self.stuck[partition].append(row)
         self._reread_unsent()
 
     def is_aside(self, rows: list[Row]) -> bool:
         aside = {row.id for row in chain(*self.stuck.values())}
         return bool(aside) and all(row.id in aside or row.key is None for row in rows)
+
+    def is_wholly_stuck(self) -> bool:
+        return 0 < self._partitions == len(self.stuck)
 
     def resume_partitions(self) -> None:
         """Go back for the skipped keys of each partition that has answered."""
@@ -158,11 +178,13 @@ class Topic:
         for row in rows:
             if row.key is None or self._place(row.key) not in self.stuck:
                 kept.append(row)
-            elif self._skipped_from is None or row.stamp < self._skipped_from:
+                continue
+            self.skipped[row.id] = row.stamp
+            if self._skipped_from is None or row.stamp < self._skipped_from:
                 self._skipped_from = row.stamp
         return kept
 
-    def _land(self, rows: Iterable[Row]) -> None:
+    def _land(self, rows: list[Row], *, confirmed: bool) -> None:
         lanes = self._lanes
         for row in rows:
             row.sent_at = 0
@@ -175,7 +197,7 @@ class Topic:
             if lane.flying:
                 continue
             if lane.waiting:
-                lane.warm = not row.careful
+                lane.warm = confirmed and not row.careful
                 self._freed.append(key)
             else:
                 del lanes[key]

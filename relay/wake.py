@@ -11,6 +11,7 @@ import psycopg
 
 from outbox import backoff
 from outbox.relay.link import Link
+from outbox.relay.pending import LAST_STAMP
 from outbox.relay.shared import Shared
 
 log = logging.getLogger("outbox.relay")
@@ -21,7 +22,7 @@ RETEST_SECONDS = 300
 # On a server that allows prepared transactions, writers never notify.
 _ARM = """
 SELECT setval('{schema}.asleep_until', (date_part('epoch', clock_timestamp()) * 1000)::bigint + %(ms)s)
-WHERE current_setting('max_prepared_transactions') = '0'"""
+WHERE current_setting('max_prepared_transactions') = '0';"""
 _DISARM = "SELECT setval('{schema}.asleep_until', 0)"
 
 
@@ -32,12 +33,16 @@ class Doorbell:
         self._refused = False
         self.armed = False
 
-    def arm(self, link: Link) -> bool:
-        """Have writers notify during the next nap. False if a notification would not reach us."""
+    def arm(self, link: Link, last_stamp: int) -> bool:
+        """Have writers notify during the next nap. False if a commit after `last_stamp` might not wake us."""
         if not self._hearing or self._refused:
             return False
-        self.armed = link.scalar(_ARM, ms=int(NAP_SECONDS * 2000), durable=False) is not None
-        self._refused = not self.armed  # the setting changes only with a restart, which ends the term
+        armed, drawn = link.run(_ARM + LAST_STAMP, ms=int(NAP_SECONDS * 2000), durable=False)
+        self.armed = bool(armed)
+        self._refused = not armed  # the setting changes only with a restart, which ends the term
+        if self.armed and drawn != [(last_stamp,)]:
+            self.disarm(link)
+            self._shared.wake_reader.set()
         return self.armed
 
     def disarm(self, link: Link) -> None:
@@ -63,7 +68,7 @@ class Doorbell:
             self._hearing = True
             try:
                 while not shared.crew.ended.is_set():
-                    for _ in link.connection.notifies(timeout=NAP_SECONDS):
+                    for _ in link.connection.notifies(timeout=0.1):
                         shared.wake_reader.set()
             except psycopg.OperationalError:
                 log.warning("The listening connection was lost. Polling until it is back.")

@@ -18,7 +18,7 @@ class Request(NamedTuple):
     cursor: int
     rows: int
     bytes: int
-    known: list[str]  # events above the cursor that are loaded already
+    known: list[str]  # events above the cursor that have been read already
 
 
 class Refusal(NamedTuple):
@@ -34,6 +34,7 @@ class Window:
         self.floor = 0  # every pending row up to this stamp is loaded, or above its topic's cursor
         self.acknowledged: list[tuple[Topic, list[Row]]] = []  # for the marker
         self.refused: list[Refusal] = []  # for the reader to hold; their keys stay in flight until it has
+        self.expired: list[tuple[Topic, list[Row]]] = []  # for the reader to hold
 
     def topic(self, name: str) -> Topic:
         if name not in self.topics:
@@ -51,17 +52,16 @@ class Window:
         """What to read next. Topics take turns."""
         self.topics = {name: topic for name, topic in self.topics.items() if not topic.is_idle(now)}
         everything = self.topics.values()
-        if self.rows() >= HARD_LIMIT * WINDOW_ROWS or sum(t.bytes for t in everything) >= HARD_LIMIT * WINDOW_BYTES:
+        if self.rows() >= HARD_LIMIT * WINDOW_ROWS or self.bytes() >= HARD_LIMIT * WINDOW_BYTES:
             return []
         busy = sum(1 for topic in everything if topic.loaded or topic.cursor is not None)
-        rooms = [(topic, room) for topic in everything if (room := _room(topic, busy, now))][:TOPICS_PER_PAGE]
+        rooms = [(topic, room) for topic in everything if (room := self._room(topic, busy, now))][:TOPICS_PER_PAGE]
         requests = []
         for topic, (cursor, rows, size) in rooms:
             cursor = min(cursor, self.floor)  # above the floor, a lower stamp may yet appear
             self.topics[topic.name] = self.topics.pop(topic.name)
-            known = [row.id for row in topic.loaded.values() if row.stamp > cursor]
             rows, size = min(rows, PAGE_ROWS // len(rooms)), min(size, PAGE_BYTES // len(rooms))
-            requests.append(Request(topic, topic.generation, cursor, rows, size, known))
+            requests.append(Request(topic, topic.generation, cursor, rows, size, topic.known(cursor)))
         return requests
 
     def receive(self, request: Request, rows: list[Row]) -> None:
@@ -75,19 +75,47 @@ class Window:
             topic.cursor = min(self.floor, rows[-1].stamp - 1)
         topic.admit([row for row in rows if not row.hold])
 
+    def take(self, now: float) -> list[tuple[Topic, list[Row]]]:
+        """What to send now. An event whose deadline has passed since it was read goes to `expired` instead."""
+        batches = []
+        for topic in self.topics.values():
+            rows = topic.take(now)
+            if late := [row for row in rows if row.expires_at is not None and row.expires_at <= now]:
+                topic.withdraw(late)
+                self.expired.append((topic, late))
+                rows = [row for row in rows if row.sent_at]
+            if rows:
+                batches.append((topic, rows))
+        return batches
+
+    def refuse(self, topic: Topic, row: Row, error_class: str, error: str) -> None:
+        row.sent_at = 0  # no producer has it any more
+        self.refused.append(Refusal(topic, row, error_class, error))
+
+    def restart(self, *, careful: bool) -> None:
+        """A producer has been discarded. Whatever it had not reported on is read and sent again, in order."""
+        for topic in self.topics.values():
+            topic.cool()
+            if unconfirmed := [row for row in topic.in_flight() if row.careful == careful]:
+                topic.abandon(unconfirmed)
+
+    def bytes(self) -> int:
+        return sum(topic.bytes for topic in self.topics.values())
+
     def rows(self) -> int:
         return sum(len(topic.loaded) for topic in self.topics.values())
 
     def troubles(self) -> dict[str, str]:
         return {name: topic.trouble for name, topic in self.topics.items() if topic.trouble}
 
-
-def _room(topic: Topic, busy: int, now: float) -> tuple[int, int, int] | None:
-    """From where, and how many rows and bytes, the topic may read. It waits until that is worth a query."""
-    if topic.cursor is None or now < topic.paused_until:
-        return None
-    share_rows, share_bytes = max(1, WINDOW_ROWS // busy), WINDOW_BYTES // busy
-    rows, size = topic.load()
-    if rows > share_rows * 3 // 4 or size > share_bytes * 3 // 4:
-        return None
-    return topic.cursor, share_rows - rows, share_bytes - size
+    def _room(self, topic: Topic, busy: int, now: float) -> tuple[int, int, int] | None:
+        """From where, and how many rows and bytes, the topic may read. It waits until that is worth a query."""
+        if topic.cursor is None or now < topic.paused_until or topic.is_wholly_stuck():
+            return None
+        if len(topic.skipped) > WINDOW_ROWS and topic.cursor >= self.floor:  # a slow commit is holding the floor down
+            return None
+        share_rows, share_bytes = max(1, WINDOW_ROWS // busy), WINDOW_BYTES // busy
+        rows, size = topic.load()
+        if rows > share_rows * 3 // 4 or size > share_bytes * 3 // 4:
+            return None
+        return topic.cursor, share_rows - rows, share_bytes - size

@@ -9,7 +9,7 @@ from outbox.console import options
 def relay(
     once: Annotated[bool, typer.Option("--once", help="Drain the backlog and exit.")] = False,
     patience: Annotated[
-        float, typer.Option(min=0, help="With --once: fail after these seconds without progress.")
+        float, typer.Option(min=1, help="With --once: fail after these seconds without progress.")
     ] = 30,
     database_url: options.DatabaseUrl = None,
     bootstrap_servers: options.BootstrapServers = None,
