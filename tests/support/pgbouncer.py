@@ -25,6 +25,7 @@ auth_type = scram-sha-256
 auth_file = users.txt
 pool_mode = transaction
 server_round_robin = 1
+server_login_retry = 1
 max_client_conn = 500
 log_connections = 0
 log_disconnections = 0

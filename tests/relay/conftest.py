@@ -1,0 +1,8 @@
+import pytest
+
+from tests.relay.ledger import Ledger
+
+
+@pytest.fixture
+def ledger(settings):
+    return Ledger(settings)

@@ -1,0 +1,134 @@
+"""The hot queries cost in proportion to the batch, not to the backlog, whatever the statistics say."""
+
+import pytest
+
+from outbox.relay import Relay, holds, marker, pending, reader, shared
+from outbox.relay.lease import Lease
+from outbox.relay.link import Link
+from outbox.relay.topic import Topic
+from outbox.relay.window import Request
+from tests.support.running import running
+from tests.support.waiting import wait_until
+
+BACKLOG, BATCH = 30_000, 20
+FEW_BUFFERS = 100  # any one of the backlog's indexes has more
+
+
+class ExplainingLink(Link):
+    """While `plans` is a list, it first runs each statement on our queues under EXPLAIN, and rolls that back."""
+
+    plans = None
+
+    def run(self, statements, *, durable=True, **values):
+        self._explain(statements, values)
+        return super().run(statements, durable=durable, **values)
+
+    def read(self, query, **values):
+        self._explain(query, values)
+        return super().read(query, **values)
+
+    def _explain(self, statements, values):
+        last, plans = statements.rpartition(";")[2], self.plans
+        if plans is not None and ("}.pending" in last or "}.held" in last):
+            results = super().run(f"BEGIN; EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {last}; ROLLBACK", **values)
+            plans.append(results[1][0][0][0]["Plan"])
+
+
+def buffers(plan):
+    return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
+
+
+def rows(plan):
+    own = plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0) + plan.get("Rows Removed by Join Filter", 0)
+    return own * plan["Actual Loops"] + sum(map(rows, plan.get("Plans", [])))
+
+
+@pytest.mark.parametrize("statistics", ["none", "taken-when-empty", "fresh"])
+def test_each_query_scans_its_batch_and_not_the_backlog(settings, ledger, statistics):
+    for table in ("pending", "held", "events"):
+        ledger.sql(f"ALTER TABLE outbox.{table} SET (autovacuum_enabled = off)")
+    if statistics == "taken-when-empty":  # as on every busy system that keeps up
+        ledger.fill("a", 300)
+        ledger.sql("ANALYZE")
+        ledger.sql("DELETE FROM outbox.pending; ALTER SEQUENCE outbox.stamps RESTART")
+        ledger.sql("VACUUM ANALYZE")
+    ledger.fill("a", BACKLOG, keys=1000)
+    ledger.fill("b", 2 * BATCH, keys=1)
+    ledger.sql("""
+        INSERT INTO outbox.held (event_id, stamp, size, topic, key_hash, state, holds)
+        SELECT gen_random_uuid(), 0, 0, 'b', sha256(n::text::bytea), 'dead', true
+        FROM generate_series(1, 30000) AS n""")
+    if statistics == "fresh":
+        ledger.sql("ANALYZE")
+
+    lease = Lease("test", 600)
+    with ExplainingLink(settings) as link:
+        lease.acquire(link)
+        link.plans = []
+        assert sorted(pending.topics(link, 0)[0]) == ["a", "b"]
+        assert pending.topics(link, BACKLOG)[0] == ["b"]
+        assert pending.oldest(link, BACKLOG // 2, BACKLOG) == BACKLOG // 2
+        assert not holds.any_due(link)
+        assert max(map(buffers, link.plans)) < FEW_BUFFERS
+
+        requests = [Request(Topic(name), 0, cursor, BATCH, 10**6, []) for name, cursor in (("a", 20_000), ("b", 0))]
+        sent, refused = pending.pages(link, requests)
+        marker.mark(link, sent)
+        holds.hold(link, lease, refused[:1], [("REFUSED", "why")])
+        [waiting] = pending.pages(link, requests[1:])
+        holds.hold(link, lease, waiting)
+        ledger.sql("UPDATE outbox.held SET state = 'replaying', release_at = now() WHERE error = 'why'")
+        assert holds.release(link, lease) == {"b": BACKLOG + 1}
+    assert (len(link.plans), ledger.count("sent"), ledger.count("pending", "topic = 'b'")) == (10, BATCH, 2 * BATCH)
+    assert max(map(rows, link.plans)) < 30 * BATCH
+    assert max(map(buffers, link.plans)) < 40 * BATCH
+
+
+def test_loaded_events_are_excluded_by_hashing_even_with_little_work_mem(settings, ledger):
+    ledger.sql(f"ALTER DATABASE {settings.database_url.rpartition('/')[2]} SET work_mem = '64kB'")
+    ledger.fill("a", 16_001, keys=1)
+    *known, last = ledger.committed["a"][b"k0"]
+    with ExplainingLink(settings) as link:
+        link.plans = []
+        [[row]] = pending.pages(link, [Request(Topic("a"), 0, 0, BATCH, 10**6, known)])
+    assert row.id == last
+    assert rows(link.plans[0]) < 3 * len(known)
+
+
+@pytest.fixture
+def cost_of_an_event(ledger, monkeypatch):
+    """The most buffers that any of the running relay's queries touches while one new event goes out."""
+    monkeypatch.setattr(shared, "Link", ExplainingLink)
+    monkeypatch.setattr(reader, "RESCAN_EVERY", 3600)
+
+    def measure(topic):
+        wait_until(ledger.is_asleep)
+        monkeypatch.setattr(ExplainingLink, "plans", plans := [])
+        event_id = ledger.record(topic, "ready")
+        wait_until(lambda: ledger.is_sent(event_id))
+        return max(map(buffers, plans))
+
+    return measure
+
+
+def test_an_old_snapshot_does_not_make_the_relay_walk_dead_rows(settings, ledger, topics, cost_of_an_event):
+    topic = topics.create()
+    with ledger.connect(autocommit=True) as report, running(Relay(settings)):
+        report.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM outbox.pending")
+        ledger.fill(topic, 60_000, keys=1000)
+        ledger.drained()
+        assert cost_of_an_event(topic) < FEW_BUFFERS
+        with ExplainingLink(settings) as link:
+            link.plans = []
+            pending.topics(link, 1)
+        assert buffers(link.plans[0]) > 5 * FEW_BUFFERS  # what reading from the start would cost
+
+
+def test_100_000_events_behind_a_held_key_cost_a_ready_one_nothing(settings, ledger, topics, cost_of_an_event):
+    topic = topics.create(config={"max.message.bytes": "2048"})
+    ledger.record(topic, "k0", bytes(5000))
+    ledger.fill(topic, 100_000, keys=1)
+    with running(Relay(settings)):
+        wait_until(lambda: ledger.count("held") == 100_001)
+        assert cost_of_an_event(topic) < FEW_BUFFERS
+    assert ledger.count("sent") == 1
