@@ -1,5 +1,6 @@
 """What the threads of a running consumer share: the scheduler under its lock, and the threads that run its jobs."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -9,6 +10,10 @@ from outbox.consumers.counts import Counts
 from outbox.consumers.offsets import Partition
 from outbox.consumers.scheduler import Job, Scheduler
 from outbox.lifecycle import Crew
+
+log = logging.getLogger("outbox.consumers")
+
+REVOKE_SECONDS = 1.0
 
 
 class Board:
@@ -42,20 +47,27 @@ class Board:
             self.wake_clock.set()
 
     def revoke(self, partitions: Iterable[Partition]) -> None:
-        """Return once none of their events is running, so that the next owner cannot overtake one."""
+        """Return once the next owner cannot overtake a call that is running here.
+
+        A transaction's claim sees to that by itself, so it is waited for only briefly. An external call has no claim.
+        """
         with self.lock:
             self.scheduler.revoke(partitions)
             self.dispatch()
-            while not self.ended.is_set() and any(
-                delivery.partition.revoked for job in self.scheduler.running for delivery in job.deliveries
-            ):
-                self.job_ended.wait(0.1)
+            running = self.scheduler.running
+            jobs = {job for job in running if any(delivery.partition.revoked for delivery in job.deliveries)}
+            self.job_ended.wait_for(lambda: self.ended.is_set() or not jobs & running, REVOKE_SECONDS)
+            calls = {job for job in jobs & running if not job.handler.is_transactional}
+            if calls and not self.ended.is_set():
+                log.info("The rebalance waits for a call of %s to return.", next(iter(calls)).handler.name)
+                self.job_ended.wait_for(lambda: self.ended.is_set() or not calls & running)
 
     def end(self) -> None:
         with self.lock:
             self.draining.set()
             self.ended.set()
             self.wake_retries.set()
+            self.job_ended.notify_all()
             for _ in range(self._workers):
                 self._jobs.put(None)
 

@@ -176,7 +176,7 @@ def _open(message: Any) -> Envelope:
     headers: Headers | None
     try:
         headers = dict(message.headers() or ())
-    except (UnicodeError, SystemError):
+    except (UnicodeError, SystemError):  # a second call would return a list with a null pointer in it
         headers = None
     place = message.topic(), message.partition(), message.offset()
     return Envelope(*place, message.key(), message.timestamp()[1], headers, message.value())

@@ -147,10 +147,11 @@ class Search:
 def _of_consumer(row: Any) -> DeadLetter:
     packed = row.message or msgspec.msgpack.encode((0, {}, None))
     envelope = unpack(row.topic, row.kafka_partition, row.kafka_offset, row.key, packed)
+    told = envelope.event_id()
     return _letter(
         row,
         envelope,
-        id=envelope.event_id() if row.message else row.event_id,
+        id=told if storable(told.encode()) == row.event_id else row.event_id,  # whichever will find it again
         consumer=row.consumer,
         attempts=row.attempts,
         traceback=row.traceback,

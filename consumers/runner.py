@@ -92,6 +92,7 @@ class Runner:
             retrying(self._store.check)
             retrying(self._room.measure_if_due)
             board.crew.start("retries", Retries(plan.name, plan.routes, board, self._store, self._room).run)
+            log.info("Consumer %r has started, for %s.", plan.name, ", ".join(plan.routes.topics))
             feed.run()
 
     def _tick(self) -> None:
@@ -111,6 +112,7 @@ class Runner:
         board = self._board
         with board.lock:
             board.draining.set()
+        log.info("Stopping, once the calls that are running have ended.")
         active_at = time.monotonic()
         while time.monotonic() - active_at < SILENCE_SECONDS:
             calls, stuck = self._attempts.watchdog.check(), self._stuck()

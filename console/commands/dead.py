@@ -3,6 +3,7 @@
 import base64
 import json as jsonlib
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, fields
 from datetime import datetime, timedelta
 from itertools import islice
@@ -89,7 +90,7 @@ def show(
     from outbox.consumers import dead_letters, letters
 
     selection = _start(context, must_select=True)
-    states = get_args(letters.State) if ids else ["dead"]
+    states: Sequence[State] = get_args(letters.State) if ids else ["dead"]
     _check_ids(selection, states)
     found = (_details(letter) for state in states for letter in dead_letters.find(state=state, **selection))
     if json:
@@ -180,7 +181,7 @@ def _since(text: str) -> timedelta | datetime:
         ) from None
 
 
-def _check_ids(selection: "Selection", states: Any) -> None:
+def _check_ids(selection: "Selection", states: "Sequence[State]") -> None:
     """A mistyped id is an error before anything is changed."""
     from outbox.consumers import dead_letters
 

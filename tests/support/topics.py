@@ -4,7 +4,7 @@ import secrets
 from contextlib import closing
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
 
 from tests.support.waiting import wait_until
 
@@ -20,6 +20,18 @@ class Topics:
         self.admin.create_topics([NewTopic(name, partitions, config=config or {}, **options)])[name].result(30)
         wait_until(lambda: (found := self._partitions(name)) and all(each.leader >= 0 for each in found.values()))
         return name
+
+    def alter(self, topic, config):
+        """Change the topic's properties, and wait until the broker has them."""
+        entries = [ConfigEntry(*each, incremental_operation=AlterConfigOpType.SET) for each in config.items()]
+        resource = ConfigResource("topic", topic, incremental_configs=entries)
+        self.admin.incremental_alter_configs([resource])[resource].result(30)
+
+        def applied():
+            found = self.admin.describe_configs([resource])[resource].result(30)
+            return all(found[name].value == value for name, value in config.items())
+
+        wait_until(applied)
 
     def send(self, topic, messages):
         """Produce dictionaries of `value`, `key`, `headers` and `partition`, as another service would."""
