@@ -103,7 +103,7 @@ class KafkaNode(Broker):
             "node.id": str(self.node_id),
             "process.roles": "broker,controller" if is_controller else "broker",
             "listeners": f"{listener},CONTROLLER://{controller}" if is_controller else listener,
-            "advertised.listeners": listener,
+            "advertised.listeners": self._cluster.properties.get("advertised.listeners", listener),  # a proxy's, say
             "controller.quorum.voters": f"1@{controller}",
             "controller.listener.names": "CONTROLLER",
             "log.dirs": "data",

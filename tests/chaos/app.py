@@ -1,0 +1,74 @@
+"""The consumer under trial. Each event names its own fate, and each handler leaves a row in `effects`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from sqlalchemy import create_engine, make_url, text
+
+from outbox.consumers import Consumer, Event, PermanentError, RetryLater, RetryPolicy
+from tests.chaos.world import GROUP
+
+FLAGS = Path(os.environ["CHAOS_FLAGS"])
+OPTIONS = {"retry": RetryPolicy(initial=0.05, maximum=1), "timeout": 5}
+
+# Only the external call has an idempotency key, so nothing here can hide a second database effect.
+EFFECTS = text("""
+INSERT INTO effects (event_id, topic, kafka_partition, kafka_offset, pid, idempotency_key)
+SELECT id, :topic, part, place, :pid, :idempotency_key
+FROM unnest(CAST(:ids AS uuid[]), CAST(:parts AS int[]), CAST(:places AS bigint[])) AS given (id, part, place)
+ON CONFLICT (idempotency_key) WHERE idempotency_key IS NOT NULL DO NOTHING""")
+
+consumer = Consumer(GROUP)
+provider = create_engine(
+    make_url(os.environ["OUTBOX_DATABASE_URL"]).set(drivername="postgresql+psycopg"), isolation_level="AUTOCOMMIT"
+)
+
+
+@dataclass
+class Work:
+    fate: str
+    release: int
+
+
+@consumer.handler("single", **OPTIONS)
+def single(event: Event[Work], session):
+    leave_effects(session, [event])
+    meet_fate([event])
+
+
+@consumer.batch("bulk", **OPTIONS)
+def bulk(events: list[Event[Work]], session):
+    leave_effects(session, events)
+    meet_fate(events)
+
+
+@consumer.external("calls", concurrency=8, **OPTIONS)
+def call(event: Event[Work]):
+    meet_fate([event])
+    with provider.connect() as connection:
+        leave_effects(connection, [event], event.idempotency_key)
+
+
+def leave_effects(target, events, idempotency_key=None):
+    values = {"topic": events[0].topic, "pid": os.getpid(), "idempotency_key": idempotency_key}
+    values["ids"], values["parts"], values["places"] = map(
+        list, zip(*((event.id, event.partition, event.offset) for event in events), strict=True)
+    )
+    target.execute(EFFECTS, values)
+
+
+def meet_fate(events):
+    if (FLAGS / "outage").exists():
+        raise ConnectionError("The dependency is down.")
+    for event in events:
+        fate = event.data.fate
+        if fate == "flaky" and event.attempt == 1:
+            raise TimeoutError("The first attempt fails.")
+        if fate == "early" and not (FLAGS / f"postponed-{event.id}").exists():
+            (FLAGS / f"postponed-{event.id}").touch()
+            raise RetryLater(0.3)
+        if fate == "bug" and not (FLAGS / f"mended-{event.data.release}").exists():
+            raise ValueError("It fails until the next release.")
+        if fate == "hopeless":
+            raise PermanentError("It always fails.")
