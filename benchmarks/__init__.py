@@ -1,0 +1,1 @@
+"""`make bench`: the outbox and its peers in turn, on one PostgreSQL and one real Kafka."""

@@ -1,0 +1,29 @@
+"""The events that every contender is given."""
+
+import random
+from collections.abc import Iterator
+from itertools import islice
+
+import psycopg
+
+import outbox
+from benchmarks.stage import PAYLOAD_BYTES
+from outbox.settings import Settings
+
+PER_TRANSACTION = 1000
+
+
+def messages(topic: str, count: int, keys: int) -> Iterator[outbox.Message]:
+    """JSON of exactly `PAYLOAD_BYTES`, most of it random hexadecimal digits, on keys drawn uniformly."""
+    chance = random.Random(count)
+    for number in range(count):
+        room = PAYLOAD_BYTES - len(f'{{"number":{number},"note":""}}')
+        note = chance.randbytes(room).hex()[:room]
+        yield outbox.Message(topic, {"number": number, "note": note}, key=f"key-{chance.randrange(keys)}")
+
+
+def record(settings: Settings, topic: str, count: int, keys: int) -> None:
+    source = messages(topic, count, keys)
+    with psycopg.connect(str(settings.database_url)) as connection:
+        while outbox.record_many(connection, islice(source, PER_TRANSACTION)):
+            connection.commit()
