@@ -14,7 +14,8 @@ from outbox.settings import Settings
 PARTITIONS = 6
 
 COPY_TO_TEXTBOOK = """
-INSERT INTO textbook_outbox (event_id, topic, key, payload) SELECT id, topic, key, payload FROM outbox.events ORDER BY id"""
+INSERT INTO textbook_outbox (event_id, topic, key, payload)
+SELECT id, topic, key, payload FROM outbox.events ORDER BY id"""
 
 
 def drain(count: int, keys: int, stage: Stage) -> Iterator[tuple[float, float]]:

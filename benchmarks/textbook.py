@@ -47,7 +47,6 @@ def relay() -> None:
         {
             "bootstrap.servers": os.environ["OUTBOX_BOOTSTRAP_SERVERS"],
             "enable.idempotence": True,
-            "compression.type": "lz4",
             "partitioner": "murmur2_random",
             "delivery.report.only.error": True,
             "on_delivery": lambda error, _: errors.append(error),
