@@ -35,6 +35,6 @@ for protocol in PROTOCOLS:
     figures, broken = figures + found[0], broken + found[1]
 
 for name, number in (figures + broken).items():
-    print(f"{name:<32}{number:>10,}")
+    print(f"{name:<36}{number:>10,}")
 print("A promise was broken." if broken else "Every event was applied once and in order, or is visibly parked.")
 raise SystemExit(bool(broken))

@@ -1,6 +1,7 @@
 """What goes wrong. Each fault is over when its function returns, though the services may still be recovering."""
 
 import time
+from collections import Counter
 
 from outbox.consumers import dead_letters
 from tests.chaos.world import CONSUMERS, GROUP, LEASE_SECONDS, SESSION_SECONDS, TOPICS
@@ -79,7 +80,19 @@ def mend(world):
     (world.folder / f"mended-{world.release}").touch()
     world.release += 1
     dead_letters.discard(error="PermanentError")
-    return dead_letters.replay(all=True).changed
+    return replay()
+
+
+def replay():
+    """Replay every dead letter, and count them by their error."""
+    errors = Counter()
+
+    def count(letter):
+        errors[f"replayed after {letter.error_class}"] += 1
+        return True
+
+    dead_letters.replay(all=True, validate=count)
+    return errors
 
 
 def _busy_consumer(world, chance):

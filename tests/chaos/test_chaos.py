@@ -54,5 +54,5 @@ def test_under_every_fault_each_event_is_applied_once_in_order_or_visibly_dead(n
     figures, broken = trial.run(new_world(protocol), trial.MIXED, schedule, seed=protocol)
     print(figures)
     assert not broken
-    assert figures["replayed"]
+    assert figures["replayed after ValueError"]
     assert figures["discarded"]

@@ -32,7 +32,7 @@ def run(world, load, schedule, *, seed, events=0):
         for fault in schedule:
             _wait_for_work(world)
             time.sleep(chance.uniform(0, 1))
-            done["replayed"] += faults.mend(world)
+            done += faults.mend(world)
             print(f"{time.monotonic() - started:6.0f} s  {fault.__name__}", flush=True)
             fault(world, chance)
             done["faults"] += 1
@@ -40,10 +40,13 @@ def run(world, load, schedule, *, seed, events=0):
         while (missing := events - world.sql("SELECT count(*) FROM truth")[0][0]) > 0:
             time.sleep(min(missing / load.rate + 1, 5))
             _wait_for_work(world)
-            done["replayed"] += faults.mend(world)
+            done += faults.mend(world)
+        if "bug" in load.fates:
+            wait_until(lambda: list(dead_letters.find(error="ValueError")), what="an event to use up its attempts")
+            done += faults.mend(world)
     _settle(world)
     # A dependency's outage can use up a healthy event's attempts. After this, only poison may be dead.
-    done["replayed"] += dead_letters.replay(all=True).changed
+    done += faults.replay()
     _settle(world)
     figures, broken = inquest.hold(world)
     return figures + done + Counter(seconds=round(time.monotonic() - started)), broken
