@@ -16,12 +16,12 @@ from outbox.message import EventRow, Headers, Key, Message, prepare
 from outbox.settings import current
 from outbox.transactions import AsyncTarget, SyncTarget
 
-_INSERT = """
-INSERT INTO {schema}.events (id, topic, key, type, source, content_type, headers, payload, deadline)
-SELECT id::uuid, topic, key, type, source, content_type, headers::json, payload,
-       coalesce(deadline_at, clock_timestamp() + deadline_in * interval '1 second')
-FROM {rows} AS given ({fields})"""
-_TYPES = ("text", "text", "bytea", "text", "text", "text", "text", "bytea", "timestamptz", "float8")
+_INSERT = "INSERT INTO {schema}.events (id, topic, key, type, source, content_type, headers, payload, deadline) "
+_VALUES = (
+    "{id}::uuid, {topic}, {key}, {type}, {source}, {content_type}, {headers}::json, {payload}, "
+    "coalesce({deadline_at}, clock_timestamp() + make_interval(secs => {deadline_in}))"
+)
+_ARRAY_TYPES = ("text", "text", "bytea", "text", "text", "text", "text", "bytea", "timestamptz", "float8")
 
 _BYTES_PER_STATEMENT = 16_000_000
 _MISSING_OBJECT = {"3F000", "42P01", "42703"}  # schema, table, column
@@ -55,9 +55,9 @@ def record_many(session: SyncTarget, messages: Iterable[Message]) -> list[UUID]:
     try:
         for many, parameters in statements:
             if isinstance(connection, Connection):
-                connection.exec_driver_sql(_sql(many, connection.dialect.paramstyle), parameters)
+                connection.exec_driver_sql(_sql(many, connection.dialect.driver), parameters)
             else:
-                connection.execute(_sql(many, "format"), parameters)
+                connection.execute(_sql(many, "psycopg"), parameters)
     except Exception as error:
         _explain(error)
         raise
@@ -87,7 +87,7 @@ async def arecord_many(session: AsyncTarget, messages: Iterable[Message]) -> lis
     connection = transactions.checked_psycopg(session)
     try:
         for many, parameters in statements:
-            await connection.execute(_sql(many, "format"), parameters)
+            await connection.execute(_sql(many, "psycopg"), parameters)
     except Exception as error:
         _explain(error)
         raise
@@ -116,22 +116,26 @@ def _plan(messages: Iterable[Message]) -> tuple[list[UUID], Iterator[_Statement]
 def _statement(rows: list[EventRow]) -> _Statement:
     if len(rows) == 1:
         return False, tuple(rows[0])
-    return True, tuple(map(list, zip(*rows, strict=True)))
+    # unnest() reads a missing array as a column of nulls.
+    return True, tuple(list(column) if column.count(None) < len(rows) else None for column in zip(*rows, strict=True))
 
 
-def _sql(many: bool, paramstyle: str) -> str:
-    return current().qualify(_template(many, paramstyle))
+def _sql(many: bool, driver: str) -> str:
+    return current().qualify(_template(many, driver))
 
 
 @cache
-def _template(many: bool, paramstyle: str) -> str:
-    places = [f"${n}" if paramstyle == "numeric_dollar" else "%s" for n in range(1, len(_TYPES) + 1)]
-    values = ", ".join(f"{place}::{kind}{'[]' * many}" for place, kind in zip(places, _TYPES, strict=True))
-    fields = ", ".join(EventRow._fields)
-    if many:
-        insert = _INSERT.format(schema="{schema}", rows=f"unnest({values}) WITH ORDINALITY", fields=fields + ", place")
-        return insert + " ORDER BY place"
-    return _INSERT.format(schema="{schema}", rows=f"(VALUES ({values}))", fields=fields)
+def _template(many: bool, driver: str) -> str:
+    # psycopg writes an array in half the time as binary.
+    mark = "${}" if driver == "asyncpg" else "%b" if many and driver == "psycopg" else "%s"
+    places = {field: mark.format(n) for n, field in enumerate(EventRow._fields, 1)}
+    if not many:
+        return f"{_INSERT}VALUES ({_VALUES.format_map(places)})"
+    arrays = ", ".join(f"{place}::{kind}[]" for place, kind in zip(places.values(), _ARRAY_TYPES, strict=True))
+    return (
+        f"{_INSERT}SELECT {_VALUES.format_map({field: field for field in places})}\n"
+        f"FROM unnest({arrays}) WITH ORDINALITY AS given ({', '.join(places)}, place) ORDER BY place"
+    )
 
 
 def _explain(error: Exception) -> None:

@@ -1,9 +1,11 @@
 """Settings: arguments first, then `OUTBOX_*` variables, then `outbox.toml`."""
 
 import difflib
+import logging
 import os
 import re
 import tomllib
+import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,8 +13,11 @@ from typing import Any
 
 from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+from sqlalchemy import URL
 
 from outbox.errors import ConfigurationError
+
+log = logging.getLogger("outbox")
 
 STOCK_BROKER_LIMIT = 1_048_588
 
@@ -31,9 +36,15 @@ class Settings(BaseSettings):
     lease_seconds: float = Field(6.0, ge=1, le=3600)
     kafka: dict[str, Any] = Field(default_factory=dict, repr=False)
 
+    @field_validator("database_url", mode="before")
+    @classmethod
+    def _url_text(cls, url: object) -> object:
+        return url.render_as_string(hide_password=False) if isinstance(url, URL) else url
+
     @field_validator("schema")
     @classmethod
     def _plain_name(cls, name: str) -> str:
+        name = unicodedata.normalize("NFC", name)
         # What is left out would need escaping in function bodies and in each driver's placeholders.
         if not re.fullmatch(r"[\w .-]+", name) or len(name.encode()) > 63:
             raise ValueError("use at most 63 bytes of letters, digits, '_', '-', '.' and spaces")
@@ -87,9 +98,10 @@ def current() -> Settings:
 def load(*, config: str | Path | None = None, **settings: Any) -> Settings:
     """Read settings as `configure` does, without making them the process's."""
     given = {name: value for name, value in settings.items() if value is not None}
+    _warn_of_misspelt_variables()
     try:
         layers = [_read_file(config or os.environ.get("OUTBOX_CONFIG")), EnvSettingsSource(Settings)(), given]
-        return Settings(**_merge(layers))
+        return Settings(**_known(_merge(layers)))
     except SettingsError:
         raise ConfigurationError('OUTBOX_KAFKA must be a JSON object, such as {"linger.ms": 5}.') from None
     except ValidationError as error:
@@ -99,7 +111,8 @@ def load(*, config: str | Path | None = None, **settings: Any) -> Settings:
 
 def _read_file(named: str | Path | None) -> dict[str, Any]:
     path = Path(named or "outbox.toml")
-    if not named and not path.exists():
+    # Unlike Path.exists, this does not raise in a working directory that the process may not enter.
+    if not named and not os.path.lexists(path):
         return {}
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -130,10 +143,27 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + name, value
 
 
+def _known(settings: dict[str, Any]) -> dict[str, Any]:
+    """BaseSettings would take `SCHEMA` over `schema`, whatever its layer, and `_env_file` as an order to itself."""
+    for name in settings:
+        if name not in Settings.model_fields:
+            close = _closest(name, cutoff=0.6)
+            advice = f"Did you mean {close}?" if close else f"Known: {', '.join(Settings.model_fields)}."
+            raise ConfigurationError(f"Unknown setting {name!r}. {advice}")
+    return settings
+
+
+def _warn_of_misspelt_variables() -> None:
+    """Only a warning, because the prefix is not ours alone: Kubernetes sets OUTBOX_PORT for a service of that name."""
+    for variable in os.environ:
+        prefix, _, name = variable.lower().partition("_")
+        if prefix == "outbox" and (close := _closest(name, cutoff=0.8)) not in (None, name):
+            log.warning("%s is not a setting, and is ignored. Did you mean OUTBOX_%s?", variable, str(close).upper())
+
+
+def _closest(name: str, *, cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), Settings.model_fields, n=1, cutoff=cutoff)), None)
+
+
 def _explain(problem: Mapping[str, Any]) -> str:
-    name = str(problem["loc"][0])
-    if problem["type"] != "extra_forbidden":
-        return f"Setting {name}: {problem['msg'].removeprefix('Value error, ')}."
-    known = list(Settings.model_fields)
-    close = difflib.get_close_matches(name.lower(), known, n=1)
-    return f"Unknown setting {name!r}. " + (f"Did you mean {close[0]}?" if close else f"Known: {', '.join(known)}.")
+    return f"Setting {problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}."

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, Engine, insert, table
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import Session, scoped_session
 
@@ -19,6 +19,8 @@ AsyncTarget: TypeAlias = "AsyncSession | async_scoped_session[Any] | AsyncConnec
 T = TypeVar("T")
 
 _ASYNCIO = "sqlalchemy.ext.asyncio"
+# A session that routes reads to a replica chooses its connection by the kind of statement.
+_A_WRITE = insert(table("events"))
 _AUTOCOMMIT = (
     "The connection is in autocommit mode, so the event would not share a transaction with your writes. "
     "Use a connection without autocommit."
@@ -73,7 +75,7 @@ def _checked(connection: Connection) -> Connection:
 
 def _connection_of_session(session: "Session | scoped_session[Any]") -> Connection:
     try:
-        return session.connection()
+        return session.connection(bind_arguments={"clause": _A_WRITE})
     except UnboundExecutionError:
         raise TransactionError(
             "The session has no default bind. Pass the connection that makes the business change: "
