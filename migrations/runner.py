@@ -30,8 +30,18 @@ CREATE TABLE IF NOT EXISTS {schema}.migrations (
     applied_at timestamptz NOT NULL DEFAULT now()
 );
 """
-_HAS_VERSIONS = "SELECT to_regclass('{schema}.migrations') IS NOT NULL"
+# Opening a table refreshes the server's cache of names. Alone, to_regclass can miss what was made during a lock wait.
+_HAS_VERSIONS = "SELECT EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = to_regclass('{schema}.migrations'))"
 _VERSION = "SELECT coalesce(max(version), 0) FROM {schema}.migrations"
+# psql carries on after an error, so each step of a script must refuse to run twice or out of turn.
+_MARK = """\
+DO $$ DECLARE installed integer := ({query}); BEGIN
+    IF installed <> {version} - 1 THEN
+        RAISE 'The outbox schema is at version %. Use `outbox migrate --sql --after %`.', installed, installed;
+    END IF;
+END $$;
+INSERT INTO {{schema}}.migrations (version, name) VALUES ({version}, '{name}');
+"""
 
 Scalar = Callable[[str], Any]
 
@@ -43,9 +53,8 @@ class Migration(NamedTuple):
 
     @property
     def sql(self) -> str:
-        # The version goes in first, so that a script run twice stops there.
-        mark = f"INSERT INTO {{schema}}.migrations (version, name) VALUES ({self.version}, '{self.name}');"
-        return f"{_VERSION_TABLE}{mark}\n\n{self.body}"
+        mark = _MARK.format(query=_VERSION, version=self.version, name=self.name)
+        return f"{_VERSION_TABLE}{mark}\n{self.body}"
 
 
 @cache

@@ -1,6 +1,8 @@
 """Turn an event's data into the bytes that Kafka will carry."""
 
 import math
+from collections import deque
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -35,15 +37,21 @@ def encode(data: object) -> tuple[bytes | None, str | None]:
 def _dump_model(value: Any) -> msgspec.Raw:
     if not hasattr(value, "model_dump_json"):
         raise TypeError(f"it contains a value of type {type(value).__name__}")
-    return msgspec.Raw(value.model_dump_json(by_alias=True, round_trip=True))
+    return msgspec.Raw(value.model_dump_json(by_alias=True))
 
 
 _encoder = msgspec.json.Encoder(enc_hook=_dump_model)
 
 
 def _open_model(value: Any) -> object:
-    # What a model holds may be of any type, so only models are opened further.
-    return value.model_dump() if hasattr(value, "model_dump") else None
+    """Open a model, and whatever Pydantic accepts inside one that could hold a number."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    if isinstance(value, float):  # a subclass, such as NumPy's
+        return float(value)
+    if isinstance(value, Iterator):
+        raise TypeError("a model holds an iterator, which can be read only once, where a list would do")
+    return list(value) if isinstance(value, deque) else None
 
 
 def _refuse_non_finite(data: object) -> None:

@@ -15,6 +15,8 @@ def migrate(
     """Create or upgrade the outbox tables. Safe to run twice, or from two hosts at once."""
     from outbox import migrations
 
+    if after and not sql:
+        raise typer.BadParameter("it needs --sql. Without it, the database tells its version.", param_hint="--after")
     settings = options.start(config=config, database_url=database_url, schema=schema)
     if sql:
         print(migrations.script(settings, after=after), end="")

@@ -25,7 +25,7 @@ def settings(shared_database, no_outside_settings):
 @pytest.fixture
 def queued(sql):
     """Start with no events and no orders. Calling it gives a column of the events that await the relay, in order."""
-    sql("CREATE TABLE IF NOT EXISTS orders (id serial PRIMARY KEY, total integer)")
+    sql("CREATE TABLE IF NOT EXISTS public.orders (id serial PRIMARY KEY, total integer)")
     sql("DELETE FROM orders; DELETE FROM outbox.pending; DELETE FROM outbox.events")
 
     def column(name="e.id"):

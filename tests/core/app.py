@@ -1,0 +1,8 @@
+from outbox.consumers import Consumer
+
+billing = Consumer("billing")
+
+
+@billing.handler("orders")
+def invoice(event, session):
+    pass
