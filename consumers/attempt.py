@@ -10,7 +10,7 @@ from sqlalchemy import exc
 
 from outbox import backoff
 from outbox.consumers import sessions
-from outbox.consumers.claims import Claims, Name, Verdict
+from outbox.consumers.claims import Claims, Name, Subject, Verdict
 from outbox.consumers.delivery import Delivery
 from outbox.consumers.envelope import storable, text
 from outbox.consumers.event import Event
@@ -19,6 +19,7 @@ from outbox.consumers.failures import HandlerFailed
 from outbox.consumers.handlers import Handler
 from outbox.consumers.parking import Parking
 from outbox.consumers.scheduler import Job
+from outbox.consumers.shuttle import Shuttle
 from outbox.consumers.store import Store, dropped_if_read_only, is_outage
 from outbox.consumers.watchdog import Watchdog
 
@@ -27,6 +28,7 @@ class Attempts:
     def __init__(self, consumer: str, store: Store, factory: sessions.SessionFactory, stop: threading.Event) -> None:
         self._consumer, self._store, self._factory, self._stop = consumer, store, factory, stop
         self._claims, self._parking = Claims(store, consumer), Parking(store, consumer)
+        self._ask, self._mark = Shuttle(self._ask_together), Shuttle(self._mark_together)
         self.watchdog = Watchdog()
         self.loop = EventLoop()
 
@@ -42,7 +44,7 @@ class Attempts:
     def _in_transaction(self, job: Job, events: list[Event[Any]], aliases: list[Name | None]) -> list[Verdict]:
         with sessions.HandlerConnection(self._store.engine) as connection, dropped_if_read_only(connection):
             transaction = connection.begin()
-            verdicts = self._claims.ask(connection, job.deliveries, aliases)
+            verdicts = self._claims.ask(connection, list(zip(job.deliveries, aliases, strict=True)))
             events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
             if not events:
                 transaction.commit()
@@ -66,9 +68,8 @@ class Attempts:
             return verdicts
 
     def _outside(self, job: Job, event: Event[Any], alias: Name | None) -> list[Verdict]:
-        with self._store.connection() as connection:
-            verdicts = self._claims.ask(connection, job.deliveries, [alias])
-        if verdicts == ["run"]:
+        verdict = self._ask((job.deliveries[0], alias))
+        if verdict == "run":
             job.called = 1
             with self.watchdog.watching(job):
                 result = job.handler.function(event)
@@ -76,18 +77,27 @@ class Attempts:
                     self.loop.wait_for(result, job.handler.timeout)
                 else:
                     _refuse_lazy(result)
-        if verdicts[0] in ("run", "done"):
-            # The call has been made, so through an outage only this is repeated.
-            retrying = backoff.until_it_works("Cannot mark an event as processed", is_outage, self._stop)
-            retrying(self._mark, job.deliveries[0], alias)
-        return verdicts
+        if verdict in ("run", "done"):
+            self._mark((job.deliveries[0], alias))
+        return [verdict]
 
-    def _mark(self, delivery: Delivery, alias: Name | None) -> None:
-        envelope = delivery.envelope
-        with self._parking.changing([envelope.lane]) if delivery.parked else self._store.transaction() as connection:
-            self._claims.mark(connection, delivery, alias)
-            if delivery.parked:
-                self._parking.remove_if_processed(connection, envelope)
+    def _ask_together(self, calls: list[Subject]) -> list[Verdict]:
+        with self._store.connection() as connection:
+            return self._claims.ask(connection, calls)
+
+    def _mark_together(self, calls: list[Subject]) -> list[None]:
+        # The calls have been made, so through an outage only this is repeated.
+        backoff.until_it_works("Cannot mark events as processed", is_outage, self._stop)(self._write_marks, calls)
+        return [None] * len(calls)
+
+    def _write_marks(self, calls: list[Subject]) -> None:
+        parked = [delivery.envelope for delivery, _ in calls if delivery.parked]
+        with (
+            self._parking.changing(each.lane for each in parked) if parked else self._store.transaction() as connection
+        ):
+            self._claims.mark(connection, calls)
+            if parked:
+                self._parking.remove_processed(connection, parked)
 
     def _event(self, delivery: Delivery) -> Event[Any]:
         envelope = delivery.envelope

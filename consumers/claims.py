@@ -11,6 +11,7 @@ from outbox.consumers.store import Store
 
 Verdict = Literal["run", "done", "parked", "held", "expired"]
 Name = tuple[str, str]  # a source and an id
+Subject = tuple[Delivery, Name | None]  # an event, and its business id if it has one
 
 SERVER_MARGIN_SECONDS = 1  # so that our own clock, which knows whom to blame, is the first to see a timeout
 
@@ -36,12 +37,12 @@ class Claims:
     def __init__(self, store: Store, consumer: str) -> None:
         self._store, self._consumer = store, consumer
 
-    def ask(self, connection: Connection, deliveries: list[Delivery], aliases: list[Name | None]) -> list[Verdict]:
+    def ask(self, connection: Connection, subjects: list[Subject]) -> list[Verdict]:
         """For a transactional handler this also claims the events that may run, until the transaction ends."""
-        handler = deliveries[0].handler
+        handler = subjects[0][0].handler
         asked = [
             _Asked(n, (it := each.envelope).lane, it.source, it.id, each.parked, it.deadline, *(alias or ()))
-            for n, (each, alias) in enumerate(zip(deliveries, aliases, strict=True))
+            for n, (each, alias) in enumerate(subjects)
         ]
         verdicts: list[Verdict] = self._store.run(
             connection,
@@ -51,10 +52,11 @@ class Claims:
             take=handler.is_transactional,
             timeout_ms=int((handler.timeout + SERVER_MARGIN_SECONDS) * 1000),
         )[0][0]
-        return _without_repeats(asked, verdicts) if len(asked) > 1 else verdicts
+        return _without_repeats(asked, verdicts) if handler.kind == "batch" else verdicts
 
-    def mark(self, connection: Connection, delivery: Delivery, alias: Name | None) -> None:
-        names = filter(None, [(delivery.envelope.source, delivery.envelope.id), alias])
+    def mark(self, connection: Connection, subjects: list[Subject]) -> None:
+        own = [(delivery.envelope.source, delivery.envelope.id) for delivery, _ in subjects]
+        names = sorted(own + [alias for _, alias in subjects if alias])
         sources, ids = map(list, zip(*names, strict=True))
         self._store.run(connection, _MARK, consumer=self._consumer, sources=sources, ids=ids)
 

@@ -37,19 +37,21 @@ WHERE NOT EXISTS (
 ORDER BY n
 ON CONFLICT DO NOTHING"""
 
-_THE_EVENT = "event_id = %(id)s AND consumer = %(consumer)s AND source = %(source)s"
-
-_REMOVE_IF_PROCESSED = f"""
-DELETE FROM {{schema}}.parked
-WHERE {_THE_EVENT} AND EXISTS (SELECT FROM {{schema}}.processed_events WHERE {_THE_EVENT})"""
+_REMOVE_PROCESSED = """
+DELETE FROM {schema}.parked USING unnest(%(sources)s::text[], %(ids)s::text[]) AS given (source, id)
+WHERE event_id = given.id AND consumer = %(consumer)s AND parked.source = given.source AND EXISTS (
+    SELECT FROM {schema}.processed_events
+    WHERE event_id = given.id AND consumer = %(consumer)s AND source = given.source OFFSET 0
+)"""
 
 # The concatenation keeps the planner off the index on state.
-_FAIL = f"""
-UPDATE {{schema}}.parked
+_FAIL = """
+UPDATE {schema}.parked
 SET state = %(state)s, holds = %(holds)s, attempts = %(attempts)s, changed_at = now(),
     next_attempt_at = now() + %(wait)s::float8 * interval '1 second',
     error_class = %(error_class)s, error = %(error)s, traceback = %(traceback)s
-WHERE {_THE_EVENT} AND state || '' IN ('waiting', 'retrying')"""
+WHERE event_id = %(id)s AND consumer = %(consumer)s AND source = %(source)s
+  AND state || '' IN ('waiting', 'retrying')"""
 
 _EXPIRE = """
 UPDATE {schema}.parked SET state = 'expired', holds = false, next_attempt_at = NULL, changed_at = now()
@@ -101,11 +103,13 @@ class Parking:
         with self.changing([envelope.lane]) as connection:
             if not parked:
                 self._insert(connection, [envelope])
-            self.remove_if_processed(connection, envelope)  # by another member, after this one lost the partition
+            self.remove_processed(connection, [envelope])  # by another member, after this one lost the partition
             self._store.run(
                 connection,
                 _FAIL,
-                **self._name(envelope),
+                consumer=self._consumer,
+                source=envelope.source,
+                id=envelope.id,
                 state="dead" if failure.wait is None else "retrying",
                 holds=failure.holds,
                 attempts=failure.attempts,
@@ -115,11 +119,9 @@ class Parking:
                 traceback=text(failure.traceback, LONGEST_TRACEBACK),
             )
 
-    def remove_if_processed(self, connection: Connection, envelope: Envelope) -> None:
-        self._store.run(connection, _REMOVE_IF_PROCESSED, **self._name(envelope))
-
-    def _name(self, envelope: Envelope) -> dict[str, str]:
-        return {"consumer": self._consumer, "source": envelope.source, "id": envelope.id}
+    def remove_processed(self, connection: Connection, envelopes: list[Envelope]) -> None:
+        sources, ids = [each.source for each in envelopes], [each.id for each in envelopes]
+        self._store.run(connection, _REMOVE_PROCESSED, consumer=self._consumer, sources=sources, ids=ids)
 
     def _insert(self, connection: Connection, envelopes: list[Envelope]) -> None:
         self._store.run(
