@@ -2,6 +2,8 @@
 
 import inspect
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from uuid import UUID
 
@@ -15,7 +17,7 @@ from outbox.consumers.delivery import Delivery
 from outbox.consumers.envelope import storable, text
 from outbox.consumers.event import Event
 from outbox.consumers.event_loop import EventLoop
-from outbox.consumers.failures import HandlerFailed
+from outbox.consumers.failures import Busy, HandlerFailed, HandlerTimeout
 from outbox.consumers.handlers import Handler
 from outbox.consumers.parking import Parking
 from outbox.consumers.scheduler import Job
@@ -23,12 +25,16 @@ from outbox.consumers.shuttle import Shuttle
 from outbox.consumers.store import Store, dropped_if_read_only, is_outage
 from outbox.consumers.watchdog import Watchdog
 
+RESERVE_SECONDS = 0.25  # after which other keys get the thread
+
 
 class Attempts:
     def __init__(self, consumer: str, store: Store, factory: sessions.SessionFactory, stop: threading.Event) -> None:
         self._consumer, self._store, self._factory, self._stop = consumer, store, factory, stop
         self._claims, self._parking = Claims(store, consumer), Parking(store, consumer)
         self._ask, self._mark = Shuttle(self._ask_together), Shuttle(self._mark_together)
+        self._aliases: set[Name] = set()
+        self._alias_freed = threading.Condition()
         self.watchdog = Watchdog()
         self.loop = EventLoop()
 
@@ -38,8 +44,28 @@ class Attempts:
             events = [self._event(delivery) for delivery in job.deliveries]
             aliases = [_alias(job.handler, event) for event in events]
         if job.handler.is_transactional:
-            return self._in_transaction(job, events, aliases)
-        return self._outside(job, events[0], aliases[0])
+            try:
+                return self._in_transaction(job, events, aliases)
+            except HandlerFailed as failed:
+                if isinstance(failed.error, HandlerTimeout):  # it was we who cut its connection
+                    failed.lost_database = not self._store.answers_promptly()
+                raise
+        with self._reserving(aliases[0]) if aliases[0] else nullcontext():
+            return self._outside(job, events[0], aliases[0])
+
+    @contextmanager
+    def _reserving(self, alias: Name) -> Iterator[None]:
+        """An external call has no claim, and events of different keys can share a business id."""
+        with self._alias_freed:
+            if not self._alias_freed.wait_for(lambda: alias not in self._aliases, RESERVE_SECONDS):
+                raise Busy
+            self._aliases.add(alias)
+        try:
+            yield
+        finally:
+            with self._alias_freed:
+                self._aliases.remove(alias)
+                self._alias_freed.notify_all()
 
     def _in_transaction(self, job: Job, events: list[Event[Any]], aliases: list[Name | None]) -> list[Verdict]:
         with sessions.HandlerConnection(self._store.engine) as connection, dropped_if_read_only(connection):
@@ -63,7 +89,7 @@ class Attempts:
                     transaction.rollback()
                 except exc.SQLAlchemyError:
                     connection.invalidate()
-                failed.lost_connection = bool(driver.closed)
+                failed.lost_database = bool(driver.closed)
                 raise
             return verdicts
 

@@ -7,8 +7,10 @@ later runs alone, and is blamed only once it has died alone twice.
 import time
 
 import msgspec
+from sqlalchemy import Connection
 
 from outbox.consumers.delivery import Delivery
+from outbox.consumers.failures import Busy
 from outbox.consumers.offsets import Partition
 from outbox.consumers.scheduler import Job
 from outbox.consumers.store import Store
@@ -34,6 +36,9 @@ _DISOWN = f"""
 DELETE FROM {{schema}}.partition_owners AS owners USING {_GIVEN}
 WHERE (consumer, owner, owners.topic, owners.kafka_partition)
     = (%(consumer)s, %(owner)s, given.topic, given.kafka_partition)"""
+_STILL_OWNED = f"""
+SELECT 1 FROM {_GIVEN} JOIN {{schema}}.partition_owners AS owners USING (topic, kafka_partition)
+WHERE consumer = %(consumer)s AND owner = %(owner)s FOR SHARE OF owners"""
 _BEGIN = f"""
 INSERT INTO {{schema}}.unfinished_calls (consumer, topic, kafka_partition, kafka_offset, times)
 SELECT %(consumer)s, * FROM {_GIVEN}
@@ -63,6 +68,11 @@ class Journal:
 
     def hand_over(self, partitions: list[Partition]) -> None:
         self._write(_DISOWN, _partitions(partitions))
+
+    def keep(self, partition: Partition, connection: Connection) -> None:
+        """Raise if another process has taken the partition over. None can until this transaction ends."""
+        if not self._store.run(connection, _STILL_OWNED, **self._names, **_partitions([partition])):
+            raise Busy
 
     def covers(self, job: Job) -> bool:
         now = time.monotonic()

@@ -23,7 +23,8 @@ class Delivery(msgspec.Struct, eq=False):
     attempts: int = 0
     ends_run: bool = False  # the last that was loaded from its lane in the parked table
     batch_limit: int = 1 << 30  # halves whenever a batch with it fails
-    excuses: int = 0  # failures that were put down to the database
+    excuses: int = 0  # failures that were put down to the database, or to losing the partition
+    probes: int = 0  # failures while probing for an open breaker
 
     @classmethod
     def of(cls, envelope: Envelope, handler: Handler, partition: "Partition") -> "Delivery":

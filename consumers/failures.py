@@ -13,7 +13,11 @@ class HandlerFailed(Exception):
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
-        self.lost_connection = False
+        self.lost_database = False  # its connection broke, or its time ran out while the server was not answering
+
+
+class Busy(Exception):
+    """Somebody else has the event for now."""
 
 
 class HandlerTimeout(OutboxError):
@@ -38,8 +42,12 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException, attempts: int, wait: float | None, *, holds: bool = True) -> "Failure":
-        report = traceback.TracebackException.from_exception(error, limit=-100)  # copes with a __str__ that raises
-        return cls(attempts, wait, holds, type(error).__name__, str(report), "".join(report.format()))
+        try:
+            report = traceback.TracebackException.from_exception(error, limit=-100)
+            message, trace = str(report), list(report.format())
+        except Exception:  # the application's class may raise on any attribute
+            message, trace = "The error cannot be described.", traceback.format_tb(error.__traceback__, limit=-100)
+        return cls(attempts, wait, holds, type(error).__name__, message, "".join(trace))
 
 
 def judge(delivery: Delivery, error: BaseException) -> Failure:

@@ -4,7 +4,7 @@ Every change locks its lanes' rows in parked_keys, and ends by working out from 
 next due. So an event that is parked just as its predecessor finishes is still woken.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from sqlalchemy import Connection
@@ -14,6 +14,8 @@ from outbox.consumers.failures import Failure
 from outbox.consumers.store import Store
 
 LONGEST_NAME, LONGEST_ERROR, LONGEST_TRACEBACK = 300, 2_000, 16_000
+
+Guard = Callable[[Connection], object]
 
 _LOCK = """
 INSERT INTO {schema}.parked_keys AS keys (lane, consumer)
@@ -59,23 +61,25 @@ WHERE lane = ANY (%(lanes)s::bigint[]) AND consumer = %(consumer)s AND holds AND
 
 _SETTLE = """
 WITH found AS MATERIALIZED (
-    SELECT asked.lane, head.topic, head.kafka_partition, least(head.due_at, (
+    SELECT asked.lane, head.topic, head.type, head.kafka_partition, least(head.due_at, (
         SELECT min(deadline) FROM {schema}.parked WHERE lane = asked.lane AND consumer = %(consumer)s AND holds
           AND deadline IS NOT NULL
     )) AS due_at
     FROM unnest(%(lanes)s::bigint[]) AS asked (lane)
     LEFT JOIN LATERAL (
-        SELECT topic, kafka_partition, CASE WHEN state <> 'dead' THEN coalesce(next_attempt_at, now()) END AS due_at
+        SELECT topic, type, kafka_partition,
+               CASE WHEN state <> 'dead' THEN coalesce(next_attempt_at, now()) END AS due_at
         FROM {schema}.parked WHERE lane = asked.lane AND consumer = %(consumer)s AND holds ORDER BY place LIMIT 1
     ) AS head ON true
 ), emptied AS (
     DELETE FROM {schema}.parked_keys
     WHERE lane = ANY (ARRAY(SELECT lane FROM found WHERE topic IS NULL)) AND consumer = %(consumer)s
 )
-INSERT INTO {schema}.parked_keys (lane, consumer, topic, kafka_partition, due_at)
-SELECT lane, %(consumer)s, topic, kafka_partition, due_at FROM found WHERE topic IS NOT NULL
+INSERT INTO {schema}.parked_keys (lane, consumer, topic, type, kafka_partition, due_at)
+SELECT lane, %(consumer)s, topic, type, kafka_partition, due_at FROM found WHERE topic IS NOT NULL
 ON CONFLICT (lane, consumer) DO UPDATE
-SET topic = excluded.topic, kafka_partition = excluded.kafka_partition, due_at = excluded.due_at"""
+SET topic = excluded.topic, type = excluded.type, kafka_partition = excluded.kafka_partition,
+    due_at = excluded.due_at"""
 
 
 class Parking:
@@ -98,9 +102,12 @@ class Parking:
             if envelopes:
                 self._insert(connection, envelopes)
 
-    def fail(self, envelope: Envelope, failure: Failure, *, parked: bool) -> None:
+    def fail(self, envelope: Envelope, failure: Failure, *, parked: bool, guard: Guard | None = None) -> None:
+        """`guard` runs first in the transaction, and may raise to prevent it."""
         text = self._store.text
         with self.changing([envelope.lane]) as connection:
+            if guard:
+                guard(connection)
             if not parked:
                 self._insert(connection, [envelope])
             self.remove_processed(connection, [envelope])  # by another member, after this one lost the partition

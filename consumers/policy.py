@@ -49,6 +49,8 @@ class PermanentError(OutboxError):
 class RetryLater(OutboxError):
     """Raise this in a handler to postpone the event, and its key, without using an attempt."""
 
+    after: float = 5  # for a subclass with a constructor of its own
+
     def __init__(self, after: Duration) -> None:
         # A wait computed from a time that has just passed means now.
         passed = after < timedelta(0) if isinstance(after, timedelta) else isinstance(after, int | float) and after < 0

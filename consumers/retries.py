@@ -1,6 +1,6 @@
 """The thread that brings parked events back when they are due, in the process that has their partition."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from itertools import groupby, takewhile
 from operator import attrgetter
@@ -14,32 +14,39 @@ from outbox.consumers.board import Board
 from outbox.consumers.delivery import OVERHEAD, Delivery
 from outbox.consumers.envelope import unpack
 from outbox.consumers.failures import Failure, NoHandler
+from outbox.consumers.handlers import Handler
 from outbox.consumers.offsets import Partition
 from outbox.consumers.parking import Parking
 from outbox.consumers.routes import Routes
 from outbox.consumers.store import Store, is_outage
 
 SHORTEST_WAIT, LONGEST_WAIT = 0.01, 0.5  # the longest is how soon a replay is noticed
-BYTES_PER_TOPIC = 4_000_000
-LANES_PER_PAGE, ROWS_PER_LANE = 500, 100
+BYTES_PER_HANDLER = 4_000_000  # each has its own room, so that a paused one's retries do not keep out another's
+TYPES_PER_PAGE, LANES_PER_PAGE, ROWS_PER_LANE = 20, 500, 100
 
-_OURS = """
-consumer = %(consumer)s AND topic = asked.topic AND kafka_partition = ANY (asked.partitions)
-AND lane NOT IN (SELECT unnest(%(loaded)s::bigint[]))"""
-_ASKED = "json_to_recordset(%(asked)s::json) AS asked (topic text, partitions integer[], room bigint)"
+_WAITING = "{schema}.parked_keys WHERE consumer = %(consumer)s AND topic = asked.topic AND due_at IS NOT NULL"
+_OURS = f"""{_WAITING} AND type = asked.type
+AND kafka_partition = ANY (asked.partitions) AND lane NOT IN (SELECT unnest(%(loaded)s::bigint[]))"""
+_ASKED = "json_to_recordset(%(asked)s::json) AS asked (topic text, type text, partitions integer[], room bigint)"
 
+# For each type of event that heads a lane. The recursion takes one step through the index for each.
 SECONDS_TO_NEXT = f"""
-SELECT asked.topic, date_part('epoch', soonest.due_at - now())
-FROM {_ASKED}, LATERAL (
-    SELECT due_at FROM {{schema}}.parked_keys WHERE {_OURS} AND due_at IS NOT NULL ORDER BY due_at LIMIT 1
-) AS soonest"""
+WITH RECURSIVE types AS (
+    SELECT topic, partitions, (SELECT type FROM {_WAITING} ORDER BY type LIMIT 1) FROM {_ASKED}
+    UNION ALL
+    SELECT topic, partitions, (SELECT type FROM {_WAITING} AND type > asked.type ORDER BY type LIMIT 1)
+    FROM types AS asked WHERE type IS NOT NULL
+)
+SELECT topic, type, date_part('epoch', soonest.due_at - now()) AS seconds
+FROM types AS asked, LATERAL (SELECT due_at FROM {_OURS} ORDER BY due_at LIMIT 1) AS soonest
+ORDER BY seconds"""
 
 # The running sum bounds the page in bytes. The claim checks the order again, so nothing here has to be fresh.
 PAGE = f"""
 SELECT page.* FROM {_ASKED}, LATERAL (
     SELECT due.lane, p.*, sum(p.size + {OVERHEAD}) OVER (ROWS UNBOUNDED PRECEDING) - p.size - {OVERHEAD} AS before
     FROM (
-        SELECT lane FROM {{schema}}.parked_keys WHERE {_OURS} AND due_at <= now() ORDER BY due_at LIMIT {LANES_PER_PAGE}
+        SELECT lane FROM {_OURS} AND due_at <= now() ORDER BY due_at LIMIT {LANES_PER_PAGE}
     ) AS due
     LEFT JOIN LATERAL (
         SELECT place, topic, kafka_partition, kafka_offset, key, message, attempts, size,
@@ -70,15 +77,21 @@ class Retries:
         self._room.measure_if_due()
         with self._board.lock:
             partitions = dict(self._board.partitions)
-            loaded = [delivery for partition in partitions.values() for delivery in partition.retries]
-        asked = _topics_with_room(list(partitions.values()), loaded)
-        values = {"consumer": self._consumer, "loaded": list({delivery.envelope.lane for delivery in loaded})}
+            loaded = {delivery.envelope.lane for partition in partitions.values() for delivery in partition.retries}
+            weights = self._board.scheduler.retry_weights(loaded)
+        full = {handler for handler, weight in weights.items() if weight > BYTES_PER_HANDLER / 2}
+        numbers = defaultdict(list)
+        for topic, number in partitions:
+            numbers[topic].append(number)
+        values = {"consumer": self._consumer, "loaded": list(loaded)}
         with self._store.transaction() as connection:
-            waits = dict(self._store.run(connection, SECONDS_TO_NEXT, asked=_json(asked), **values))
-            due = [each for each in asked if waits.get(each["topic"], 1) <= 0]
-            rows = self._store.run(connection, PAGE, asked=_json(due), **values) if due else []
+            topics = [{"topic": topic, "partitions": numbers[topic]} for topic in numbers]
+            waits = self._store.run(connection, SECONDS_TO_NEXT, asked=_json(topics), **values)
+            waits = [wait for wait in waits if self._routes.for_type(wait.topic, wait.type) not in full]
+            asked = self._share_room([wait for wait in waits[:TYPES_PER_PAGE] if wait.seconds <= 0], numbers, weights)
+            rows = self._store.run(connection, PAGE, asked=_json(asked), **values) if asked else []
         rows.sort(key=lambda row: (row.lane, row.place))
-        runs = {lane: self._run_of(list(found), partitions) for lane, found in groupby(rows, attrgetter("lane"))}
+        runs = {lane: self._run_of(list(found), partitions, full) for lane, found in groupby(rows, attrgetter("lane"))}
         with self._board.lock:
             for run in runs.values():
                 if run and not any(delivery.partition.revoked for delivery in run):
@@ -86,9 +99,21 @@ class Retries:
             self._board.dispatch()
         if outdated := [lane for lane, run in runs.items() if not run]:
             self._parking.park([], lanes=outdated)
-        return max(0, min([LONGEST_WAIT, *waits.values()]))
+        return max(0, min([LONGEST_WAIT, *(wait.seconds for wait in waits)]))
 
-    def _run_of(self, rows: list[Any], partitions: dict[tuple[str, int], Partition]) -> list[Delivery]:
+    def _share_room(
+        self, due: list[Any], numbers: dict[str, list[int]], weights: Counter[Handler | None]
+    ) -> list[dict[str, object]]:
+        handlers = [self._routes.for_type(each.topic, each.type) for each in due]
+        rooms = [(BYTES_PER_HANDLER - weights[handler]) // handlers.count(handler) for handler in handlers]
+        return [
+            {"topic": each.topic, "type": each.type, "partitions": numbers[each.topic], "room": room}
+            for each, room in zip(due, rooms, strict=True)
+        ]
+
+    def _run_of(
+        self, rows: list[Any], partitions: dict[tuple[str, int], Partition], full: set[Handler | None]
+    ) -> list[Delivery]:
         """The lane's first events, as far as they can run here and now."""
         run: list[Delivery] = []
         for row in takewhile(lambda row: row.is_due and (row.topic, row.kafka_partition) in partitions, rows):
@@ -98,23 +123,13 @@ class Retries:
                 error = NoHandler("This consumer no longer has a handler for the event's type.")
                 self._parking.fail(envelope, Failure.of(error, row.attempts, None), parked=True)
                 break
+            if run and handler in full:
+                break
             run.append(Delivery.of(envelope, handler, partitions[row.topic, row.kafka_partition]))
             run[-1].parked, run[-1].attempts = True, row.attempts
         if run:
             run[-1].ends_run = True
         return run
-
-
-def _topics_with_room(partitions: list[Partition], loaded: list[Delivery]) -> list[dict[str, Any]]:
-    """Each topic has its own room, so that a paused handler's retries do not keep out another's."""
-    numbers = defaultdict(list)
-    for partition in partitions:
-        numbers[partition.topic].append(partition.number)
-    room = dict.fromkeys(numbers, BYTES_PER_TOPIC)
-    for delivery in loaded:
-        room[delivery.envelope.topic] -= delivery.weight
-    roomy = [topic for topic in numbers if room[topic] > BYTES_PER_TOPIC / 2]
-    return [{"topic": topic, "partitions": numbers[topic], "room": room[topic]} for topic in roomy]
 
 
 def _json(value: object) -> str:

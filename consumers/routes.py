@@ -29,7 +29,10 @@ class Routes:
         by_type[handler.type] = handler
 
     def find(self, envelope: Envelope) -> Handler | None:
-        by_type = self._by_topic[envelope.topic]
         if envelope.headers is None:  # it could be of any type, so it must not pass as unmatched
-            return next(iter(by_type.values()))
-        return by_type.get(envelope.type) or by_type.get(None)
+            return next(iter(self._by_topic[envelope.topic].values()))
+        return self.for_type(envelope.topic, envelope.type)
+
+    def for_type(self, topic: str, type: str) -> Handler | None:
+        by_type = self._by_topic[topic]
+        return by_type.get(type) or by_type.get(None)

@@ -66,13 +66,14 @@ class Runner:
         board, crew = self._board, self._board.crew
         feeding = crew.start("feed", self._feed)
         try:
-            while not (self._stop.is_set() or board.draining.is_set() or crew.ended.is_set() or self._stuck()):
+            endings = (self._stop, board.draining, crew.ended)
+            while not ((stuck := self._stuck()) or any(ending.is_set() for ending in endings)):
                 self._tick()
             self._drain()
-            if stuck := self._stuck():
-                crew.start("abandon", lambda: self._abandon(stuck)).join(SILENCE_SECONDS)
+            if stuck := self._stuck() or stuck:  # even one that has returned since, because nobody asked us to stop
+                crew.start("abandon", self._abandon).join(SILENCE_SECONDS)
                 raise HandlerStuck(
-                    f"{stuck[0].job.handler.name} is still running {self._plan.stuck_after:g} s after its timeout. "
+                    f"{stuck[0].job.handler.name} was still running {self._plan.stuck_after:g} s after its timeout. "
                     "End this process and start another, and give the handler's own network calls a timeout."
                 )
         finally:
@@ -81,6 +82,8 @@ class Runner:
             self._attempts.loop.close()
             if self._plan.session_factory is None:
                 self._store.engine.dispose()
+        if crew.error and database.is_database_error(crew.error):  # its text and its context can quote payloads
+            raise OutboxError(f"Error from PostgreSQL: {database.describe(crew.error)}") from None
         if crew.error:
             raise crew.error
 
@@ -123,7 +126,7 @@ class Runner:
                     return
                 board.job_ended.wait(TICK_SECONDS)
 
-    def _abandon(self, stuck: list[Call]) -> None:
+    def _abandon(self) -> None:
         with suppress(exc.SQLAlchemyError):  # the next process will then be stuck too, and try again
-            for call in stuck:
+            for call in self._stuck():
                 self._worker.abandon(call)

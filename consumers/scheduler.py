@@ -3,6 +3,7 @@
 A key's events are handed out in order, and to one job at a time.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -61,6 +62,14 @@ class Scheduler:
         if not lane.running:
             lane.leave_line()
             self._line_up(lane, run[0])
+
+    def retry_weights(self, lanes: Iterable[int]) -> Counter[Handler | None]:
+        """The weight of these lanes' loaded retries, by the handler that each lane is waiting for."""
+        weights = Counter[Handler | None]()
+        for retries in (self._lanes[number].retries for number in lanes):
+            if retries:
+                weights[retries[-1].handler] += sum(delivery.weight for delivery in retries)
+        return weights
 
     def next_job(self, now: float) -> Job | None:
         if self._alone:

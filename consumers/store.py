@@ -1,8 +1,9 @@
 """The database that holds the processed and parked events: ours from the settings, or the application's engine."""
 
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sqlalchemy import Connection, Engine, exc
@@ -13,12 +14,14 @@ from outbox.settings import Settings
 
 CONNECTIONS = 3  # besides those of the handlers; with them, within SQLAlchemy's default pool
 READ_ONLY = "25006"
+PROMPT_SECONDS = 1.0
 
 # Offsets move on these commits, so they are durable. A frozen process soon loses its locks. The tables swing between
 # empty and huge faster than their statistics, so the planner is given no choice but the indexes.
+# In another time zone, a deadline could fall after the year 9999, which Python cannot read.
 _PRELUDE = """
 SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-SET LOCAL idle_in_transaction_session_timeout = '10s';
+SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL timezone = 'UTC';
 SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL jit = off;
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"""
 
@@ -54,6 +57,13 @@ class Store:
             connection.exec_driver_sql(_PRELUDE)
             yield connection
 
+    def answers_promptly(self) -> bool:
+        started = time.monotonic()
+        with suppress(exc.SQLAlchemyError), self.connection() as connection:
+            connection.exec_driver_sql("SELECT 1")
+            return time.monotonic() - started < PROMPT_SECONDS
+        return False
+
     def run(self, connection: Connection, statement: str, **values: object) -> list[Any]:
         result = connection.exec_driver_sql(self._settings.qualify(statement), values)
         return list(result) if result.returns_rows else []
@@ -78,7 +88,9 @@ def dropped_if_read_only(connection: Connection) -> Iterator[None]:
 
 def sqlstate(error: BaseException) -> str:
     cause = error.orig if isinstance(error, exc.DBAPIError) else error
-    return str(getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or "")
+    with suppress(Exception):  # an application's error may have a __getattr__ that raises anything
+        return str(getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or "")
+    return ""
 
 
 def is_outage(error: BaseException) -> bool:

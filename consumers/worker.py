@@ -2,6 +2,9 @@
 
 import logging
 import time
+from functools import partial
+
+from sqlalchemy import exc
 
 from outbox import backoff, database
 from outbox.consumers import failures
@@ -10,8 +13,9 @@ from outbox.consumers.attempt import Attempts
 from outbox.consumers.board import Board
 from outbox.consumers.claims import Verdict
 from outbox.consumers.crashes import FATAL_CRASHES, Journal
-from outbox.consumers.failures import HandlerFailed, HandlerTimeout, ProcessCrashed
-from outbox.consumers.parking import Parking
+from outbox.consumers.delivery import Delivery
+from outbox.consumers.failures import Busy, HandlerFailed, ProcessCrashed
+from outbox.consumers.parking import Guard, Parking
 from outbox.consumers.policy import PermanentError, RetryLater
 from outbox.consumers.scheduler import Job
 from outbox.consumers.store import READ_ONLY, is_outage, sqlstate
@@ -20,6 +24,7 @@ from outbox.consumers.watchdog import Call
 log = logging.getLogger("outbox.consumers")
 
 EXCUSES = 10  # beyond these, it is the event that keeps breaking the connection or causing the deadlock
+FREE_PROBES = 4  # for each attempt; if all were free, a poison event at the head of every key would stay for ever
 FOLLOWER_BYTES = 4_000_000
 COMPLAIN_EVERY = 3.0
 # Connection errors, serialization failures and deadlocks, a server out of resources or shutting down.
@@ -42,8 +47,7 @@ class Worker:
         except Exception as error:
             if not is_outage(error):
                 raise
-            if not sqlstate(error).startswith(_CONTENTION):
-                self._sit_out(error)
+            self._sit_out(error)
             return True
         self._outage_errors = 0
         return again
@@ -73,6 +77,13 @@ class Worker:
             verdicts = self._attempts.make(job)
         except HandlerFailed as failed:
             return self._after_failure(job, failed)
+        except Busy:
+            return True
+        except exc.DBAPIError as error:
+            if not sqlstate(error).startswith(_CONTENTION):
+                raise
+            _halve(job)  # so that the events that nobody else has claimed get through
+            return True
         self._count(job, verdicts)
         self._park_the_rest(job, verdicts)
         return False
@@ -107,17 +118,29 @@ class Worker:
         first = job.deliveries[0]
         job.called = job.called or len(job.deliveries)  # decoding and dedup_by are the handler's too
         if _is_the_databases_fault(failed) and first.excuses < EXCUSES:
-            first.excuses += 1
-            self._board.draining.wait(backoff.delay(first.excuses, 0.01, 1))
+            self._excuse(first)
             return True
         if len(job.deliveries) > 1:
-            for delivery in job.deliveries:
-                delivery.batch_limit = (len(job.deliveries) + 1) // 2
+            _halve(job)
             return True
         if not isinstance(failed.error, PermanentError | RetryLater) and self._trips_breaker(job, failed.error):
+            first.probes += job.probe
+            if first.probes <= FREE_PROBES:
+                return True
+        if first.partition.revoked:  # the next owner may be handling it already
             return True
-        self._store_failure(job, failed.error)
+        try:
+            # Kafka has the last word on who owns a partition, so the table is believed only for a while.
+            guard = partial(self._journal.keep, first.partition) if first.excuses < EXCUSES else None
+            self._store_failure(job, failed.error, guard)
+        except Busy:
+            self._excuse(first)
+            return True
         return False
+
+    def _excuse(self, delivery: Delivery) -> None:
+        delivery.excuses += 1
+        self._board.draining.wait(backoff.delay(delivery.excuses, 0.01, 1))
 
     def _trips_breaker(self, job: Job, error: BaseException) -> bool:
         """Count the failure, and return whether the breaker was open before it."""
@@ -136,10 +159,10 @@ class Worker:
             )
         return was_open
 
-    def _store_failure(self, job: Job, error: BaseException) -> None:
+    def _store_failure(self, job: Job, error: BaseException, guard: Guard | None = None) -> None:
         delivery, handler = job.deliveries[0], job.handler
         failure = failures.judge(delivery, error)
-        self._parking.fail(delivery.envelope, failure, parked=delivery.parked)
+        self._parking.fail(delivery.envelope, failure, parked=delivery.parked, guard=guard)
         job.stale = {delivery.envelope.lane}
         with self._board.lock:
             self._room.spend(0 if delivery.parked else delivery.weight)
@@ -166,6 +189,14 @@ class Worker:
 
 
 def _is_the_databases_fault(failed: HandlerFailed) -> bool:
-    if isinstance(failed.error, HandlerTimeout | PermanentError | RetryLater):
+    error = failed.error
+    if isinstance(error, PermanentError | RetryLater):
         return False
-    return failed.lost_connection or sqlstate(failed.error).startswith(_THE_DATABASES_FAULT)
+    # A connection of the handler's own that an outage has broken gives no SQLSTATE.
+    stale = isinstance(error, exc.DBAPIError) and error.connection_invalidated
+    return failed.lost_database or stale or sqlstate(error).startswith(_THE_DATABASES_FAULT)
+
+
+def _halve(job: Job) -> None:
+    for delivery in job.deliveries:
+        delivery.batch_limit = (len(job.deliveries) + 1) // 2

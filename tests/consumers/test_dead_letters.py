@@ -181,3 +181,10 @@ def test_a_mistaken_command_names_its_fix(rig, arguments, fix):
 def test_python_changes_nothing_without_a_selection(settings, selection):
     with pytest.raises(outbox.OutboxError, match="select"):
         dead_letters.discard(**selection)
+
+
+def test_the_last_possible_deadline_is_listed_in_any_time_zone(rig, monkeypatch):
+    monkeypatch.setenv("PGTZ", "Europe/Berlin")
+    rig.send("a1", deadline="9999-12-31T23:59:59Z")
+    with running(breakable(rig, {"a1"})):
+        assert rig.wait_for_letters(1)[0].deadline.year == 9999

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 
-from outbox.consumers import PermanentError, dead_letters, offsets
+from outbox.consumers import PermanentError, dead_letters, offsets, retries, throttles
 from outbox.consumers.scheduler import Scheduler
 from tests.consumers.rig import ONCE, QUICK, distinct_keys, message, write
 from tests.support.running import running
@@ -142,3 +142,49 @@ def test_past_the_cap_on_parked_bytes_the_consumer_pauses_and_says_so(rig, caplo
         broken = False
         dead_letters.replay(all=True)
         assert rig.wait_for_effects(500) == [str(n) for n in range(500)]
+
+
+def test_poison_at_the_head_of_every_key_does_not_keep_the_breaker_open(rig, monkeypatch, caplog):
+    monkeypatch.setattr(throttles, "LONGEST_PROBE_SECONDS", 0.02)
+    consumer = rig.consumer()
+
+    @consumer.handler(rig.topic, retry=QUICK, on_dead="skip", breaker=3)
+    def handle(event, session):
+        assert event.data == "good"
+        write(session, event.data)
+
+    rig.send_raw(*(message(data, "one key") for data in ["bad"] * 5 + ["good"]))
+    with running(consumer):
+        rig.wait_for_effects(1)
+    assert "is paused" in caplog.text
+    assert [letter.attempts for letter in rig.letters()] == [3] * 5
+
+
+def test_a_throttled_handlers_retries_do_not_keep_out_anothers(rig, monkeypatch):
+    monkeypatch.setattr(retries, "BYTES_PER_HANDLER", 20_000)
+    broken, consumer = rig.consumer(), rig.consumer()
+
+    @broken.external(rig.topic)
+    def give_up(event):
+        raise PermanentError
+
+    rig.send(*distinct_keys(100), type="slow")
+    rig.send("b1", type="quick")
+    with running(broken):
+        rig.wait_for_letters(101)
+    dead_letters.replay(type="slow")
+    consumer.external(rig.topic, type="slow", rate_limit=0.01)(lambda event: None)
+    consumer.handler(rig.topic, type="quick")(lambda event, session: write(session, event.data))
+    with running(consumer):
+        wait_until(lambda: consumer.counts.processed)
+        dead_letters.replay(type="quick")
+        assert rig.wait_for_effects(1) == ["b1"]
+
+
+def test_external_calls_that_share_a_business_id_do_not_run_side_by_side(rig):
+    consumer, calls = rig.consumer(), []
+    consumer.external(rig.topic, dedup_by=lambda event: event.data)(lambda event: (calls.append(1), time.sleep(0.4)))
+    rig.send_raw(*(message("invoice-7") for _ in range(5)))
+    with running(consumer):
+        rig.wait_for_offset(5)
+    assert (len(calls), consumer.counts.duplicates) == (1, 4)

@@ -5,9 +5,11 @@ import threading
 
 import pytest
 from confluent_kafka.admin import NewPartitions
+from sqlalchemy import create_engine
 
 from outbox.consumers import RetryPolicy, offsets
 from tests.consumers.rig import NEVER_SOON, ONCE, distinct_keys, message, write
+from tests.relay.ledger import database_proxy
 from tests.support.running import running
 from tests.support.waiting import wait_until
 
@@ -190,4 +192,35 @@ def test_a_consumer_rides_out_a_restart_of_the_broker(rig, kafka):
         kafka.start()
         rig.send("a2")
         rig.wait_for_offset(2)
+    assert rig.effects() == ["a1", "a2"]
+
+
+def test_a_timeout_while_postgresql_is_silent_uses_no_attempt(rig, caplog):
+    first = threading.Event()
+    with database_proxy(rig.settings) as (proxy, settings):
+        consumer = writer(rig, lambda event: first.is_set() or (proxy.stall(), first.set()), retry=ONCE, timeout=2)
+        rig.send("a1")
+        with running(consumer, settings=settings):
+            wait_until(lambda: "past its timeout" in caplog.text)
+            threading.Timer(3, proxy.mend).start()
+            rig.wait_for_offset(1)
+    assert (rig.effects(), consumer.counts.failures) == (["a1"], 0)
+
+
+def test_a_handlers_own_connection_that_a_restart_has_broken_uses_no_attempt(rig, engine, services):
+    consumer, own = rig.consumer(), create_engine(engine.url)
+
+    @consumer.external(rig.topic, retry=ONCE)
+    def call(event):
+        with own.begin() as connection:
+            write(connection, event.data)
+
+    rig.send("a1")
+    with running(consumer):
+        rig.wait_for_offset(1)
+        services.postgres.stop(kill=True)
+        services.postgres.start()
+        rig.send("a2")
+        rig.wait_for_offset(2)
+    own.dispose()
     assert rig.effects() == ["a1", "a2"]

@@ -6,6 +6,7 @@ import threading
 import pytest
 from sqlalchemy import text
 
+from outbox.consumers.runner import HandlerStuck
 from tests.consumers.rig import ONCE, QUICK, distinct_keys, write
 from tests.support.running import running
 from tests.support.waiting import wait_until
@@ -137,3 +138,14 @@ def test_sigterm_ends_an_idle_consumer_even_with_no_broker(rig, start, kafka):
         assert processes[1].wait(15) == 0
     finally:
         kafka.start()
+
+
+def test_a_stuck_call_that_returns_while_stopping_still_ends_in_an_error(rig, caplog):
+    caplog.set_level("INFO", "outbox")
+    consumer = rig.consumer(stuck_after=0.3)
+    consumer.external(rig.topic, type="late", timeout=0.3)(lambda event: wait_until(lambda: "Stopping" in caplog.text))
+    consumer.external(rig.topic, type="slow")(lambda event: wait_until(lambda: consumer.counts.failures))
+    rig.send("a1", type="slow")
+    rig.send("b1", type="late")
+    with pytest.raises(HandlerStuck):
+        consumer.run()

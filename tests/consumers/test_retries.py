@@ -2,11 +2,14 @@
 
 import logging
 import threading
+import traceback
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from sqlalchemy import text
+from sqlalchemy.orm import sessionmaker
 
+from outbox import OutboxError
 from outbox.consumers import PermanentError, RetryLater, dead_letters
 from tests.consumers.rig import NEVER_SOON, ONCE, QUICK, distinct_keys, message, write
 from tests.support.running import running
@@ -236,3 +239,33 @@ def test_logs_name_the_failure_and_quote_no_payload_or_parameter(rig, caplog):
     assert "the-id" in caplog.text
     assert f"DataError at {__file__}" in caplog.text
     assert "s3cret" not in caplog.text
+
+
+def test_an_error_that_raises_on_any_attribute_is_stored(rig):
+    class ApiError(Exception):
+        def __getattr__(self, name):
+            return {}[name]
+
+    def fail(event):
+        raise ApiError
+
+    consumer = rig.consumer()
+    consumer.external(rig.topic, retry=ONCE)(fail)
+    rig.send("a1")
+    with running(consumer):
+        (letter,) = rig.wait_for_letters(1)
+    assert letter.error_class == "ApiError"
+    assert "raise ApiError" in letter.traceback
+
+
+def test_a_database_error_that_ends_the_run_quotes_no_payload(rig, engine):
+    def fail(event, session):
+        raise ValueError(event.data)
+
+    rig.sql("ALTER TABLE outbox.parked ADD CHECK (false)")
+    consumer = rig.consumer(session_factory=sessionmaker(engine))
+    consumer.handler(rig.topic)(fail)
+    rig.send("secret1")
+    with pytest.raises(OutboxError, match="check constraint") as raised:
+        consumer.run()
+    assert "secret" not in "".join(traceback.format_exception(raised.value))
