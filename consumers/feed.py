@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import suppress
+from operator import methodcaller
 from typing import Any
 
 import confluent_kafka
@@ -42,6 +43,9 @@ _CLASSIC = {
 _FIXED = {"auto.offset.reset": "earliest", "enable.auto.commit": True, "enable.auto.offset.store": False}
 # The client would carry on past the messages that it cannot read.
 _UNREADABLE = {KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT_IMPLEMENTED}
+# For a name that is not UTF-8, headers() sets an error and still returns a list, with a null pointer in it. A direct
+# call stops noticing the error once the interpreter has specialised it, and a second call never sets it.
+_headers_of = methodcaller("headers")
 
 
 class Feed:
@@ -175,8 +179,8 @@ class Feed:
 def _open(message: Any) -> Envelope:
     headers: Headers | None
     try:
-        headers = dict(message.headers() or ())
-    except (UnicodeError, SystemError):  # a second call would return a list with a null pointer in it
+        headers = dict(_headers_of(message) or ())
+    except (UnicodeError, SystemError):
         headers = None
     place = message.topic(), message.partition(), message.offset()
     return Envelope(*place, message.key(), message.timestamp()[1], headers, message.value())

@@ -132,6 +132,7 @@ def test_messages_of_any_shape_are_handled_and_can_be_parked_and_replayed(rig):
 def test_a_header_name_that_is_not_text_makes_a_dead_letter(rig):
     consumer = rig.consumer()
     consumer.handler(rig.topic, type="t")(lambda event, session: write(session, event.data))
+    rig.send(*["unmatched"] * 200)  # until the interpreter has specialised the code that reads headers
     raw.produce(rig.settings.bootstrap_servers, rig.topic, b"1", [(b"ce_type", b"t"), (b"\xff\xfe", b"x")])
     rig.send("next", type="t")
     with running(consumer):
