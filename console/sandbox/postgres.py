@@ -18,7 +18,7 @@ from outbox.console.sandbox.process import Process, Workspace
 from outbox.console.sandbox.service import START_SECONDS, Service, wait_until_ready
 from outbox.errors import OutboxError
 
-ROLE = "outbox"
+ROLE = "sandbox"  # under the schema's name, the default search_path would put its tables among ours
 DEFAULT_SETTINGS = {"max_connections": "200"}
 INSTALL_PATTERNS = (
     "usr/lib/postgresql/*/bin",

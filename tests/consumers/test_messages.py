@@ -1,5 +1,6 @@
 """Whatever shape a message has, it gets a defined result, and the next one is handled."""
 
+import sys
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -9,7 +10,7 @@ import msgspec
 import pydantic
 import pytest
 
-from outbox.consumers import Event, PermanentError, dead_letters
+from outbox.consumers import Event, PermanentError, dead_letters, feed
 from outbox.consumers.decoding import DecodeError, decoder
 from outbox.consumers.envelope import Envelope
 from tests.consumers import raw
@@ -132,10 +133,19 @@ def test_messages_of_any_shape_are_handled_and_can_be_parked_and_replayed(rig):
 def test_a_header_name_that_is_not_text_makes_a_dead_letter(rig):
     consumer = rig.consumer()
     consumer.handler(rig.topic, type="t")(lambda event, session: write(session, event.data))
-    rig.send(*["unmatched"] * 200)  # until the interpreter has specialised the code that reads headers
     raw.produce(rig.settings.bootstrap_servers, rig.topic, b"1", [(b"ce_type", b"t"), (b"\xff\xfe", b"x")])
     rig.send("next", type="t")
     with running(consumer):
         (letter,) = rig.wait_for_letters(1)
         assert rig.wait_for_effects(1) == ["next"]
     assert "header" in letter.error
+
+
+def test_such_a_header_does_not_crash_a_process_that_has_warmed_up(rig):
+    rig.send(*["good"] * 200)
+    raw.produce(rig.settings.bootstrap_servers, rig.topic, b"1", [(b"\xff", b"x")])
+    readable = []
+    for each in rig.topics.read(rig.topic):
+        sys._clear_type_cache()  # a miss in this cache clears an error that nothing has noticed
+        readable.append(feed._open(each).headers is not None)
+    assert readable == [True] * 200 + [False]
