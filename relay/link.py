@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
+import msgspec
 import psycopg
 
 from outbox import database
@@ -75,4 +76,4 @@ class Link:
 
 def array(values: list[Any]) -> str:
     """An array literal of numbers or UUIDs. The driver's own adapter takes ten times as long."""
-    return "{" + ",".join(map(str, values)) + "}"
+    return "{" + msgspec.json.encode(values)[1:-1].decode() + "}"

@@ -12,8 +12,10 @@ PLENTY = 1000
 _MARK = f"""
 WITH marked AS (
     DELETE FROM {{schema}}.pending AS p
-    USING unnest(%(stamps)s::bigint[], %(ids)s::uuid[], %(partitions)s::integer[], %(offsets)s::bigint[])
-        AS given (stamp, event_id, kafka_partition, kafka_offset)
+    USING (
+        SELECT unnest(%(stamps)s::bigint[]), unnest(%(ids)s::uuid[]),
+               unnest(%(partitions)s::integer[]), unnest(%(offsets)s::bigint[])
+    ) AS given (stamp, event_id, kafka_partition, kafka_offset)
     WHERE {IS_GIVEN}
     RETURNING given.*
 )

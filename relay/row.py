@@ -30,22 +30,23 @@ class Row(msgspec.Struct, gc=False):
     partition: int = -1
     offset: int = -1
 
-    def headers(self) -> list[tuple[str, str | bytes | None]]:
+    def headers(self) -> dict[str, str | bytes | None]:
         """Raises ValueError for a row that `record()` cannot have written."""
         if self.type is None:
             raise ValueError("its row in the events table has been deleted")
-        headers: list[tuple[str, str | bytes | None]] = [
-            (wire.SPEC_VERSION, b"1.0"),
-            (wire.ID, self.id),
-            (wire.SOURCE, self.source),
-            (wire.TYPE, self.type),
-            (wire.TIME, self.time),
-            (wire.SEQUENCE, b"%019d" % self.stamp),  # CloudEvents compares sequences as text
-        ]
+        headers: dict[str, str | bytes | None] = {
+            wire.SPEC_VERSION: b"1.0",
+            wire.ID: self.id,
+            wire.SOURCE: self.source,
+            wire.TYPE: self.type,
+            wire.TIME: self.time,
+            wire.SEQUENCE: b"%019d" % self.stamp,  # CloudEvents compares sequences as text
+        }
         if self.content_type:
-            headers.append((wire.CONTENT_TYPE, self.content_type))
+            headers[wire.CONTENT_TYPE] = self.content_type
         if self.deadline:
-            headers.append((wire.DEADLINE, self.deadline))
+            headers[wire.DEADLINE] = self.deadline
         if self.extra_headers:
-            headers.extend(_headers.decode(self.extra_headers).items())
+            for name, value in _headers.decode(self.extra_headers).items():
+                headers.setdefault(name, value)
         return headers
