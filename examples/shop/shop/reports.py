@@ -1,0 +1,123 @@
+"""A CSV of every order, built as a chain of events.
+
+Each chunk commits its pages together with the event for the next chunk, so a crash or a retry repeats one chunk at
+most, and no transaction is long.
+"""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from uuid import UUID
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+import outbox
+from outbox.consumers import Event, RetryLater, RetryPolicy, dead_letters
+from shop.mail import Mail, send_on_commit
+from shop.models import Order, Report, ReportPage
+from shop.worker import consumer
+
+ORDERS_PER_PAGE = 1_000
+PAGES_PER_CHUNK = 5
+
+
+@dataclass
+class Chunk:
+    report_id: UUID
+    after: int = 0  # the last order that earlier chunks covered
+
+
+@dataclass
+class Progress:
+    state: str  # the report's own, or "retrying" or "failed"
+    done: int
+    total: int
+
+
+def start(session: Session, report: Report) -> None:
+    """Add the report, unless one with its id exists. The caller commits."""
+    report.event_id = outbox.record(session, "shop.reports", Chunk(report.id), key=report.id, dedup_key=report.id)
+    if session.get(Report, report.id) is None:
+        extent = select(func.count(), func.coalesce(func.max(Order.number), 0))
+        report.total, report.last_order = session.execute(extent).one()
+        session.add(report)
+
+
+@consumer.handler("shop.reports", concurrency=2, retry=RetryPolicy(attempts=3, initial=0.5))
+def build_chunk(event: Event[Chunk], session: Session) -> None:
+    report = session.get_one(Report, event.data.report_id)
+    after, done = event.data.after, report.done
+    for _ in range(PAGES_PER_CHUNK):
+        if event.cancel_requested():
+            raise RetryLater(0)  # rolls this chunk back, and the event then ends as cancelled
+        if not (orders := _next_orders(session, report, after)):
+            break
+        session.add(ReportPage(report_id=report.id, csv=_as_csv(orders)))
+        after, done = orders[-1].number, done + len(orders)
+        event.progress(done, report.total, f"Up to order {after}")
+
+    _lock(session, report)
+    if report.state == "cancelled":
+        raise RetryLater(0)
+    report.done = done
+    if orders:
+        report.event_id = outbox.record(session, "shop.reports", Chunk(report.id, after), key=report.id)
+    else:
+        report.state = "ready"
+        send_on_commit(session, Mail(report.email, "Your report is ready", f"{report.title}\nOrders: {done:,}"))
+
+
+def progress(session: Session, report: Report) -> Progress:
+    """The row knows what has committed, and the outbox knows how the current chunk is doing."""
+    if report.state != "building":
+        return Progress(report.state, report.done, report.total)
+    chunk = outbox.status(session, report.event_id)
+    run = chunk.consumers.get(consumer.name)
+    if chunk.state == "dead" or (run and run.outcome == "dead"):
+        return Progress("failed", report.done, report.total)
+    if run and run.outcome == "retrying":
+        return Progress("retrying", report.done, report.total)
+    return Progress("building", run.progress.done if run and run.progress else report.done, report.total)
+
+
+def cancel(session: Session, report: Report) -> None:
+    """Stop a report that is not ready. The caller commits."""
+    _lock(session, report)
+    if report.state == "building":
+        report.state = "cancelled"
+        outbox.cancel(session, report.event_id)
+
+
+def retry(report: Report) -> None:
+    """Resume at the chunk that failed. This commits by itself, and does nothing unless that chunk is a dead letter."""
+    dead_letters.replay(ids=[report.event_id])
+
+
+def download(session: Session, report: Report) -> Iterator[str]:
+    yield "order,email,item,amount\r\n"
+    pages = select(ReportPage.csv).filter_by(report_id=report.id).order_by(ReportPage.id)
+    yield from session.scalars(pages.execution_options(yield_per=10))
+
+
+def _lock(session: Session, report: Report) -> None:
+    """Cancelling and the end of a chunk take turns, so a cancel never names a chunk that has just been succeeded."""
+    # FOR NO KEY UPDATE, because the running chunk's pages hold a foreign key's lock on this row.
+    session.refresh(report, with_for_update={"key_share": True})
+
+
+def _next_orders(session: Session, report: Report, after: int) -> Sequence[Order]:
+    remaining = select(Order).where(Order.number > after, Order.number <= report.last_order)
+    return session.scalars(remaining.order_by(Order.number).limit(ORDERS_PER_PAGE)).all()
+
+
+def _as_csv(orders: Sequence[Order]) -> str:
+    page = io.StringIO()
+    csv.writer(page).writerows((each.number, _inert(each.email), _inert(each.item), each.amount) for each in orders)
+    return page.getvalue()
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
