@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from outbox.console.commands import consume, dead, demo, migrate, relay, sandbox
+from outbox.console.commands import consume, dead, demo, migrate, relay, sandbox, schedules, trace
 from outbox.errors import OutboxError
 
 app = typer.Typer(
@@ -13,7 +13,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they can print local variables, and so payloads and passwords
 )
-for command in (migrate.migrate, relay.relay, consume.consume, sandbox.sandbox, demo.demo):
+for command in (
+    migrate.migrate,
+    relay.relay,
+    consume.consume,
+    trace.trace,
+    schedules.schedules,
+    sandbox.sandbox,
+    demo.demo,
+):
     app.command()(command)
 app.add_typer(dead.app, name="dead")
 

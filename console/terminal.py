@@ -3,15 +3,22 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from contextlib import suppress
+from datetime import datetime, timedelta
 
 
 def plain(value: object) -> str:
     """One line."""
     if isinstance(value, datetime):
-        return value.astimezone().isoformat(" ", "seconds")
+        return moment(value, "seconds")
     text = "-" if value is None else str(value)
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def moment(instant: datetime, precision: str) -> str:
+    with suppress(OverflowError, ValueError):  # the local time of the last instants has no year
+        instant = instant.astimezone()
+    return instant.isoformat(" ", precision)
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]], *, widest: int = 60) -> None:
@@ -29,13 +36,23 @@ def print_fields(fields: Mapping[str, object]) -> None:
         print(name.ljust(width) + ("\n" + " " * width).join(map(plain, lines)))
 
 
+def print_json(item: object) -> None:
+    print(json.dumps(item, default=_jsonable))
+
+
 def print_json_array(items: Iterable[object]) -> None:
     """An item to a line, as they come."""
     separator = "["
     for item in items:
-        sys.stdout.write(f"{separator}\n{json.dumps(item, default=datetime.isoformat)}")
+        sys.stdout.write(f"{separator}\n{json.dumps(item, default=_jsonable)}")
         separator = ","
     print("[]" if separator == "[" else "\n]")
+
+
+def _jsonable(value: object) -> object:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    return value.isoformat() if isinstance(value, datetime) else str(value)
 
 
 def _shortened(text: str, width: int) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -12,13 +13,14 @@ from sqlalchemy import exc
 
 from outbox import backoff
 from outbox.consumers import sessions
-from outbox.consumers.claims import Claims, Name, Subject, Verdict
+from outbox.consumers.claims import Claims, Ended, Name, Subject, Verdict
 from outbox.consumers.delivery import Delivery
 from outbox.consumers.envelope import storable, text
 from outbox.consumers.event import Event
 from outbox.consumers.event_loop import EventLoop
 from outbox.consumers.failures import Busy, HandlerFailed, HandlerTimeout
 from outbox.consumers.handlers import Handler
+from outbox.consumers.hotline import Hotline
 from outbox.consumers.parking import Parking
 from outbox.consumers.scheduler import Job
 from outbox.consumers.shuttle import Shuttle
@@ -95,6 +97,7 @@ class Attempts:
 
     def _outside(self, job: Job, event: Event[Any], alias: Name | None) -> list[Verdict]:
         verdict = self._ask((job.deliveries[0], alias))
+        started = time.monotonic()
         if verdict == "run":
             job.called = 1
             with self.watchdog.watching(job):
@@ -103,21 +106,22 @@ class Attempts:
                     self.loop.wait_for(result, job.handler.timeout)
                 else:
                     _refuse_lazy(result)
-        if verdict in ("run", "done"):
-            self._mark((job.deliveries[0], alias))
+        if verdict in ("run", "cancelled", "done"):
+            seconds = time.monotonic() - started if job.called else None
+            self._mark(Ended((job.deliveries[0], alias), verdict == "cancelled", seconds))
         return [verdict]
 
     def _ask_together(self, calls: list[Subject]) -> list[Verdict]:
         with self._store.connection() as connection:
             return self._claims.ask(connection, calls)
 
-    def _mark_together(self, calls: list[Subject]) -> list[None]:
+    def _mark_together(self, calls: list[Ended]) -> list[None]:
         # The calls have been made, so through an outage only this is repeated.
         backoff.until_it_works("Cannot mark events as processed", is_outage, self._stop)(self._write_marks, calls)
         return [None] * len(calls)
 
-    def _write_marks(self, calls: list[Subject]) -> None:
-        parked = [delivery.envelope for delivery, _ in calls if delivery.parked]
+    def _write_marks(self, calls: list[Ended]) -> None:
+        parked = [delivery.envelope for (delivery, _), _, _ in calls if delivery.parked]
         with (
             self._parking.changing(each.lane for each in parked) if parked else self._store.transaction() as connection
         ):
@@ -127,6 +131,7 @@ class Attempts:
 
     def _event(self, delivery: Delivery) -> Event[Any]:
         envelope = delivery.envelope
+        scope = self._consumer, envelope.source, envelope.id
         return Event(
             id=envelope.event_id(),
             topic=envelope.topic,
@@ -137,9 +142,11 @@ class Attempts:
             data=delivery.handler.decode(envelope),
             attempt=delivery.attempts + 1,
             deadline=envelope.deadline,
+            scheduled_for=envelope.scheduled_for(),
             partition=envelope.partition,
             offset=envelope.offset,
-            _scope=(self._consumer, envelope.source, envelope.id),
+            _scope=scope,
+            _line=Hotline(self._store, scope, delivery.attempts + 1),
         )
 
 

@@ -1,15 +1,17 @@
 """Ask the database whether events may run, and note that they have. The verdicts are listed with the SQL function."""
 
 from datetime import datetime
-from typing import Literal
+from itertools import starmap
+from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from outbox.consumers.delivery import Delivery
 from outbox.consumers.store import Store
 
-Verdict = Literal["run", "done", "parked", "held", "expired"]
+Verdict = Literal["run", "cancelled", "done", "parked", "held", "expired"]
 Name = tuple[str, str]  # a source and an id
 Subject = tuple[Delivery, Name | None]  # an event, and its business id if it has one
 
@@ -17,9 +19,32 @@ SERVER_MARGIN_SECONDS = 1  # so that our own clock, which knows whom to blame, i
 
 _CLAIM = "SELECT {schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s)"
 _MARK = """
-INSERT INTO {schema}.processed_events (event_id, consumer, source)
-SELECT id, %(consumer)s, source FROM unnest(%(sources)s::text[], %(ids)s::text[]) AS name (source, id)
+WITH given AS MATERIALIZED (
+    SELECT *, CASE WHEN seconds IS NOT NULL THEN nextval('{schema}.call_ids') END AS call_id
+    FROM json_to_recordset(%(events)s::json) AS (
+        id text, source text, alias text, alias_source text, attempts integer, error text,
+        cancelled boolean, seconds float8
+    )
+), timed AS (
+    INSERT INTO {schema}.calls (id, started_at, ended_at)
+    SELECT call_id, now() - make_interval(secs => seconds), now() FROM given WHERE call_id IS NOT NULL
+)
+INSERT INTO {schema}.processed_events (event_id, consumer, source, cancelled, attempts, error, call_id)
+SELECT name.id, %(consumer)s, name.source, cancelled IS TRUE, coalesce(attempts, 0) + (call_id IS NOT NULL)::integer,
+       error, call_id
+FROM given, LATERAL (
+    VALUES (id, source), (CASE WHEN cancelled IS NOT TRUE THEN alias END, alias_source)
+) AS name (id, source)
+WHERE name.id IS NOT NULL ORDER BY name.id, name.source
 ON CONFLICT DO NOTHING"""
+
+
+class Ended(NamedTuple):
+    """An event of an external handler that needs no further attempt."""
+
+    subject: Subject
+    cancelled: bool
+    seconds: float | None  # of its call, if there was one
 
 
 class _Asked(msgspec.Struct, omit_defaults=True, gc=False):
@@ -29,8 +54,18 @@ class _Asked(msgspec.Struct, omit_defaults=True, gc=False):
     id: str
     parked: bool
     deadline: datetime | None = None
+    attempts: int = 0
+    error: str | None = None
     alias_source: str | None = None
     alias: str | None = None
+    cancelled: bool = False
+    seconds: float | None = None
+
+    @classmethod
+    def of(cls, n: int, subject: Subject) -> "_Asked":
+        each, alias = subject
+        it = each.envelope
+        return cls(n, it.lane, it.source, it.id, each.parked, it.deadline, each.attempts, each.error, *(alias or ()))
 
 
 class Claims:
@@ -40,10 +75,7 @@ class Claims:
     def ask(self, connection: Connection, subjects: list[Subject]) -> list[Verdict]:
         """For a transactional handler this also claims the events that may run, until the transaction ends."""
         handler = subjects[0][0].handler
-        asked = [
-            _Asked(n, (it := each.envelope).lane, it.source, it.id, each.parked, it.deadline, *(alias or ()))
-            for n, (each, alias) in enumerate(subjects)
-        ]
+        asked = list(starmap(_Asked.of, enumerate(subjects)))
         verdicts: list[Verdict] = self._store.run(
             connection,
             _CLAIM,
@@ -54,11 +86,9 @@ class Claims:
         )[0][0]
         return _without_repeats(asked, verdicts) if handler.kind == "batch" else verdicts
 
-    def mark(self, connection: Connection, subjects: list[Subject]) -> None:
-        own = [(delivery.envelope.source, delivery.envelope.id) for delivery, _ in subjects]
-        names = sorted(own + [alias for _, alias in subjects if alias])
-        sources, ids = map(list, zip(*names, strict=True))
-        self._store.run(connection, _MARK, consumer=self._consumer, sources=sources, ids=ids)
+    def mark(self, connection: Connection, ended: list[Ended]) -> None:
+        rows = [replace(_Asked.of(0, each.subject), cancelled=each.cancelled, seconds=each.seconds) for each in ended]
+        self._store.run(connection, _MARK, consumer=self._consumer, events=msgspec.json.encode(rows).decode())
 
 
 def _without_repeats(asked: list[_Asked], verdicts: list[Verdict]) -> list[Verdict]:

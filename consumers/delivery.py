@@ -21,6 +21,7 @@ class Delivery(msgspec.Struct, eq=False):
     crashes: int = 0  # how many calls with it began and never ended
     parked: bool = False  # whether it came from the parked table, not from Kafka
     attempts: int = 0
+    error: str | None = None  # of the last attempt
     ends_run: bool = False  # the last that was loaded from its lane in the parked table
     batch_limit: int = 1 << 30  # halves whenever a batch with it fails
     excuses: int = 0  # failures that were put down to the database, or to losing the partition

@@ -21,6 +21,7 @@ _OWN_HEADERS = {
     wire.TIME,
     wire.SEQUENCE,
     wire.DEADLINE,
+    wire.SCHEDULED_FOR,
     wire.CONTENT_TYPE,
 }
 
@@ -66,6 +67,9 @@ class Envelope(msgspec.Struct, gc=False):
     def time(self) -> datetime:
         told = _instant(self.header(wire.TIME))
         return told or _EPOCH + timedelta(milliseconds=min(max(self.timestamp, 0), _LAST_TIMESTAMP))
+
+    def scheduled_for(self) -> datetime | None:
+        return _instant(self.header(wire.SCHEDULED_FOR))
 
     def other_headers(self) -> dict[str, str]:
         return {name: text(value or b"") for name, value in (self.headers or {}).items() if name not in _OWN_HEADERS}

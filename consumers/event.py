@@ -7,6 +7,8 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
+from outbox.consumers.hotline import Hotline
+
 T = TypeVar("T", default=Any)
 
 _NAMESPACE = uuid.UUID("6f7b0b0c-5a0e-4d55-9d0b-3c1f6f1f8a42")  # changing it would change every idempotency key
@@ -25,11 +27,21 @@ class Event(Generic[T]):
     data: T = field(repr=False)
     attempt: int
     deadline: datetime | None
+    scheduled_for: datetime | None  # the instant that a schedule fired it for
     partition: int
     offset: int
     _scope: tuple[str, str, str] = field(repr=False)  # the consumer, and the source and id that it deduplicates on
+    _line: Hotline = field(repr=False, compare=False)
 
     @property
     def idempotency_key(self) -> str:
         """A UUID that is the same on every retry and replay, and differs between consumers."""
         return str(uuid.uuid5(_NAMESPACE, "\n".join(self._scope)))
+
+    def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """Tell `outbox.status` how far the handler has come. It shows within 0.1 s, outside any transaction."""
+        self._line.report(done, total, message)
+
+    def cancel_requested(self) -> bool:
+        """Whether `outbox.cancel` has been committed for this event. Return, or `raise RetryLater(0)` to roll back."""
+        return self._line.is_cancelled()

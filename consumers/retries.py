@@ -50,6 +50,7 @@ SELECT page.* FROM {_ASKED}, LATERAL (
     ) AS due
     LEFT JOIN LATERAL (
         SELECT place, topic, kafka_partition, kafka_offset, key, message, attempts, size,
+               error_class || ': ' || error AS error,
                state <> 'dead' AND (next_attempt_at > now() OR deadline <= now()) IS NOT TRUE AS is_due
         FROM {{schema}}.parked WHERE lane = due.lane AND consumer = %(consumer)s AND holds
         ORDER BY place LIMIT {ROWS_PER_LANE}
@@ -126,7 +127,7 @@ class Retries:
             if run and handler in full:
                 break
             run.append(Delivery.of(envelope, handler, partitions[row.topic, row.kafka_partition]))
-            run[-1].parked, run[-1].attempts = True, row.attempts
+            run[-1].parked, run[-1].attempts, run[-1].error = True, row.attempts, row.error
         if run:
             run[-1].ends_run = True
         return run

@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Engine, exc
 from outbox import migrations, transactions
 from outbox.errors import ConfigurationError
 from outbox.settings import Settings
+from outbox.statements import sqlstate
 
 CONNECTIONS = 3  # besides those of the handlers; with them, within SQLAlchemy's default pool
 READ_ONLY = "25006"
@@ -84,13 +85,6 @@ def dropped_if_read_only(connection: Connection) -> Iterator[None]:
         if sqlstate(error) == READ_ONLY and not connection.closed:
             connection.invalidate()
         raise
-
-
-def sqlstate(error: BaseException) -> str:
-    cause = error.orig if isinstance(error, exc.DBAPIError) else error
-    with suppress(Exception):  # an application's error may have a __getattr__ that raises anything
-        return str(getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or "")
-    return ""
 
 
 def is_outage(error: BaseException) -> bool:

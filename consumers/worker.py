@@ -18,8 +18,9 @@ from outbox.consumers.failures import Busy, HandlerFailed, ProcessCrashed
 from outbox.consumers.parking import Guard, Parking
 from outbox.consumers.policy import PermanentError, RetryLater
 from outbox.consumers.scheduler import Job
-from outbox.consumers.store import READ_ONLY, is_outage, sqlstate
+from outbox.consumers.store import READ_ONLY, is_outage
 from outbox.consumers.watchdog import Call
+from outbox.statements import sqlstate
 
 log = logging.getLogger("outbox.consumers")
 
@@ -93,6 +94,7 @@ class Worker:
         with board.lock:
             board.counts.processed += job.called
             board.counts.duplicates += verdicts.count("done") + verdicts.count("parked")
+            board.counts.cancelled += verdicts.count("cancelled")
             breaker = board.scheduler.queues[job.handler].breaker
             closes = breaker.is_open and job.called
             if job.called:

@@ -5,6 +5,7 @@
 CREATE TABLE {schema}.events (
     id uuid PRIMARY KEY,
     recorded_at timestamptz NOT NULL DEFAULT now(),
+    due_at timestamptz,
     deadline timestamptz,
     topic text COLLATE "C" NOT NULL,
     key bytea,
@@ -29,6 +30,19 @@ CREATE SEQUENCE {schema}.stamps AS bigint CACHE 1;
 
 -- Until when the relay sleeps, in milliseconds since 1970. A sequence, because reading one conflicts with nobody.
 CREATE SEQUENCE {schema}.asleep_until AS bigint MINVALUE 0;
+
+-- No relay has read a pending row above this stamp, so such a row can still be cancelled.
+CREATE SEQUENCE {schema}.read_up_to AS bigint MINVALUE 0;
+
+-- Delayed events, until the relay moves them to pending under a new stamp. The old one orders those due at one instant.
+CREATE TABLE {schema}.scheduled (
+    event_id uuid PRIMARY KEY,
+    due_at timestamptz NOT NULL,
+    stamp bigint NOT NULL,
+    size integer NOT NULL,
+    topic text COLLATE "C" NOT NULL
+) WITH (vacuum_truncate = off);
+CREATE INDEX scheduled_in_order ON {schema}.scheduled (due_at, stamp);
 
 -- Committed events that Kafka has not confirmed. A foreign key here would fail SERIALIZABLE writers,
 -- and a vacuum that truncates would block them.
@@ -60,7 +74,7 @@ CREATE TABLE {schema}.held (
     size integer NOT NULL,
     topic text COLLATE "C" NOT NULL,
     key_hash bytea,
-    state text NOT NULL CHECK (state IN ('waiting', 'dead', 'replaying', 'discarded', 'expired')),
+    state text NOT NULL CHECK (state IN ('waiting', 'dead', 'replaying', 'discarded', 'cancelled', 'expired')),
     holds boolean NOT NULL,
     error_class text,
     error text
@@ -82,15 +96,17 @@ CREATE UNLOGGED TABLE {schema}.lease (
 -- It reads no table: that would make SERIALIZABLE writers conflict.
 CREATE FUNCTION {schema}.stamp_event() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    bytes integer := coalesce(octet_length(NEW.payload), 0) + coalesce(octet_length(NEW.key), 0)
+        + coalesce(octet_length(NEW.headers::text), 0) + octet_length(NEW.type);
 BEGIN
-    INSERT INTO {schema}.pending (stamp, event_id, size, topic)
-    VALUES (
-        nextval('{schema}.stamps'),
-        NEW.id,
-        coalesce(octet_length(NEW.payload), 0) + coalesce(octet_length(NEW.key), 0)
-            + coalesce(octet_length(NEW.headers::text), 0) + octet_length(NEW.type),
-        NEW.topic
-    );
+    IF NEW.due_at IS NULL THEN
+        INSERT INTO {schema}.pending (stamp, event_id, size, topic)
+        VALUES (nextval('{schema}.stamps'), NEW.id, bytes, NEW.topic);
+    ELSE
+        INSERT INTO {schema}.scheduled (stamp, event_id, size, topic, due_at)
+        VALUES (nextval('{schema}.stamps'), NEW.id, bytes, NEW.topic, NEW.due_at);
+    END IF;
     -- Notifying commits queue on one server-wide lock, so notify only a sleeping relay. NOTIFY also forbids PREPARE.
     IF pg_sequence_last_value('{schema}.asleep_until') > date_part('epoch', clock_timestamp()) * 1000
         AND current_setting('max_prepared_transactions') = '0'
@@ -108,12 +124,181 @@ DEFERRABLE INITIALLY DEFERRED
 FOR EACH ROW WHEN (NEW.recorded_at = now()) EXECUTE FUNCTION {schema}.stamp_event();
 ALTER TABLE {schema}.events ENABLE ALWAYS TRIGGER stamp_at_commit;
 
--- A row commits together with the handler's writes.
+-- The first event to be recorded under each topic and dedup_key.
+CREATE TABLE {schema}.dedup_keys (
+    digest bytea PRIMARY KEY,
+    event_id uuid NOT NULL,
+    expires_at timestamptz NOT NULL
+);
+
+-- Requests to cancel. The id is text, as consumers know it. `own` is for an event that the same transaction recorded.
+CREATE TABLE {schema}.cancellations (
+    event_id text COLLATE "C" PRIMARY KEY,
+    requested_at timestamptz NOT NULL DEFAULT now(),
+    withdrawn boolean NOT NULL,
+    own boolean NOT NULL
+);
+
+-- Pending has no index on the id, which every event would pay for. What is cancelled is usually among the newest.
+CREATE FUNCTION {schema}.pending_stamp(wanted uuid, above bigint) RETURNS bigint
+LANGUAGE sql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+    SELECT stamp FROM {schema}.pending WHERE stamp > above AND event_id = wanted ORDER BY stamp DESC LIMIT 1
+$$;
+
+-- Runs at COMMIT, after stamp_at_commit has queued the event, and before anybody else can see that.
+CREATE FUNCTION {schema}.withdraw_own() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    DELETE FROM {schema}.scheduled WHERE event_id = NEW.event_id::uuid;
+    IF NOT FOUND THEN
+        DELETE FROM {schema}.pending
+        WHERE stamp = (SELECT {schema}.pending_stamp(NEW.event_id::uuid, 0)) AND event_id = NEW.event_id::uuid;
+    END IF;
+    RETURN NULL;
+END
+$$;
+REVOKE ALL ON FUNCTION {schema}.withdraw_own() FROM PUBLIC;
+CREATE CONSTRAINT TRIGGER withdraw_at_commit AFTER INSERT ON {schema}.cancellations
+DEFERRABLE INITIALLY DEFERRED
+FOR EACH ROW WHEN (NEW.own AND NEW.requested_at = now()) EXECUTE FUNCTION {schema}.withdraw_own();
+ALTER TABLE {schema}.cancellations ENABLE ALWAYS TRIGGER withdraw_at_commit;
+
+-- Takes a committed event out of whichever queue it is in, if no relay can have sent it.
+CREATE FUNCTION {schema}.withdraw(wanted uuid) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    aside record;
+    unread bigint;
+BEGIN
+    DELETE FROM {schema}.scheduled WHERE event_id = wanted;
+    IF FOUND THEN
+        RETURN true;
+    END IF;
+    IF EXISTS (SELECT FROM {schema}.sent WHERE event_id = wanted) THEN
+        RETURN false;
+    END IF;
+
+    SELECT topic, key_hash INTO aside FROM {schema}.held WHERE event_id = wanted;
+    IF FOUND THEN
+        -- The relay passes over a key whose dead letter is locked, and so never waits for the row that we change.
+        PERFORM FROM {schema}.held
+        WHERE holds AND topic = aside.topic AND key_hash = aside.key_hash AND state <> 'waiting' FOR UPDATE;
+        UPDATE {schema}.held
+        SET state = 'cancelled', holds = holds AND state <> 'waiting',
+            release_at = CASE WHEN holds AND state <> 'waiting' THEN now() END
+        WHERE event_id = wanted AND state <> 'expired';  -- one that expired may have been on its way
+        RETURN FOUND;
+    END IF;
+
+    -- We delete and then read the mark. A relay raises the mark, and then reads and leaves out rows being deleted.
+    -- So either we see its mark, or it sees our deletion.
+    unread := {schema}.pending_stamp(wanted, (SELECT last_value FROM {schema}.read_up_to));
+    BEGIN
+        DELETE FROM {schema}.pending WHERE stamp = unread AND event_id = wanted;
+        IF NOT FOUND OR unread <= (SELECT last_value FROM {schema}.read_up_to) THEN
+            RAISE no_data_found;
+        END IF;
+        RETURN true;
+    EXCEPTION WHEN no_data_found THEN
+        RETURN false;
+    END;
+END
+$$;
+
+CREATE FUNCTION {schema}.cancel(wanted uuid) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    ours bigint := pg_current_xact_id()::text::bigint;
+    is_own boolean;
+    is_withdrawn boolean;
+BEGIN
+    -- A row that we can see and whose writer has not ended is ours. xmin has only the low 32 bits of its writer's id.
+    SELECT CASE WHEN recorded_at = now() AND later < 2 ^ 31
+        THEN pg_xact_status((ours + later)::text::xid8) = 'in progress' ELSE false END
+    INTO is_own FROM {schema}.events, LATERAL (SELECT (xmin::text::bigint - ours) & 4294967295 AS later) AS writer
+    WHERE id = wanted;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    INSERT INTO {schema}.cancellations AS earlier (event_id, withdrawn, own) VALUES (wanted::text, is_own, is_own)
+    ON CONFLICT (event_id) DO UPDATE SET own = earlier.own
+    RETURNING withdrawn INTO is_withdrawn;
+    IF NOT is_withdrawn THEN
+        is_withdrawn := {schema}.withdraw(wanted);
+        UPDATE {schema}.cancellations SET withdrawn = true WHERE is_withdrawn AND event_id = wanted::text;
+    END IF;
+    RETURN is_withdrawn;
+END
+$$;
+REVOKE ALL ON FUNCTION {schema}.cancel(uuid) FROM PUBLIC;
+
+-- The schedules that a relay has loaded. Every instant up to `reached` has been fired or skipped.
+CREATE TABLE {schema}.schedules (
+    name text COLLATE "C" PRIMARY KEY,
+    reached timestamptz NOT NULL,
+    next_run_at timestamptz,
+    overdue_at timestamptz,
+    skipped bigint NOT NULL DEFAULT 0,
+    cron text NOT NULL,
+    timezone text NOT NULL,
+    success text NOT NULL
+);
+
+-- One row for each run, or for each stretch of `skipped` instants from `scheduled_for` on.
+CREATE TABLE {schema}.schedule_runs (
+    name text COLLATE "C" NOT NULL,
+    scheduled_for timestamptz NOT NULL,
+    fired_at timestamptz NOT NULL DEFAULT now(),
+    overdue_at timestamptz,
+    event_id uuid,
+    skipped integer NOT NULL,
+    PRIMARY KEY (name, scheduled_for)
+);
+
+-- A row commits together with the handler's writes. `error` is that of the attempt before, if it failed.
 CREATE TABLE {schema}.processed_events (
     processed_at timestamptz NOT NULL DEFAULT now(),
     event_id text COLLATE "C" NOT NULL,
     consumer text COLLATE "C" NOT NULL,
     source text COLLATE "C" NOT NULL,
+    cancelled boolean NOT NULL DEFAULT false,
+    attempts integer NOT NULL DEFAULT 1,
+    call_id bigint,
+    error text,
+    PRIMARY KEY (event_id, consumer, source)
+);
+
+-- When each successful call ran. A batch's events share a row.
+CREATE SEQUENCE {schema}.call_ids AS bigint CACHE 100;
+CREATE TABLE {schema}.calls (
+    id bigint PRIMARY KEY,
+    started_at timestamptz NOT NULL DEFAULT now(),
+    ended_at timestamptz
+);
+
+-- Runs at COMMIT, which saves every handler a round trip.
+CREATE FUNCTION {schema}.end_call() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- An UPDATE would read the table, and so make SERIALIZABLE handlers conflict.
+    INSERT INTO {schema}.calls (id) VALUES (NEW.id) ON CONFLICT (id) DO UPDATE SET ended_at = clock_timestamp();
+    RETURN NULL;
+END
+$$;
+REVOKE ALL ON FUNCTION {schema}.end_call() FROM PUBLIC;
+CREATE CONSTRAINT TRIGGER end_at_commit AFTER INSERT ON {schema}.calls
+DEFERRABLE INITIALLY DEFERRED
+FOR EACH ROW WHEN (NEW.ended_at IS NULL AND NEW.started_at = now()) EXECUTE FUNCTION {schema}.end_call();
+
+-- What a handler last reported. It is written outside the handler's transaction.
+CREATE TABLE {schema}.progress (
+    reported_at timestamptz NOT NULL DEFAULT now(),
+    done float8 NOT NULL,
+    total float8,
+    attempt integer NOT NULL,
+    event_id text COLLATE "C" NOT NULL,
+    consumer text COLLATE "C" NOT NULL,
+    source text COLLATE "C" NOT NULL,
+    message text,
     PRIMARY KEY (event_id, consumer, source)
 );
 
@@ -184,11 +369,12 @@ CREATE TABLE {schema}.unfinished_calls (
 );
 
 -- Says what a consumer is to do with each of the `given` events, in their order:
---   run      call the handler. With `take`, the event is now claimed, and no longer parked, in this transaction
---   done     it has been processed
---   parked   it is another copy of a parked event
---   held     it must wait for an earlier event of its key, or for its next attempt
---   expired  its deadline has passed
+--   run        call the handler. With `take`, the event is now claimed, and no longer parked, in this transaction
+--   cancelled  the same, but without calling the handler
+--   done       it has been processed
+--   parked     it is another copy of a parked event
+--   held       it must wait for an earlier event of its key, or for its next attempt
+--   expired    its deadline has passed
 -- It soon gives up on an event that another process has claimed, so that the caller can turn to other keys.
 CREATE FUNCTION {schema}.claim(who text, given json, take boolean, timeout_ms integer) RETURNS text[]
 LANGUAGE plpgsql
@@ -200,6 +386,7 @@ DECLARE
     lapsed record;
     released bigint[] := '{}';
     verdicts text[];
+    this_call bigint := CASE WHEN take THEN nextval('{schema}.call_ids') END;
 BEGIN
     -- Kafka's offset will move on the strength of this commit.
     IF current_setting('synchronous_commit') = 'off' THEN
@@ -228,7 +415,7 @@ BEGIN
     -- OFFSET 0 keeps each EXISTS a look-up. `alias` is a business id, which has a row of its own.
     -- An expired event is claimed for a moment too, so that its key cannot pass a call that began in time elsewhere.
     WITH asked AS MATERIALIZED (
-        SELECT n, id, source, alias, alias_source, CASE
+        SELECT n, id, source, alias, alias_source, attempts, error, CASE
             WHEN parked AND n <> ALL (released) THEN 'held'
             WHEN NOT parked AND EXISTS (
                 SELECT FROM {schema}.parked WHERE event_id = e.id AND consumer = who AND source = e.source OFFSET 0
@@ -243,35 +430,38 @@ BEGIN
                     WHERE event_id = name.id AND consumer = who AND source = name.source OFFSET 0
                 ) AS found
             ) THEN 'done'
+            WHEN EXISTS (SELECT FROM {schema}.cancellations WHERE event_id = e.id OFFSET 0) THEN 'cancelled'
             ELSE 'run'
         END AS verdict
         FROM json_to_recordset(given) AS e (
             n bigint, lane bigint, id text, source text, parked boolean, deadline timestamptz,
-            alias text, alias_source text
+            alias text, alias_source text, attempts integer, error text
         )
     ), claimed AS (
-        INSERT INTO {schema}.processed_events (event_id, consumer, source)
-        SELECT name.id, who, name.source
+        INSERT INTO {schema}.processed_events (event_id, consumer, source, cancelled, attempts, error, call_id)
+        SELECT name.id, who, name.source, verdict = 'cancelled', coalesce(attempts, 0) + (verdict = 'run')::integer,
+               error, CASE WHEN verdict = 'run' THEN this_call END
         FROM asked, LATERAL (
             VALUES (id, source), (CASE WHEN verdict = 'run' THEN alias END, alias_source)
         ) AS name (id, source)
-        WHERE take AND verdict IN ('run', 'expired') AND name.id IS NOT NULL
+        WHERE take AND verdict IN ('run', 'cancelled', 'expired') AND name.id IS NOT NULL
         ON CONFLICT DO NOTHING
         RETURNING source || E'\n' || event_id AS name
     )
     SELECT array_agg(CASE
-        WHEN NOT take OR verdict NOT IN ('run', 'expired') THEN verdict
+        WHEN NOT take OR verdict NOT IN ('run', 'cancelled', 'expired') THEN verdict
         WHEN source || E'\n' || id NOT IN (SELECT name FROM claimed) THEN 'done'
-        WHEN verdict = 'expired' THEN verdict
+        WHEN verdict <> 'run' THEN verdict
         WHEN alias IS NOT NULL AND alias_source || E'\n' || alias NOT IN (SELECT name FROM claimed) THEN 'done'
         ELSE 'run'
     END ORDER BY n) INTO verdicts FROM asked;
 
+    INSERT INTO {schema}.calls (id) SELECT this_call WHERE take AND 'run' = ANY (verdicts);
     IF take AND 'expired' = ANY (verdicts) THEN
         -- Another copy in the batch may have a later deadline, and then keeps the claim.
         FOR lapsed IN
             SELECT id, source FROM json_to_recordset(given) AS (n integer, id text, source text)
-            WHERE verdicts[n + 1] IN ('run', 'expired')
+            WHERE verdicts[n + 1] IN ('run', 'cancelled', 'expired')
             GROUP BY id, source HAVING every(verdicts[n + 1] = 'expired')
         LOOP
             DELETE FROM {schema}.processed_events
@@ -281,3 +471,61 @@ BEGIN
     RETURN verdicts;
 END
 $$;
+
+-- Everything about an event but its content, or null if there is none. STABLE, so that it is all from one snapshot.
+CREATE FUNCTION {schema}.status(wanted uuid) RETURNS json
+LANGUAGE plpgsql STABLE SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET timezone = 'UTC' SET enable_seqscan = off SET jit = off
+AS $$
+BEGIN
+    RETURN (SELECT json_build_object(
+        'id', e.id, 'topic', e.topic, 'key', encode(e.key, 'hex'), 'type', e.type,
+        'recorded_at', e.recorded_at, 'due_at', e.due_at, 'deadline', e.deadline,
+        'held_at', held.held_at, 'error', held.error, 'cancel_requested_at', request.requested_at,
+        'sent_at', sent.sent_at, 'partition', sent.kafka_partition, 'offset', sent.kafka_offset,
+        'state', CASE
+            WHEN request.withdrawn THEN 'cancelled'
+            WHEN sent.sent_at IS NOT NULL THEN 'sent'
+            WHEN held.state = 'waiting' THEN 'held'
+            WHEN held.state <> 'replaying' THEN held.state
+            WHEN e.due_at > clock_timestamp() OR EXISTS (SELECT FROM {schema}.scheduled WHERE event_id = e.id)
+                THEN 'scheduled'
+            ELSE 'pending'
+        END,
+        'consumers', (
+            SELECT coalesce(json_object_agg(consumer, json_build_object(
+                'outcome', CASE
+                    WHEN done.cancelled THEN 'cancelled'
+                    WHEN NOT done.cancelled THEN 'processed'
+                    WHEN parked.state IS NULL THEN 'running'
+                    WHEN parked.state IN ('waiting', 'retrying') AND told.reported_at > parked.changed_at
+                        AND told.attempt > parked.attempts AND (parked.next_attempt_at > clock_timestamp()) IS NOT TRUE
+                        THEN 'running'
+                    ELSE parked.state
+                END,
+                'attempts', coalesce(done.attempts, parked.attempts, 0),
+                'last_error', coalesce(done.error, parked.error_class || ': ' || parked.error),
+                'next_attempt_at', parked.next_attempt_at,
+                'wait', date_part('epoch', calls.started_at - greatest(e.recorded_at, e.due_at)),
+                'duration', date_part('epoch', calls.ended_at - calls.started_at),
+                'changed_at', coalesce(calls.ended_at, done.processed_at, parked.changed_at, told.reported_at),
+                'progress', CASE WHEN told.done IS NOT NULL THEN json_build_object(
+                    'done', told.done, 'total', told.total, 'message', told.message, 'reported_at', told.reported_at
+                ) END
+            ) ORDER BY consumer), '{}')
+            FROM (SELECT * FROM {schema}.processed_events WHERE event_id = e.id::text AND source = e.source) AS done
+            FULL JOIN (SELECT * FROM {schema}.parked WHERE event_id = e.id::text AND source = e.source) AS parked
+                USING (consumer)
+            FULL JOIN (SELECT * FROM {schema}.progress WHERE event_id = e.id::text AND source = e.source) AS told
+                USING (consumer)
+            LEFT JOIN LATERAL (SELECT * FROM {schema}.calls WHERE id = done.call_id OFFSET 0) AS calls ON true
+        )
+    )
+    FROM {schema}.events AS e
+    LEFT JOIN {schema}.held ON held.event_id = wanted
+    LEFT JOIN {schema}.cancellations AS request ON request.event_id = wanted::text
+    LEFT JOIN (SELECT * FROM {schema}.sent WHERE event_id = wanted ORDER BY stamp LIMIT 1) AS sent ON true
+    WHERE e.id = wanted);
+END
+$$;
+REVOKE ALL ON FUNCTION {schema}.status(uuid) FROM PUBLIC;

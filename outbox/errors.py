@@ -9,6 +9,10 @@ class InvalidEventError(OutboxError, ValueError):
     """An event was refused before any SQL ran, so the caller's transaction is still usable."""
 
 
+class UnknownEventError(OutboxError, LookupError):
+    """No event has that id, as far as this transaction can see."""
+
+
 class TransactionError(OutboxError):
     """The session or connection cannot tie the work to one transaction."""
 

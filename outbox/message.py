@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
+from hashlib import sha256
 from typing import NamedTuple
 from uuid import UUID
 
@@ -11,8 +12,8 @@ import msgspec
 from msgspec import UNSET, UnsetType
 from uuid_utils.compat import uuid7
 
-from outbox import payload, wire
-from outbox.errors import InvalidEventError
+from outbox import payload, timing, wire
+from outbox.errors import InvalidEventError, UnknownEventError
 from outbox.settings import Settings
 
 Key = str | int | UUID | bytes
@@ -32,7 +33,10 @@ class Message:
     key: Key | UnsetType = UNSET
     type: str | None = None
     headers: Headers | None = None
+    delay: timedelta | None = None
+    at: datetime | None = None
     deadline: timedelta | datetime | None = None
+    dedup_key: Key | None = None
 
 
 class EventRow(NamedTuple):
@@ -44,8 +48,11 @@ class EventRow(NamedTuple):
     content_type: str | None
     headers: str | None
     payload: bytes | None
+    due_at: datetime | None
+    due_in: float | None
     deadline_at: datetime | None
     deadline_in: float | None
+    dedup_digest: bytes | None
 
 
 def is_topic(name: object) -> bool:
@@ -74,28 +81,45 @@ def prepare(message: Message, settings: Settings) -> tuple[UUID, EventRow, int]:
         )
     event_id = uuid7()
     stored_headers = msgspec.json.encode(headers).decode() if headers else None
-    due = _deadline(message.deadline)
-    row = EventRow(str(event_id), topic, key, kind, settings.source, content_type, stored_headers, body, *due)
+    times = timing.times(message.delay, message.at, message.deadline)
+    digest = None if message.dedup_key is None else _digest(topic, message.dedup_key)
+    row = EventRow(str(event_id), topic, key, kind, settings.source, content_type, stored_headers, body, *times, digest)
     return event_id, row, size
 
 
+def event_id_of(given: object) -> str:
+    try:
+        return str(UUID(str(given)))
+    except ValueError:
+        raise UnknownEventError(f"{given!r:.80} is not an event's id. Pass the UUID that record() returned.") from None
+
+
+def _digest(topic: str, dedup_key: object) -> bytes:
+    name = _bytes(dedup_key, "dedup_key")
+    if not name:  # such as a form's missing token, which would make every submission a repeat of the first
+        raise InvalidEventError("dedup_key is empty. Give each submission its own, or None for no guard.")
+    return sha256(topic.encode() + b"\0" + name).digest()
+
+
 def _key(key: object) -> bytes | None:
-    if key is UNSET:
-        return None
-    if isinstance(key, bytes):
-        return bytes(key)
-    if isinstance(key, str):
-        return _text(key, "The key").encode()
-    if isinstance(key, UUID):
-        return str(key).encode()
-    if isinstance(key, int) and not isinstance(key, bool):
-        return b"%d" % key
     if key is None:
         raise InvalidEventError(
             "key=None would lose the event's order. If the key is a generated id, call session.flush() first. "
             "For an event that needs no order, leave key out."
         )
-    raise InvalidEventError(f"The key must be text, an integer, a UUID or bytes, not {type(key).__name__}.")
+    return None if key is UNSET else _bytes(key, "The key")
+
+
+def _bytes(key: object, what: str) -> bytes:
+    if isinstance(key, bytes):
+        return bytes(key)
+    if isinstance(key, str):
+        return _text(key, what).encode()
+    if isinstance(key, UUID):
+        return str(key).encode()
+    if isinstance(key, int) and not isinstance(key, bool):
+        return b"%d" % key
+    raise InvalidEventError(f"{what} must be text, an integer, a UUID or bytes, not {type(key).__name__}.")
 
 
 def _headers(headers: object) -> dict[str, str]:
@@ -129,18 +153,3 @@ def _text(value: object, what: str) -> str:
         return value.encode().decode()
     except UnicodeError:
         raise InvalidEventError(f"{what} is not valid UTF-8 text. Encode binary values as hex or base64.") from None
-
-
-def _deadline(deadline: object) -> tuple[datetime | None, float | None]:
-    """Return it as an instant, or as seconds for the database to add to its own clock."""
-    if deadline is None:
-        return None, None
-    try:
-        if isinstance(deadline, timedelta):
-            datetime.now(UTC) + deadline
-            return None, deadline.total_seconds()
-        if isinstance(deadline, datetime) and deadline.utcoffset() is not None:
-            return deadline.astimezone(UTC), None
-    except OverflowError:
-        raise InvalidEventError("The deadline is outside the years 1 to 9999. Leave it out for none.") from None
-    raise InvalidEventError("The deadline must be a timedelta or a datetime with a time zone, not a naive one.")

@@ -35,6 +35,7 @@ class Settings(BaseSettings):
     max_event_bytes: int = Field(STOCK_BROKER_LIMIT, gt=0, le=90_000_000)
     lease_seconds: float = Field(6.0, ge=1, le=3600)
     kafka: dict[str, Any] = Field(default_factory=dict, repr=False)
+    schedules: dict[str, Any] = Field(default_factory=dict, repr=False)  # checked by whoever uses them
 
     @field_validator("database_url", mode="before")
     @classmethod
@@ -53,7 +54,7 @@ class Settings(BaseSettings):
     @field_validator("source")
     @classmethod
     def _uri_reference(cls, source: str) -> str:
-        if not re.fullmatch(r"[!-~]{1,200}", source):
+        if not re.fullmatch(r"(?!#)[!-~]{1,200}", source):
             raise ValueError("use a URI reference of at most 200 characters, such as /shop")
         return source
 
@@ -103,7 +104,9 @@ def load(*, config: str | Path | None = None, **settings: Any) -> Settings:
         layers = [_read_file(config or os.environ.get("OUTBOX_CONFIG")), EnvSettingsSource(Settings)(), given]
         return Settings(**_known(_merge(layers)))
     except SettingsError:
-        raise ConfigurationError('OUTBOX_KAFKA must be a JSON object, such as {"linger.ms": 5}.') from None
+        raise ConfigurationError(
+            'OUTBOX_KAFKA and OUTBOX_SCHEDULES take a JSON object, such as {"linger.ms": 5}.'
+        ) from None
     except ValidationError as error:
         # The error's own text repeats the input, which may be a password.
         raise ConfigurationError(" ".join(map(_explain, error.errors()))) from None
@@ -129,7 +132,7 @@ def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
     for layer in layers:
         for name, value in layer.items():
             below = merged.get(name)
-            tables = isinstance(below, dict) and isinstance(value, dict)
+            tables = name == "kafka" and isinstance(below, dict) and isinstance(value, dict)
             merged[name] = dict([*_flatten(merged[name]), *_flatten(value)]) if tables else value
     return merged
 

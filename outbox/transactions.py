@@ -27,17 +27,17 @@ _AUTOCOMMIT = (
 )
 
 
-def connection_of(target: object) -> "Connection | psycopg.Connection[Any]":
-    """Return the connection whose transaction the caller will commit."""
+def connection_of(target: object, *, writes: bool = True) -> "Connection | psycopg.Connection[Any]":
+    """Return the connection whose transaction the caller will commit. One that only reads may be in autocommit."""
     if isinstance(target, Session | scoped_session):
-        return _checked(_connection_of_session(target))
+        return _checked(_connection_of_session(target), writes)
     if isinstance(target, Connection):
-        return _checked(target)
+        return _checked(target, writes)
     if _is(target, "psycopg", "Connection"):
-        return checked_psycopg(target)  # type: ignore[no-any-return]
+        return checked_psycopg(target, writes=writes)  # type: ignore[no-any-return]
     if is_async_psycopg(target) or _is(target, _ASYNCIO, "AsyncSession", "AsyncConnection", "async_scoped_session"):
         raise TransactionError(
-            f"{type(target).__name__} is asynchronous. Use `await outbox.arecord(...)` or `arecord_many`."
+            f"{type(target).__name__} is asynchronous. Use the async form, such as `await outbox.arecord(...)`."
         )
     raise _unusable(target)
 
@@ -49,7 +49,9 @@ async def run_sync(target: Any, work: Callable[[Any], T]) -> T:
     if _is(target, _ASYNCIO, "AsyncSession", "AsyncConnection"):
         return await target.run_sync(work)  # type: ignore[no-any-return]
     if isinstance(target, Session | scoped_session | Connection) or _is(target, "psycopg", "Connection"):
-        raise TransactionError(f"{type(target).__name__} is synchronous. Use `outbox.record(...)` or `record_many`.")
+        raise TransactionError(
+            f"{type(target).__name__} is synchronous. Use the plain form, such as `outbox.record(...)`."
+        )
     raise _unusable(target)
 
 
@@ -57,18 +59,18 @@ def is_async_psycopg(target: object) -> bool:
     return _is(target, "psycopg", "AsyncConnection")
 
 
-def checked_psycopg(connection: Any) -> Any:
+def checked_psycopg(connection: Any, *, writes: bool) -> Any:
     # Inside `with connection.transaction():` an autocommit connection does have a transaction.
-    if connection.autocommit and connection.info.transaction_status.name == "IDLE":
+    if writes and connection.autocommit and connection.info.transaction_status.name == "IDLE":
         raise TransactionError(_AUTOCOMMIT)
     return connection
 
 
-def _checked(connection: Connection) -> Connection:
+def _checked(connection: Connection, writes: bool) -> Connection:
     if connection.dialect.name != "postgresql":
         raise TransactionError(f"The outbox needs a PostgreSQL connection, and this one is {connection.dialect.name}.")
     # SQLAlchemy's own accessors miss some of the ways to turn autocommit on.
-    if getattr(connection.connection.dbapi_connection, "autocommit", False):
+    if writes and getattr(connection.connection.dbapi_connection, "autocommit", False):
         raise TransactionError(_AUTOCOMMIT)
     return connection
 

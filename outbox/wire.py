@@ -7,6 +7,7 @@ TYPE = "ce_type"
 TIME = "ce_time"
 SEQUENCE = "ce_sequence"
 DEADLINE = "ce_deadline"
+SCHEDULED_FOR = "ce_scheduledfor"
 CONTENT_TYPE = "content-type"
 
 JSON = "application/json"

@@ -2,6 +2,7 @@
 
 An event's path: `reader` loads it into the `window`, where `topic` decides when it may go; `publisher` hands it to
 a `producer`; `marker` moves it to the sent table, or `holds` keeps it with the reason it cannot be sent.
+The `clock` makes `delayed` events pending, and fires the `schedules` of the `timetable`.
 """
 
 from outbox.relay.service import Relay

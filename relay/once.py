@@ -10,9 +10,9 @@ from outbox import backoff, database, migrations
 from outbox.errors import OutboxError
 from outbox.lifecycle import Crew, stop_on_signals
 from outbox.relay import holds, lease, pending
+from outbox.relay.clock import Clock
 from outbox.relay.link import Link
 from outbox.relay.service import Relay
-from outbox.settings import Settings
 
 POLL_SECONDS = 0.05
 COUNT_EVERY = 0.5
@@ -24,7 +24,7 @@ def drain(relay: Relay, *, patience: float, show: Callable[[int, int], object]) 
     If another relay is active, this waits for that one to do the work.
     """
     crew, interrupted = Crew(), threading.Event()
-    backlog = Backlog(relay.settings)  # before the relay starts, so that an unreachable database is an error at once
+    backlog = Backlog(relay)  # before the relay starts, so that an unreachable database is an error at once
     with stop_on_signals(interrupted):
         publishing = crew.start("relay", relay.run)
         crew.start("once", lambda: backlog.watch(crew.ended))
@@ -48,12 +48,13 @@ def drain(relay: Relay, *, patience: float, show: Callable[[int, int], object]) 
 
 
 class Backlog:
-    """The events that were pending when it was made. Later ones do not count, as work or as progress."""
+    """The events that were pending or due when it was made. Later ones do not count, as work or as progress."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, relay: Relay) -> None:
+        settings = self._settings = relay.settings
         with Link(settings) as link:
             migrations.check(link.scalar, settings)
+            Clock(link, relay.schedules, settings).catch_up()
             self._last = pending.last_stamp(link)
             self.total = self.left = pending.count(link, self._last)
         self._oldest = 0

@@ -7,7 +7,7 @@ from operator import attrgetter
 import msgspec
 
 from outbox.relay.link import Link, array
-from outbox.relay.row import Row
+from outbox.relay.row import DOUBTFUL, Row
 from outbox.relay.window import Request
 
 LAST_STAMP = "SELECT CASE WHEN is_called THEN last_value ELSE last_value - 1 END FROM {schema}.stamps;"
@@ -18,6 +18,13 @@ SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END
 FROM pg_locks
 WHERE relation = '{schema}.stamps'::regclass AND mode = 'RowExclusiveLock'
   AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
+
+# Whatever is cancelled from now on must have a higher stamp. The lock keeps a deposed relay from lowering the mark.
+_RAISE_MARK = """
+SELECT pg_advisory_xact_lock(hashtext('outbox read_up_to {schema}'));
+SELECT setval('{schema}.read_up_to', drawn.last_value)
+FROM {schema}.stamps AS drawn, {schema}.read_up_to AS mark
+WHERE drawn.is_called AND drawn.last_value <> mark.last_value;"""
 
 _NEW_TOPICS = """
 SELECT DISTINCT topic FROM (SELECT topic FROM {schema}.pending WHERE stamp > %(above)s ORDER BY stamp) AS recent"""
@@ -33,6 +40,7 @@ SELECT topic FROM found WHERE topic IS NOT NULL"""
 
 # One statement, so one snapshot: if it shows an event, it shows every earlier one of that key.
 # Only the (topic, stamp) index can serve the row comparison and the ORDER BY. OFFSET 0 keeps the join a look-up.
+# A row is `touched` if somebody has begun to delete it, as `cancel` does, whatever has come of that.
 _PAGE = """
 WITH asked AS MATERIALIZED (
     SELECT *, EXISTS (SELECT FROM {schema}.held WHERE holds AND topic = asked.topic OFFSET 0) AS has_holds
@@ -44,18 +52,19 @@ SELECT asked.slot, p.stamp, p.event_id::text, p.size, e.key, e.payload, e.type, 
        e.content_type, e.headers::text,
        to_char(e.deadline AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
        date_part('epoch', e.deadline) - date_part('epoch', now()),
-       CASE
+       nullif(concat(CASE WHEN p.touched THEN '?' END, CASE
            WHEN e.deadline <= now() THEN 'expired'
            WHEN asked.has_holds AND EXISTS (
                SELECT FROM {schema}.held WHERE holds AND topic = asked.topic AND key_hash = sha256(e.key) OFFSET 0
            ) THEN 'waiting'
-       END
+       END), '')
 FROM asked
 CROSS JOIN LATERAL (
-    SELECT stamp, event_id, size, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
+    SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
     FROM (
-        SELECT stamp, event_id, size FROM {schema}.pending
+        SELECT stamp, event_id, size, xmax <> '0' AS touched FROM {schema}.pending
         WHERE (topic, stamp) > (asked.topic, asked.above) AND topic <= asked.topic
+          AND stamp <= (SELECT last_value FROM {schema}.read_up_to)
           AND event_id NOT IN (SELECT unnest(%(known)s::uuid[]))
         ORDER BY topic, stamp
         LIMIT asked.max_rows
@@ -72,6 +81,9 @@ IS_GIVEN = """p.ctid = (
         ORDER BY stamp LIMIT 1
     )"""
 
+_NOT_BEING_DELETED = """
+SELECT event_id::text FROM {schema}.pending WHERE stamp = ANY (%(stamps)s::bigint[]) FOR KEY SHARE SKIP LOCKED"""
+
 _OLDEST = "SELECT stamp FROM {schema}.pending WHERE stamp BETWEEN %(low)s AND %(high)s ORDER BY stamp LIMIT 1"
 _COUNT = "SELECT count(*) FROM {schema}.pending WHERE stamp <= %(high)s"
 
@@ -87,8 +99,9 @@ def sample(link: Link) -> tuple[int, frozenset[str]]:
 
 
 def topics(link: Link, above: int) -> tuple[list[str], int]:
-    """The topics with pending rows above a stamp, and the last stamp drawn."""
-    last, found = link.run(LAST_STAMP + (_NEW_TOPICS if above else _ALL_TOPICS), above=above)
+    """The topics with pending rows above a stamp, and the last stamp drawn, up to which pages can now be read."""
+    statements = LAST_STAMP + _RAISE_MARK + (_NEW_TOPICS if above else _ALL_TOPICS)
+    last, *_, found = link.run(statements, durable=False, above=above)  # the lease's confirmation makes it durable
     return [row[0] for row in found], last[0][0]
 
 
@@ -106,13 +119,24 @@ def pages(link: Link, requests: list[Request]) -> list[list[Row]]:
     answers: list[list[Row]] = [[] for _ in requests]
     for slot, rows in groupby(starmap(Row, link.read(_PAGE, **_page_values(requests))), attrgetter("slot")):
         answers[slot].extend(rows)
-    now = time.monotonic()
+    now, touched = time.monotonic(), []
     for answer in answers:
         answer.sort(key=attrgetter("stamp"))  # they come sorted, but SQL does not promise it
         for row in answer:
             if row.expires_at is not None:
                 row.expires_at += now  # never earlier than the database's own verdict
+            if row.hold and row.hold[0] == "?":
+                touched.append(row)
+    if touched:
+        _examine(link, touched)
     return answers
+
+
+def _examine(link: Link, touched: list[Row]) -> None:
+    stamps = array([row.stamp for row in touched])
+    free = {event_id for (event_id,) in link.run(_NOT_BEING_DELETED, durable=False, stamps=stamps)[0]}
+    for row in touched:
+        row.hold = (str(row.hold)[1:] or None) if row.id in free else DOUBTFUL
 
 
 def oldest(link: Link, low: int, high: int) -> int | None:

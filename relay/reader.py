@@ -7,6 +7,7 @@ from outbox.relay import holds, pending
 from outbox.relay.horizon import Horizon
 from outbox.relay.lease import LeaseLost
 from outbox.relay.link import Link
+from outbox.relay.row import DOUBTFUL
 from outbox.relay.shared import Shared
 from outbox.relay.wake import NAP_SECONDS, Doorbell
 from outbox.relay.window import TOPICS_PER_PAGE
@@ -67,11 +68,11 @@ class Reader:
             self._doorbell.disarm(self._link)
         with shared.lock:
             for request, rows in zip(requests, pages, strict=True):
-                window.receive(request, rows)
+                window.receive(request, rows, time.monotonic())
             unfinished = any(request.topic.cursor is not None for request in requests)
         if any(pages):
             shared.wake_publisher.set()
-        if unsendable := [row for rows in pages for row in rows if row.hold]:
+        if unsendable := [row for rows in pages for row in rows if row.hold and row.hold != DOUBTFUL]:
             holds.hold(self._link, shared.lease, unsendable)
         return unfinished or len(requests) == TOPICS_PER_PAGE
 
@@ -87,6 +88,7 @@ class Reader:
             raise LeaseLost
         if last_stamp != self._last_stamp:
             self._last_stamp, self._active_at = last_stamp, now
+        self._shared.wake_clock.set()  # a delayed event draws a stamp too, and so wakes this thread
         with self._shared.lock:
             window.discovered(names, above=above, settled=self._horizon.settled)
 

@@ -4,6 +4,8 @@ import msgspec
 
 from outbox import wire
 
+DOUBTFUL = "doubtful"  # a transaction that cancels it may still commit or roll back
+
 _headers = msgspec.json.Decoder(dict[str, str])
 
 
@@ -22,7 +24,7 @@ class Row(msgspec.Struct, gc=False):
     extra_headers: str | None
     deadline: str | None
     expires_at: float | None  # the deadline on the monotonic clock
-    hold: str | None  # the state in which to hold it instead of sending it
+    hold: str | None  # the state in which to hold it instead of sending it, or DOUBTFUL
 
     # As the publisher fills them in.
     sent_at: float = 0  # 0 unless it is in flight

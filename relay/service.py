@@ -11,6 +11,7 @@ import psycopg
 from outbox import backoff, database
 from outbox.errors import ConfigurationError
 from outbox.lifecycle import process_name, stop_on_signals
+from outbox.relay import timetable
 from outbox.relay.lease import LeaseLost
 from outbox.relay.publisher import ProducerSilent
 from outbox.relay.shared import Progress
@@ -30,6 +31,7 @@ class Relay:
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or current()
+        self.schedules = timetable.read(self.settings)
         self.progress = Progress()
         self._name = process_name()
         self._stop = threading.Event()
@@ -52,7 +54,7 @@ class Relay:
     def _serve(self) -> None:
         started = time.monotonic()
         try:
-            Term(self.settings, self._name, self.progress).serve(self._stop)
+            Term(self.settings, self.schedules, self._name, self.progress).serve(self._stop)
         except _PASSING as error:
             reason = database.describe(error)
             if not self.progress.connected and _WRONG_SETTINGS.search(reason):

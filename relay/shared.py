@@ -37,6 +37,7 @@ class Shared:
     # Each thread clears its own event before it looks at the window.
     wake_reader: threading.Event = field(default_factory=threading.Event)
     wake_publisher: threading.Event = field(default_factory=threading.Event)
+    wake_clock: threading.Event = field(default_factory=threading.Event)
     wake_marker: threading.Event = field(default_factory=threading.Event)
 
     def connect(self) -> Link:
@@ -45,5 +46,5 @@ class Shared:
         return link
 
     def wake_all(self) -> None:
-        for event in (self.wake_reader, self.wake_publisher, self.wake_marker):
+        for event in (self.wake_reader, self.wake_publisher, self.wake_clock, self.wake_marker):
             event.set()

@@ -3,16 +3,18 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from outbox import database, migrations
 from outbox.errors import OutboxError
 from outbox.relay import marker
+from outbox.relay.clock import Clock
 from outbox.relay.lease import Lease
 from outbox.relay.link import Link
 from outbox.relay.publisher import Publisher
 from outbox.relay.reader import Reader
 from outbox.relay.shared import Progress, Shared
+from outbox.relay.timetable import Schedule
 from outbox.relay.wake import Doorbell
 from outbox.settings import Settings
 
@@ -30,7 +32,8 @@ class DatabaseSilent(OutboxError):
 class Term:
     """The calling thread only supervises, so no call that hangs can keep it from stopping."""
 
-    def __init__(self, settings: Settings, holder: str, progress: Progress) -> None:
+    def __init__(self, settings: Settings, schedules: Mapping[str, Schedule], holder: str, progress: Progress) -> None:
+        self._schedules = schedules
         self._shared = Shared(settings, Lease(holder, settings.lease_seconds), progress)
 
     def serve(self, stop: threading.Event) -> None:
@@ -88,6 +91,7 @@ class Term:
         doorbell = Doorbell(shared)
         shared.crew.start("listener", doorbell.listen)
         self._start("marker", lambda link: marker.run(shared, link))
+        self._start("clock", lambda link: Clock(link, self._schedules, shared.settings).run(shared))
         self._start("reader", lambda link: Reader(shared, link, doorbell).run())
 
     def _start(self, name: str, work: Callable[[Link], None]) -> None:

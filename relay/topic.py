@@ -11,12 +11,15 @@ Two rules keep a key's order:
 
 from collections.abc import Callable
 from itertools import chain
+from operator import attrgetter
 
 import msgspec
 
 from outbox.relay.row import Row
 
 CAREFUL_SECONDS = 5.0
+DOUBT_SECONDS = 0.5
+_HOLD = attrgetter("hold")
 
 
 class Lane(msgspec.Struct, gc=False):
@@ -25,6 +28,14 @@ class Lane(msgspec.Struct, gc=False):
     flying: int
     waiting: list[Row]
     warm: bool = False
+
+
+class Doubt(msgspec.Struct):
+    """Keys that are left in the database for a while, because one of their events is being cancelled."""
+
+    keys: set[bytes]
+    lowest_stamp: int
+    until: float
 
 
 class Topic:
@@ -41,16 +52,19 @@ class Topic:
         self.trouble: str | None = None
         self.warned_at = float("-inf")
         self.stuck: dict[int, list[Row]] = {}  # by partition, the rows whose acknowledgement will show it is back
-        self.skipped: dict[str, int] = {}  # stamps of the stuck keys' rows that the cursor has yet to pass
+        self.skipped: dict[str, int] = {}  # stamps of the stuck or doubted keys' rows that the cursor has yet to pass
         self._place: Callable[[bytes], int] = hash
         self._partitions = 0
         self._skipped_from: int | None = None
+        self._doubt: Doubt | None = None
         self._inbox: list[Row] = []
         self._lanes: dict[bytes, Lane] = {}
         self._freed: list[bytes] = []
 
-    def admit(self, rows: list[Row]) -> None:
+    def admit(self, rows: list[Row], now: float) -> None:
         """Take rows in stamp order."""
+        if self._doubt or any(map(_HOLD, rows)):
+            rows = self._without_doubted(rows, now)
         if self.stuck:
             rows = self._without_stuck(rows)
         self.loaded.update([(row.id, row) for row in rows])
@@ -160,18 +174,36 @@ class Topic:
             self.rewind(self._skipped_from)
             self._skipped_from = None
 
+    def reconsider_doubts(self, now: float) -> None:
+        if self._doubt and now >= self._doubt.until:
+            self.rewind(self._doubt.lowest_stamp)
+            self._doubt = None
+
     def load(self) -> tuple[int, int]:
         """The rows and bytes that count against the topic's share of the window."""
         aside = [row.size for row in chain(*self.stuck.values()) if row.sent_at]
         return len(self.loaded) - len(aside), self.bytes - sum(aside)
 
     def is_idle(self, now: float) -> bool:
-        return self.cursor is None and not self.loaded and not self.stuck and now >= self.careful_until
+        return self.cursor is None and not (self.loaded or self.stuck or self._doubt) and now >= self.careful_until
 
     def _reread_unsent(self) -> None:
         unsent = chain(self._inbox, *(lane.waiting for lane in self._lanes.values()))
         if stamps := [row.stamp for row in unsent]:
             self.rewind(min(stamps))
+
+    def _without_doubted(self, rows: list[Row], now: float) -> list[Row]:
+        kept = []
+        for row in rows:
+            if not (row.hold or (self._doubt and row.key in self._doubt.keys)):
+                kept.append(row)
+                continue
+            doubt = self._doubt = self._doubt or Doubt(set(), row.stamp, now + DOUBT_SECONDS)
+            doubt.lowest_stamp = min(doubt.lowest_stamp, row.stamp)
+            if row.key is not None:
+                doubt.keys.add(row.key)
+            self.skipped[row.id] = row.stamp
+        return kept
 
     def _without_stuck(self, rows: list[Row]) -> list[Row]:
         kept = []

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from outbox.relay.row import Row
+from outbox.relay.row import DOUBTFUL, Row
 from outbox.relay.topic import Topic
 
 WINDOW_ROWS, WINDOW_BYTES = 16_000, 12_000_000  # shared equally by the topics that have work
@@ -50,6 +50,8 @@ class Window:
 
     def plan(self, now: float) -> list[Request]:
         """What to read next. Topics take turns."""
+        for topic in self.topics.values():
+            topic.reconsider_doubts(now)
         self.topics = {name: topic for name, topic in self.topics.items() if not topic.is_idle(now)}
         everything = self.topics.values()
         if self.rows() >= HARD_LIMIT * WINDOW_ROWS or self.bytes() >= HARD_LIMIT * WINDOW_BYTES:
@@ -64,7 +66,7 @@ class Window:
             requests.append(Request(topic, topic.generation, cursor, rows, size, topic.known(cursor)))
         return requests
 
-    def receive(self, request: Request, rows: list[Row]) -> None:
+    def receive(self, request: Request, rows: list[Row], now: float) -> None:
         """Take the answer to a request, in stamp order."""
         topic = request.topic
         if topic.generation != request.generation:
@@ -73,7 +75,7 @@ class Window:
             topic.cursor = None
         else:  # one below, because a restore can leave two events with one stamp
             topic.cursor = min(self.floor, rows[-1].stamp - 1)
-        topic.admit([row for row in rows if not row.hold])
+        topic.admit([row for row in rows if not row.hold or row.hold == DOUBTFUL], now)
 
     def take(self, now: float) -> list[tuple[Topic, list[Row]]]:
         """What to send now. An event whose deadline has passed since it was read goes to `expired` instead."""

@@ -1,8 +1,6 @@
 """`outbox dead`: look at dead letters, and replay or discard them."""
 
 import base64
-import json as jsonlib
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from datetime import datetime, timedelta
@@ -11,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 import typer
 
+from outbox import timing
 from outbox.console import options, terminal
 from outbox.errors import OutboxError
 
@@ -31,7 +30,6 @@ All = Annotated[bool, typer.Option("--all", help="Every one, with no id or filte
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Count them, and change nothing.")]
 
 TABLE_ROWS = 100
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 @app.command("list")
@@ -172,8 +170,8 @@ def _start(context: typer.Context, *, must_select: bool = False) -> "Selection":
 
 def _since(text: str) -> timedelta | datetime:
     try:
-        if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip()):
-            return timedelta(seconds=float(age[1]) * _UNITS[age[2]])
+        if isinstance(age := timing.span_of(text), timedelta):
+            return age
         return datetime.fromisoformat(text.strip()).astimezone()
     except (ValueError, OverflowError):
         raise OutboxError(
@@ -210,7 +208,7 @@ def _details(letter: "DeadLetter") -> dict[str, object]:
 
 def _print_report(report: "Report", verb: str, *, json: bool) -> None:
     if json:
-        print(jsonlib.dumps(asdict(report)))
+        terminal.print_json(asdict(report))
         return
     print(f"{verb} {report.changed:,} dead letter{'s' * (report.changed != 1)}.")
     if report.blocked:

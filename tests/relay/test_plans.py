@@ -29,7 +29,7 @@ class ExplainingLink(Link):
 
     def _explain(self, statements, values):
         last, plans = statements.rpartition(";")[2], self.plans
-        if plans is not None and ("}.pending" in last or "}.held" in last):
+        if plans is not None and any(f"}}.{table}" in last for table in ("pending", "held", "scheduled")):
             results = super().run(f"BEGIN; EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {last}; ROLLBACK", **values)
             plans.append(results[1][0][0][0]["Plan"])
 
@@ -89,6 +89,7 @@ def test_loaded_events_are_excluded_by_hashing_even_with_little_work_mem(setting
     ledger.fill("a", 16_001, keys=1)
     *known, last = ledger.committed["a"][b"k0"]
     with ExplainingLink(settings) as link:
+        pending.topics(link, 0)
         link.plans = []
         [[row]] = pending.pages(link, [Request(Topic("a"), 0, 0, BATCH, 10**6, known)])
     assert row.id == last

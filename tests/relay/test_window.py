@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from outbox.relay import window
 from outbox.relay.horizon import Horizon
-from outbox.relay.row import Row
+from outbox.relay.row import DOUBTFUL, Row
 
 TOPICS, KEYS, PARTITIONS = ("a", "b"), (b"\0", b"\1", b"\2", None), 2
 SMALL = {"WINDOW_ROWS": 8, "WINDOW_BYTES": 80, "PAGE_ROWS": 4, "PAGE_BYTES": 40}
@@ -36,6 +36,7 @@ class Model(RuleBasedStateMachine):
         self.queues = defaultdict(list)  # what the producer holds, by topic and partition
         self.seen = set()  # the partitions that have accepted something from this producer
         self.log = set()
+        self.cancelling, self.read_up_to = set(), 0
         self.reading = self.read()
 
     # Writers
@@ -66,6 +67,20 @@ class Model(RuleBasedStateMachine):
                 self.pending.update(stamps)
                 self.committed.update(stamps)
 
+    @rule(which=st.sampled_from([min, max]))
+    def begin_cancel(self, which):
+        if unread := [stamp for stamp in self.pending if stamp > self.read_up_to]:
+            self.cancelling.add(which(unread))
+
+    @rule(succeeds=st.booleans())
+    def end_cancel(self, succeeds):
+        if succeeds:
+            self.pending -= self.cancelling
+            self.committed -= self.cancelling
+            for earlier in self.follows.values():
+                earlier -= self.cancelling
+        self.cancelling = set()
+
     # The reader and the marker
 
     def read(self):
@@ -79,7 +94,7 @@ class Model(RuleBasedStateMachine):
                 self.pending -= self.expired
                 topic.unload(rows)
             self.window.expired = []
-            above = self.window.floor
+            above, self.read_up_to = self.window.floor, len(self.events)
             names = sorted({self.events[stamp][0] for stamp in self.pending if stamp > above})
             yield
             self.window.discovered(names, above=above, settled=self.horizon.settled)
@@ -88,15 +103,16 @@ class Model(RuleBasedStateMachine):
             pages = list(map(self.page, requests))
             yield
             for request, rows in zip(requests, pages, strict=True):
-                self.window.receive(request, rows)
+                self.window.receive(request, rows, self.now)
 
     def page(self, request):
         rows = []
-        for stamp in sorted(self.pending):
+        for stamp in sorted(each for each in self.pending if each <= self.read_up_to):
             topic, *rest = self.events[stamp]
             wanted = topic == request.topic.name and stamp > request.cursor and str(stamp) not in request.known
             if wanted and len(rows) < request.rows and sum(each.size for each in rows) < request.bytes:
                 rows.append(row(stamp, *rest))
+                rows[-1].hold = DOUBTFUL if stamp in self.cancelling else None
         return rows
 
     @rule(steps=st.sampled_from([1, 2, 4, 8]))
@@ -135,6 +151,7 @@ class Model(RuleBasedStateMachine):
     def append(self, name, partition, rows):
         self.seen.add((name, partition))
         for each in rows:
+            assert each.stamp not in self.cancelling
             missing = self.follows[each.stamp] - self.log
             assert all((self.events[stamp][3] or self.now + 1) <= self.now for stamp in missing), "out of order"
             self.log.add(each.stamp)
@@ -162,6 +179,7 @@ class Model(RuleBasedStateMachine):
 
     def teardown(self):
         try:
+            self.end_cancel(succeeds=False)
             for _ in range(len(self.events) + 3):
                 self.end_commit(0, succeeds=True)
                 self.turn()
@@ -186,7 +204,7 @@ TestNothingIsLostOrReordered.settings = settings(max_examples=250, stateful_step
 def loaded_window(rows):
     state = window.Window()
     state.discovered(["a"], above=0, settled=100)
-    state.receive(state.plan(1)[0], rows)
+    state.receive(state.plan(1)[0], rows, 0)
     return state, state.topics["a"]
 
 
@@ -219,7 +237,7 @@ def test_reading_moves_past_a_stuck_event_that_fills_a_page_by_itself():
     state, topic = loaded_window([row(1, b"\0")])
     topic.set_aside(taken(state), place, PARTITIONS)
     topic.read_from(1)
-    state.receive(state.plan(1)[0], [row(2, b"\0", size=window.PAGE_BYTES)])
+    state.receive(state.plan(1)[0], [row(2, b"\0", size=window.PAGE_BYTES)], 0)
     [request] = state.plan(1)
     assert request.cursor >= 2 or "2" in request.known
 
@@ -228,11 +246,11 @@ def test_a_stuck_key_is_not_passed_by_a_read_that_was_under_way_when_its_partiti
     state, topic = loaded_window([row(1, b"\0")])
     topic.set_aside(stalled := taken(state), place, PARTITIONS)
     topic.read_from(1)
-    state.receive(state.plan(1)[0], [row(2, b"\0", size=window.PAGE_BYTES)])
+    state.receive(state.plan(1)[0], [row(2, b"\0", size=window.PAGE_BYTES)], 0)
     [request] = state.plan(1)
     topic.acknowledge(stalled)
     topic.resume_partitions()
-    state.receive(request, [row(3, b"\0")])
+    state.receive(request, [row(3, b"\0")], 0)
     assert taken(state) == []
     [request] = state.plan(1)
     assert (request.cursor, request.known) == (1, [])
@@ -243,5 +261,5 @@ def test_stuck_topics_together_cannot_fill_memory():
     for number in range(1, 300):
         state.discovered([f"t{number}"], above=0, settled=1000)
         for request in state.plan(1):
-            state.receive(request, [row(number, None, size=1_000_000)])
+            state.receive(request, [row(number, None, size=1_000_000)], 0)
     assert window.WINDOW_BYTES < state.bytes() <= window.HARD_LIMIT * window.WINDOW_BYTES

@@ -1,0 +1,98 @@
+"""How each schedule is doing, from the traces of its runs."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import takewhile
+from typing import Any
+from uuid import UUID
+
+import psycopg
+from psycopg.rows import namedtuple_row
+
+from outbox import tracking
+from outbox.errors import OutboxError, UnknownEventError
+from outbox.settings import Settings
+
+_SCHEDULES = "SELECT *, overdue_at < now() AS is_late FROM {schema}.schedules ORDER BY name"
+_RUNS = """
+SELECT *, overdue_at < now() AS is_late FROM {schema}.schedule_runs WHERE name = %s
+ORDER BY scheduled_for DESC LIMIT %s"""
+_FORGET = "DELETE FROM {schema}.schedules WHERE name = %s"
+
+RUNS_EXAMINED = 100  # for a success. If none of these has one, an older one says little
+_WORST_FIRST = ("dead", "expired", "discarded", "cancelled", "retrying", "waiting", "running", "processed")
+
+
+@dataclass(frozen=True)
+class Run:
+    scheduled_for: datetime
+    fired_at: datetime
+    event_id: UUID | None
+    outcome: str
+    skipped: int
+
+
+@dataclass(frozen=True)
+class Standing:
+    name: str
+    cron: str
+    timezone: str
+    last_run: datetime | None
+    outcome: str | None
+    next_run: datetime | None
+    skipped: int
+    overdue: bool
+
+
+class Report:
+    def __init__(self, connection: psycopg.Connection[Any], settings: Settings) -> None:
+        self._connection, self._settings = connection, settings
+
+    def standings(self) -> list[Standing]:
+        return [self._standing(schedule) for schedule in self._rows(_SCHEDULES)]
+
+    def runs(self, name: str, limit: int) -> list[Run]:
+        """The latest first."""
+        if not (rows := self._rows(_RUNS, name, limit)) and name not in [row.name for row in self._rows(_SCHEDULES)]:
+            raise _unknown(name)
+        return [Run(row.scheduled_for, row.fired_at, row.event_id, self._outcome(row), row.skipped) for row in rows]
+
+    def forget(self, name: str) -> None:
+        if not self._connection.execute(self._settings.qualify(_FORGET), [name]).rowcount:
+            raise _unknown(name)
+
+    def _standing(self, it: Any) -> Standing:
+        """It is overdue if no relay fires it, or if a run is past its time and no run has succeeded from it on."""
+        rows = self._rows(_RUNS, it.name, RUNS_EXAMINED)
+        fired = [row for row in rows if row.event_id]
+        unsuccessful = list(takewhile(lambda row: not self._succeeded(row, it.success), fired))
+        overdue = bool(it.is_late) or any(row.is_late for row in unsuccessful) or len(unsuccessful) == RUNS_EXAMINED
+        last_run, outcome = (fired[0].scheduled_for, self._outcome(fired[0])) if fired else (None, None)
+        return Standing(it.name, it.cron, it.timezone, last_run, outcome, it.next_run_at, it.skipped, overdue)
+
+    def _succeeded(self, run: Any, success: str) -> bool:
+        if success == "processed":
+            return self._outcome(run) == "processed"
+        return (status := self._status(run)) is not None and status.state == "sent"
+
+    def _outcome(self, run: Any) -> str:
+        """That of the consumer that has done worst, or the state of publication while none has seen it."""
+        if run.skipped:
+            return "skipped"
+        if (status := self._status(run)) is None:
+            return "unknown"
+        return min((each.outcome for each in status.consumers.values()), key=_WORST_FIRST.index, default=status.state)
+
+    def _status(self, run: Any) -> tracking.Status | None:
+        try:
+            return tracking.status(self._connection, run.event_id)
+        except UnknownEventError:
+            return None
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        cursor = self._connection.cursor(row_factory=namedtuple_row)
+        return cursor.execute(self._settings.qualify(query), values).fetchall()
+
+
+def _unknown(name: str) -> OutboxError:
+    return OutboxError(f"No relay has loaded a schedule named {name!r}. See `outbox schedules`.")

@@ -1,0 +1,57 @@
+"""When an event is due, and when it expires: an instant, or seconds for the database to add to its own clock."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+from outbox.errors import InvalidEventError
+
+When = tuple[datetime | None, float | None]
+
+_NEVER = (None, None)
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def span_of(given: object) -> object:
+    """Text such as 90s or 15m as a timedelta, and anything else as it is."""
+    if isinstance(given, str) and (span := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", given.strip())):
+        return timedelta(seconds=float(span[1]) * _UNITS[span[2]])
+    return given
+
+
+def times(delay: object, at: object, deadline: object) -> tuple[*When, *When]:
+    try:
+        due = _due(delay, at)
+        return *due, *_deadline(deadline, *due)
+    except OverflowError:
+        raise InvalidEventError("The due time or the deadline is outside the years 1 to 9999.") from None
+
+
+def _due(delay: object, at: object) -> When:
+    if delay is None:
+        return _NEVER if at is None else _instant(at, "at must be a datetime with a time zone, not a naive one.")
+    if at is not None:
+        raise InvalidEventError("Both delay and at are given. Give one of them.")
+    if not isinstance(delay, timedelta):
+        raise InvalidEventError(
+            f"delay must be a timedelta, such as timedelta(seconds=30), not {type(delay).__name__}."
+        )
+    return _span(delay)
+
+
+def _deadline(deadline: object, due_at: datetime | None, due_in: float | None) -> When:
+    if deadline is None:
+        return _NEVER
+    if isinstance(deadline, timedelta):
+        return (due_at + deadline, None) if due_at else _span(timedelta(seconds=due_in or 0) + deadline)
+    return _instant(deadline, "The deadline must be a timedelta or a datetime with a time zone, not a naive one.")
+
+
+def _instant(given: object, rule: str) -> When:
+    if not isinstance(given, datetime) or given.utcoffset() is None:
+        raise InvalidEventError(rule)
+    return given.astimezone(UTC), None
+
+
+def _span(span: timedelta) -> When:
+    datetime.now(UTC) + span  # raises if it overflows
+    return None, span.total_seconds()

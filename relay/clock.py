@@ -1,0 +1,42 @@
+"""The thread that turns time into pending events: delayed ones that are due, and schedules' runs."""
+
+import time
+from collections.abc import Mapping
+
+from outbox.relay import delayed
+from outbox.relay.link import Link
+from outbox.relay.schedules import Firing
+from outbox.relay.shared import Shared
+from outbox.relay.timetable import Schedule
+from outbox.settings import Settings
+
+SHORTEST_REST, LONGEST_REST = 0.02, 1.0
+
+
+class Clock:
+    def __init__(self, link: Link, schedules: Mapping[str, Schedule], settings: Settings) -> None:
+        self._link = link
+        self._firings = [Firing(name, schedule, settings) for name, schedule in schedules.items()]
+
+    def run(self, shared: Shared) -> None:
+        while not (shared.draining.is_set() or shared.crew.ended.is_set()):
+            shared.wake_clock.clear()  # the reader sets it whenever somebody may have committed a delayed event
+            started = time.monotonic()
+            queued, seconds = self.tick()
+            if queued:
+                shared.wake_reader.set()
+            if seconds > 0:
+                shared.crew.ended.wait(SHORTEST_REST)
+                shared.wake_clock.wait(started + min(seconds, LONGEST_REST) - time.monotonic())
+
+    def tick(self) -> tuple[bool, float]:
+        """Return whether anything may have been queued, and the seconds until the next thing is due."""
+        now, moved, seconds = delayed.promote(self._link)
+        due = [firing for firing in self._firings if firing.next_at <= now]
+        for firing in due:
+            firing.advance(self._link, now)
+        return bool(moved or due), min([seconds, *((each.next_at - now).total_seconds() for each in self._firings)])
+
+    def catch_up(self) -> None:
+        while self.tick()[1] <= 0:
+            pass
