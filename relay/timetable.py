@@ -67,9 +67,12 @@ class Schedule(BaseModel):
 
     def instants(self, after: datetime) -> Iterator[datetime]:
         """In UTC. A fixed time in an hour that repeats comes once, and one in a missing hour comes as that ends."""
-        for local in CronSim(self.cron, after.astimezone(self.timezone)):
-            if (instant := local.astimezone(UTC)) > after:
-                yield (after := instant)
+        seconds = [second * _SECOND for second in sorted(CronSim(self.cron, after).seconds)]
+        # cronsim keeps that rule only for five fields. With six, it would skip or double a nightly run once a year.
+        for minute in CronSim(" ".join(self.cron.split()[-5:]), (after - _MINUTE).astimezone(self.timezone)):
+            for instant in (minute.astimezone(UTC) + second for second in seconds):
+                if instant > after:
+                    yield (after := instant)
 
     def step(self, reached: datetime, now: datetime) -> Step:
         """What to do about the instants after `reached` that are due, or about the first of them if they are many."""

@@ -166,7 +166,8 @@ def test_trace_prints_the_timeline_as_plain_text(settings, ledger, rig):
     @consumer.handler(rig.topic, retry=QUICK)
     def handle(event, session):
         event.progress(1, 2, "half\x1b[2J")
-        assert event.attempt > 1, "first\ntry"
+        if event.attempt == 1:
+            raise ValueError("first\ntry")
 
     event_id = ledger.record(rig.topic, "k\x1b]0;", b"secret", delay=timedelta(0))
     publish(settings)
@@ -179,7 +180,7 @@ def test_trace_prints_the_timeline_as_plain_text(settings, ledger, rig):
         "partition 0, offset 0",
         "attempt 2 began",
         "processed in",
-        "AssertionError: first\\ntry",
+        "ValueError: first\\ntry",
     ]
     places = [printed.index(step) for step in steps]
     assert places == sorted(places)

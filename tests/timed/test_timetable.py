@@ -36,6 +36,7 @@ def test_fixed_times_fire_once_through_both_clock_changes():
     assert local(fired(daily, AUTUMN - DAY, AUTUMN + 2 * DAY)) == ["31 02:30+0200", "01 02:30+0100"]
     assert local(fired(daily, AUTUMN + MINUTE, AUTUMN + 2 * DAY)) == ["01 02:30+0100"]  # loaded in the repeated hour
     assert local(fired("15 30 2 * * *", SPRING - HOUR, SPRING + HOUR)) == ["28 03:00+0200"]
+    assert local(fired("15,45 30 2 * * *", AUTUMN - HOUR, AUTUMN + HOUR)) == ["31 02:30+0200"] * 2
 
 
 @pytest.mark.parametrize("change", [SPRING, AUTUMN])
