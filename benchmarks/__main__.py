@@ -3,11 +3,11 @@ import json
 from pathlib import Path
 from statistics import median
 
-from benchmarks import consuming, draining
+from benchmarks import consuming, delays, draining
 from benchmarks.stage import Case, Stage
 from outbox.console.sandbox import sandbox
 
-CASES: dict[str, Case] = draining.CASES | consuming.CASES
+CASES: dict[str, Case] = draining.CASES | consuming.CASES | delays.CASES
 RESULTS = Path(__file__).with_name("results.json")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="A full run rewrites results.json.")
@@ -19,20 +19,19 @@ if unknown := set(asked.names) - CASES.keys():
     parser.error(f"there is no benchmark {min(unknown)}")
 
 
-def spread(rates: tuple[float, ...]) -> str:
-    return f"{median(rates):,.0f}/s ({min(rates):,.0f} to {max(rates):,.0f})"
+def spread(figures: tuple[float, ...]) -> str:
+    return f"{median(figures):,.0f} ({min(figures):,.0f} to {max(figures):,.0f})"
 
 
-results, missed = [], False
+results = []
 with sandbox(real_broker=True) as services:
     stage = Stage(services, asked.runs, asked.scale)
     for name in asked.names or CASES:
-        ours, peer = zip(*CASES[name].measure(stage), strict=True)
-        ratio, target = median(ours) / median(peer), CASES[name].target
-        missed |= ratio < target
-        print(f"{name}: ours {spread(ours)}, peer {spread(peer)}: {ratio:.1f}x, against a target of {target:g}x")
-        results.append({"name": name, "ours": round(median(ours)), "peer": round(median(peer)), "unit": "events/s"})
+        case = CASES[name]
+        our_runs, peer_runs = zip(*case.measure(stage), strict=True)
+        ours, peer = median(our_runs), median(peer_runs)
+        verdict = f"the target, {case.target}, is {'met' if case.is_met(ours, peer) else 'MISSED'}"
+        print(f"{name}, {case.unit}: {spread(our_runs)} against {spread(peer_runs)}, or {ours / peer:.1f}x; {verdict}")
+        results.append({"name": name, "ours": round(ours), "peer": round(peer), "unit": case.unit})
 if not asked.names and asked.scale == 1:
     RESULTS.write_text(json.dumps(results, indent=2) + "\n")
-if missed:
-    print("A target was missed.")

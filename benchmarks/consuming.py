@@ -6,7 +6,7 @@ from functools import partial
 from sqlalchemy import func, select
 
 from benchmarks import events, textbook
-from benchmarks.stage import Case, Stage, python, require
+from benchmarks.stage import Stage, python, race, require
 
 
 def consume(ours: tuple[str, int], peer: tuple[str, int], keys: int, stage: Stage) -> Iterator[tuple[float, float]]:
@@ -34,7 +34,7 @@ def _rate(stage: Stage, name: str, count: int, topic: str) -> float:
 
 
 CASES = {
-    "handler": Case(partial(consume, ("handler", 20_000), ("textbook", 10_000), 10_000), target=2),
-    "batch": Case(partial(consume, ("batch", 300_000), ("textbook", 10_000), 10_000), target=30),
-    "slow_handler": Case(partial(consume, ("external_call", 30_000), ("serial_call", 500), 1000), target=50),
+    "handler": race(partial(consume, ("handler", 20_000), ("textbook", 10_000), 10_000), target=2),
+    "batch": race(partial(consume, ("batch", 300_000), ("textbook", 10_000), 10_000), target=30),
+    "slow_handler": race(partial(consume, ("external_call", 30_000), ("serial_call", 500), 1000), target=50),
 }

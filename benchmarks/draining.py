@@ -8,7 +8,7 @@ import psycopg
 from confluent_kafka import OFFSET_END, TopicPartition
 
 from benchmarks import events, textbook
-from benchmarks.stage import Case, Stage, python, require
+from benchmarks.stage import Stage, python, race, require
 from outbox.settings import Settings
 
 PARTITIONS = 6
@@ -50,4 +50,4 @@ def _fill(settings: Settings, topic: str, count: int, keys: int) -> set[str]:
         return {event_id for (event_id,) in connection.execute("SELECT id::text FROM outbox.events")}
 
 
-CASES = {"drain": Case(partial(drain, 1_000_000, 10_000), target=4)}
+CASES = {"drain": race(partial(drain, 1_000_000, 10_000), target=4)}

@@ -49,8 +49,14 @@ class Stage:
 
 
 class Case(NamedTuple):
-    measure: Callable[[Stage], Iterator[tuple[float, float]]]  # for each run, our events a second and the peer's
-    target: float
+    measure: Callable[[Stage], Iterator[tuple[float, float]]]  # for each run, our figure and the peer's
+    target: str
+    is_met: Callable[[float, float], bool]
+    unit: str = "events/s"
+
+
+def race(measure: Callable[[Stage], Iterator[tuple[float, float]]], *, target: float) -> Case:
+    return Case(measure, f"{target:g}x", lambda ours, peer: ours >= target * peer)
 
 
 def python(settings: Settings, module: str, *arguments: object) -> str:
