@@ -6,6 +6,7 @@ from aiosmtpd.controller import Controller
 
 from outbox.console.sandbox.ports import HOST, reserved_port
 from tests.example.deployment import Deployment, Visitor
+from tests.support.topics import Topics
 
 
 @pytest.fixture(scope="package")
@@ -13,6 +14,9 @@ def deployment(services, tmp_path_factory):
     """One shop for all these tests, so each must leave its processes running."""
     if services.broker != "kafka":
         pytest.skip("needs a real broker, and this machine has only the mock")
+    topics = Topics(services.bootstrap_servers)
+    for name in ("mail", "orders", "reports", "settlements"):
+        topics.create(2, name=f"shop.{name}")
     with (
         reserved_port() as web_port,
         reserved_port() as smtp_port,

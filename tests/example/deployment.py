@@ -86,19 +86,23 @@ class Deployment:
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def start(self, name, *arguments):
+    def start(self, name):
         with (self.logs / f"{name}.log").open("a") as log:
-            command = [sys.executable, "-m", *self._commands[name], *arguments]
+            command = [sys.executable, "-m", *self._commands[name]]
             self.processes[name] = subprocess.Popen(command, env=self._environment, cwd=SHOP, stdout=log, stderr=log)
 
     def kill(self, name):
         self.processes[name].kill()
         self.processes[name].wait()
 
-    def restart(self, name, *arguments):
+    @contextmanager
+    def stopped(self, name):
         self.processes[name].terminate()
         self.processes[name].wait()
-        self.start(name, *arguments)
+        try:
+            yield
+        finally:
+            self.start(name)
 
     def close(self):
         for name in self.processes:

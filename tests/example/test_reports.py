@@ -40,3 +40,18 @@ def test_a_late_cancel_or_retry_leaves_a_ready_report_alone(shop, visitor, email
     for action in ("cancel", "retry"):
         visitor.submit(f"{report}/{action}", visitor.form(report))
     shop.assert_complete(visitor.get(f"{report}/orders.csv").text)
+
+
+def test_a_report_whose_dead_letter_is_discarded_shows_as_cancelled(shop, visitor, email):
+    with shop.failing_midway():
+        report = visitor.report(email)
+        wait_until(lambda: visitor.progress(report)["state"] == "failed")
+    shop.run("outbox", "dead", "discard", "--topic", "shop.reports")
+    assert visitor.progress(report)["state"] == "cancelled"
+
+
+def test_a_download_leaves_no_transaction_open(shop, visitor, email):
+    report = visitor.report(email)
+    wait_until(lambda: visitor.progress(report)["state"] == "ready")
+    shop.assert_complete(visitor.get(f"{report}/orders.csv").text)
+    shop.sql("SET lock_timeout = '20s'; BEGIN; LOCK report_pages; COMMIT")

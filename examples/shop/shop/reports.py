@@ -21,6 +21,7 @@ from shop.worker import consumer
 
 ORDERS_PER_PAGE = 1_000
 PAGES_PER_CHUNK = 5
+STATE_OF_CHUNK = {"retrying": "retrying", "dead": "failed", "discarded": "cancelled", "cancelled": "cancelled"}
 
 
 @dataclass
@@ -75,11 +76,9 @@ def progress(session: Session, report: Report) -> Progress:
         return Progress(report.state, report.done, report.total)
     chunk = outbox.status(session, report.event_id)
     run = chunk.consumers.get(consumer.name)
-    if chunk.state == "dead" or (run and run.outcome == "dead"):
-        return Progress("failed", report.done, report.total)
-    if run and run.outcome == "retrying":
-        return Progress("retrying", report.done, report.total)
-    return Progress("building", run.progress.done if run and run.progress else report.done, report.total)
+    state = STATE_OF_CHUNK.get(run.outcome if run else chunk.state, "building")
+    done = int(run.progress.done) if state == "building" and run and run.progress else report.done
+    return Progress(state, done, report.total)
 
 
 def cancel(session: Session, report: Report) -> None:
@@ -95,14 +94,14 @@ def retry(report: Report) -> None:
     dead_letters.replay(ids=[report.event_id])
 
 
-def download(session: Session, report: Report) -> Iterator[str]:
+def download(session: Session, report_id: UUID) -> Iterator[str]:
     yield "order,email,item,amount\r\n"
-    pages = select(ReportPage.csv).filter_by(report_id=report.id).order_by(ReportPage.id)
+    pages = select(ReportPage.csv).filter_by(report_id=report_id).order_by(ReportPage.id)
     yield from session.scalars(pages.execution_options(yield_per=10))
 
 
 def _lock(session: Session, report: Report) -> None:
-    """Cancelling and the end of a chunk take turns, so a cancel never names a chunk that has just been succeeded."""
+    """Cancelling and the end of a chunk take turns, so a cancel cannot miss a chunk that is just being recorded."""
     # FOR NO KEY UPDATE, because the running chunk's pages hold a foreign key's lock on this row.
     session.refresh(report, with_for_update={"key_share": True})
 

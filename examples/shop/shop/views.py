@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from dataclasses import asdict
 from decimal import Decimal
 from uuid import UUID
@@ -64,10 +65,13 @@ def retry_report(id: UUID) -> ResponseReturnValue:
 
 @pages.get("/reports/<uuid:id>/orders.csv")
 def download_report(id: UUID) -> ResponseReturnValue:
-    report = db.get_or_404(Report, id)
-    if report.state != "ready":
+    if db.get_or_404(Report, id).state != "ready":
         abort(404)
-    return Response(stream_with_context(reports.download(db.session(), report)), mimetype="text/csv")
+
+    def stream() -> Iterator[str]:  # it runs after the view's own session has been closed
+        yield from reports.download(db.session(), id)
+
+    return Response(stream_with_context(stream()), mimetype="text/csv")
 
 
 @pages.get("/settlements")
