@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import takewhile
 from typing import Any
 from uuid import UUID
 
@@ -14,12 +13,15 @@ from outbox.errors import OutboxError, UnknownEventError
 from outbox.settings import Settings
 
 _SCHEDULES = "SELECT *, overdue_at < now() AS is_late FROM {schema}.schedules ORDER BY name"
-_RUNS = """
-SELECT *, overdue_at < now() AS is_late FROM {schema}.schedule_runs WHERE name = %s
-ORDER BY scheduled_for DESC LIMIT %s"""
+_OF_ONE = "{schema}.schedule_runs WHERE name = %s"
+_RUNS = f"SELECT * FROM {_OF_ONE} ORDER BY scheduled_for DESC LIMIT %s"
+_LAST_FIRED = f"SELECT * FROM {_OF_ONE} AND skipped = 0 ORDER BY scheduled_for DESC LIMIT 1"
+_SINCE_LAST_LATE = f"""
+SELECT * FROM {_OF_ONE}
+AND scheduled_for >= (SELECT scheduled_for FROM {_OF_ONE} AND overdue_at < now() ORDER BY scheduled_for DESC LIMIT 1)
+ORDER BY scheduled_for LIMIT 100"""
 _FORGET = "DELETE FROM {schema}.schedules WHERE name = %s"
 
-RUNS_EXAMINED = 100  # for a success. If none of these has one, an older one says little
 _WORST_FIRST = ("dead", "expired", "discarded", "cancelled", "retrying", "waiting", "running", "processed")
 
 
@@ -63,10 +65,9 @@ class Report:
 
     def _standing(self, it: Any) -> Standing:
         """It is overdue if no relay fires it, or if a run is past its time and no run has succeeded from it on."""
-        rows = self._rows(_RUNS, it.name, RUNS_EXAMINED)
-        fired = [row for row in rows if row.event_id]
-        unsuccessful = list(takewhile(lambda row: not self._succeeded(row, it.success), fired))
-        overdue = bool(it.is_late) or any(row.is_late for row in unsuccessful) or len(unsuccessful) == RUNS_EXAMINED
+        since = self._rows(_SINCE_LAST_LATE, it.name, it.name)
+        overdue = bool(it.is_late or (since and not any(self._succeeded(run, it.success) for run in since)))
+        fired = self._rows(_LAST_FIRED, it.name)
         last_run, outcome = (fired[0].scheduled_for, self._outcome(fired[0])) if fired else (None, None)
         return Standing(it.name, it.cron, it.timezone, last_run, outcome, it.next_run_at, it.skipped, overdue)
 

@@ -42,9 +42,7 @@ class Attempts:
 
     def make(self, job: Job) -> list[Verdict]:
         """Events with the verdict "run" are processed on return. Raises `HandlerFailed`, or a database error."""
-        with self.watchdog.watching(job):
-            events = [self._event(delivery) for delivery in job.deliveries]
-            aliases = [_alias(job.handler, event) for event in events]
+        events, aliases = self._decode(job)
         if job.handler.is_transactional:
             try:
                 return self._in_transaction(job, events, aliases)
@@ -54,6 +52,16 @@ class Attempts:
                 raise
         with self._reserving(aliases[0]) if aliases[0] else nullcontext():
             return self._outside(job, events[0], aliases[0])
+
+    def _decode(self, job: Job) -> tuple[list[Any], list[Name | None]]:
+        try:
+            with self.watchdog.watching(job):
+                events = [self._event(delivery) for delivery in job.deliveries]
+                return events, [_alias(job.handler, event) for event in events]
+        except HandlerFailed:
+            if len(job.deliveries) == 1 and self._hotline(job.deliveries[0]).is_cancelled():
+                return [None], [None]  # its verdict cannot be "run"
+            raise
 
     @contextmanager
     def _reserving(self, alias: Name) -> Iterator[None]:
@@ -131,7 +139,6 @@ class Attempts:
 
     def _event(self, delivery: Delivery) -> Event[Any]:
         envelope = delivery.envelope
-        scope = self._consumer, envelope.source, envelope.id
         return Event(
             id=envelope.event_id(),
             topic=envelope.topic,
@@ -145,8 +152,13 @@ class Attempts:
             scheduled_for=envelope.scheduled_for(),
             partition=envelope.partition,
             offset=envelope.offset,
-            _scope=scope,
-            _line=Hotline(self._store, scope, delivery.attempts + 1),
+            _scope=(self._consumer, envelope.source, envelope.id),
+            line=self._hotline(delivery),
+        )
+
+    def _hotline(self, delivery: Delivery) -> Hotline:
+        return Hotline(
+            self._store, (self._consumer, delivery.envelope.source, delivery.envelope.id), delivery.attempts + 1
         )
 
 

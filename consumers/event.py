@@ -1,7 +1,7 @@
 """An event as a handler sees it."""
 
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from datetime import datetime
 from typing import Any, Generic
 
@@ -14,8 +14,15 @@ T = TypeVar("T", default=Any)
 _NAMESPACE = uuid.UUID("6f7b0b0c-5a0e-4d55-9d0b-3c1f6f1f8a42")  # changing it would change every idempotency key
 
 
+class _Connected:
+    """The line is no field, so that `asdict` and `==` see only the event."""
+
+    __slots__ = ("_line",)
+    _line: Hotline
+
+
 @dataclass(slots=True, kw_only=True)
-class Event(Generic[T]):
+class Event(_Connected, Generic[T]):
     """`data` is decoded to the `T` of the handler's `Event[T]` annotation. `attempt` starts at 1."""
 
     id: str
@@ -31,7 +38,10 @@ class Event(Generic[T]):
     partition: int
     offset: int
     _scope: tuple[str, str, str] = field(repr=False)  # the consumer, and the source and id that it deduplicates on
-    _line: Hotline = field(repr=False, compare=False)
+    line: InitVar[Hotline]
+
+    def __post_init__(self, line: Hotline) -> None:
+        self._line = line
 
     @property
     def idempotency_key(self) -> str:

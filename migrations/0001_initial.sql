@@ -35,6 +35,7 @@ CREATE SEQUENCE {schema}.asleep_until AS bigint MINVALUE 0;
 CREATE SEQUENCE {schema}.read_up_to AS bigint MINVALUE 0;
 
 -- Delayed events, until the relay moves them to pending under a new stamp. The old one orders those due at one instant.
+-- None is due before its commit began, so the relay need not look far into the past.
 CREATE TABLE {schema}.scheduled (
     event_id uuid PRIMARY KEY,
     due_at timestamptz NOT NULL,
@@ -74,7 +75,7 @@ CREATE TABLE {schema}.held (
     size integer NOT NULL,
     topic text COLLATE "C" NOT NULL,
     key_hash bytea,
-    state text NOT NULL CHECK (state IN ('waiting', 'dead', 'replaying', 'discarded', 'cancelled', 'expired')),
+    state text NOT NULL CHECK (state IN ('waiting', 'dead', 'replaying', 'discarded', 'expired')),
     holds boolean NOT NULL,
     error_class text,
     error text
@@ -97,15 +98,15 @@ CREATE UNLOGGED TABLE {schema}.lease (
 CREATE FUNCTION {schema}.stamp_event() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    drawn bigint := nextval('{schema}.stamps');
     bytes integer := coalesce(octet_length(NEW.payload), 0) + coalesce(octet_length(NEW.key), 0)
         + coalesce(octet_length(NEW.headers::text), 0) + octet_length(NEW.type);
 BEGIN
     IF NEW.due_at IS NULL THEN
-        INSERT INTO {schema}.pending (stamp, event_id, size, topic)
-        VALUES (nextval('{schema}.stamps'), NEW.id, bytes, NEW.topic);
+        INSERT INTO {schema}.pending (stamp, event_id, size, topic) VALUES (drawn, NEW.id, bytes, NEW.topic);
     ELSE
         INSERT INTO {schema}.scheduled (stamp, event_id, size, topic, due_at)
-        VALUES (nextval('{schema}.stamps'), NEW.id, bytes, NEW.topic, NEW.due_at);
+        VALUES (drawn, NEW.id, bytes, NEW.topic, greatest(NEW.due_at, clock_timestamp()));
     END IF;
     -- Notifying commits queue on one server-wide lock, so notify only a sleeping relay. NOTIFY also forbids PREPARE.
     IF pg_sequence_last_value('{schema}.asleep_until') > date_part('epoch', clock_timestamp()) * 1000
@@ -166,27 +167,17 @@ ALTER TABLE {schema}.cancellations ENABLE ALWAYS TRIGGER withdraw_at_commit;
 -- Takes a committed event out of whichever queue it is in, if no relay can have sent it.
 CREATE FUNCTION {schema}.withdraw(wanted uuid) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    aside record;
     unread bigint;
 BEGIN
     DELETE FROM {schema}.scheduled WHERE event_id = wanted;
     IF FOUND THEN
         RETURN true;
     END IF;
-    IF EXISTS (SELECT FROM {schema}.sent WHERE event_id = wanted) THEN
+    -- A held event has been read, so a relay that was killed before it could mark it may have published it.
+    IF EXISTS (SELECT FROM {schema}.sent WHERE event_id = wanted)
+        OR EXISTS (SELECT FROM {schema}.held WHERE event_id = wanted)
+    THEN
         RETURN false;
-    END IF;
-
-    SELECT topic, key_hash INTO aside FROM {schema}.held WHERE event_id = wanted;
-    IF FOUND THEN
-        -- The relay passes over a key whose dead letter is locked, and so never waits for the row that we change.
-        PERFORM FROM {schema}.held
-        WHERE holds AND topic = aside.topic AND key_hash = aside.key_hash AND state <> 'waiting' FOR UPDATE;
-        UPDATE {schema}.held
-        SET state = 'cancelled', holds = holds AND state <> 'waiting',
-            release_at = CASE WHEN holds AND state <> 'waiting' THEN now() END
-        WHERE event_id = wanted AND state <> 'expired';  -- one that expired may have been on its way
-        RETURN FOUND;
     END IF;
 
     -- We delete and then read the mark. A relay raises the mark, and then reads and leaves out rows being deleted.
@@ -216,9 +207,7 @@ BEGIN
         THEN pg_xact_status((ours + later)::text::xid8) = 'in progress' ELSE false END
     INTO is_own FROM {schema}.events, LATERAL (SELECT (xmin::text::bigint - ours) & 4294967295 AS later) AS writer
     WHERE id = wanted;
-    IF NOT FOUND THEN
-        RETURN false;
-    END IF;
+    is_own := is_own IS TRUE;  -- an event that this snapshot does not show may exist, so the request is left anyway
     INSERT INTO {schema}.cancellations AS earlier (event_id, withdrawn, own) VALUES (wanted::text, is_own, is_own)
     ON CONFLICT (event_id) DO UPDATE SET own = earlier.own
     RETURNING withdrawn INTO is_withdrawn;

@@ -44,7 +44,10 @@ _GUARDED: dict[str, tuple[set[str], str]] = {
 }
 
 # What a healthy start would warn about, and the error by which the relay's fast producer stops on purpose.
-_EXPECTED = re.compile(r"gapless.guarantee is experimental|gap-less guarantee|GETPID.*Coordinator load in progress")
+_EXPECTED = re.compile(
+    r"gapless.guarantee is experimental|gap-less guarantee|GETPID.*Coordinator load in progress"
+    r"|is a (consumer|producer) property and will be ignored"  # one [kafka] table serves both
+)
 REPEAT_SECONDS = 60
 
 

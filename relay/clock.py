@@ -3,7 +3,8 @@
 import time
 from collections.abc import Mapping
 
-from outbox.relay import delayed
+from outbox.relay.delayed import Promoter
+from outbox.relay.lease import Lease
 from outbox.relay.link import Link
 from outbox.relay.schedules import Firing
 from outbox.relay.shared import Shared
@@ -14,9 +15,11 @@ SHORTEST_REST, LONGEST_REST = 0.02, 1.0
 
 
 class Clock:
-    def __init__(self, link: Link, schedules: Mapping[str, Schedule], settings: Settings) -> None:
-        self._link = link
-        self._firings = [Firing(name, schedule, settings) for name, schedule in schedules.items()]
+    def __init__(
+        self, link: Link, schedules: Mapping[str, Schedule], settings: Settings, lease: Lease | None = None
+    ) -> None:
+        self._link, self._promoter = link, Promoter(link)
+        self._firings = [Firing(name, schedule, settings, lease) for name, schedule in schedules.items()]
 
     def run(self, shared: Shared) -> None:
         while not (shared.draining.is_set() or shared.crew.ended.is_set()):
@@ -31,7 +34,7 @@ class Clock:
 
     def tick(self) -> tuple[bool, float]:
         """Return whether anything may have been queued, and the seconds until the next thing is due."""
-        now, moved, seconds = delayed.promote(self._link)
+        now, moved, seconds = self._promoter.promote()
         due = [firing for firing in self._firings if firing.next_at <= now]
         for firing in due:
             firing.advance(self._link, now)

@@ -1,21 +1,28 @@
 """Move delayed events to the pending table when they are due."""
 
-from datetime import UTC, datetime
+import time
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
+from outbox.relay import pending
+from outbox.relay.horizon import Horizon
 from outbox.relay.link import Link
 
 BATCH = 2000
+SAMPLE_EVERY = 1.0
+RESCAN_EVERY = 30.0  # finds rows from a restore into a live database, or from before the clock was set back
+
+_EPOCH, _TICK = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
+_AHEAD = "{schema}.scheduled WHERE (due_at, stamp) >= (%(due_at)s::timestamptz, %(stamp)s::bigint)"
 
 # The lock keeps two relays' batches in order. A locked row is being cancelled.
 _PROMOTE = f"""
-SELECT pg_advisory_xact_lock(hashtext('outbox scheduled {{schema}}'));
-SELECT now() AT TIME ZONE 'UTC', date_part('epoch', min(due_at) - now())
-FROM (SELECT due_at FROM {{schema}}.scheduled WHERE due_at > now() ORDER BY due_at LIMIT 1) AS soonest;
+SELECT now() AT TIME ZONE 'UTC' FROM pg_advisory_xact_lock(hashtext('outbox scheduled {{schema}}'));
+SELECT due_at AT TIME ZONE 'UTC', stamp FROM {_AHEAD} ORDER BY due_at, stamp LIMIT 1;
+SELECT date_part('epoch', due_at - now()) FROM {{schema}}.scheduled WHERE due_at > now() ORDER BY due_at LIMIT 1;
 WITH due AS (
     DELETE FROM {{schema}}.scheduled WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM {{schema}}.scheduled WHERE due_at <= now() ORDER BY due_at, stamp LIMIT {BATCH}
-        FOR UPDATE SKIP LOCKED
+        SELECT ctid FROM {_AHEAD} AND due_at <= now() ORDER BY due_at, stamp LIMIT {BATCH} FOR UPDATE SKIP LOCKED
     ))
     RETURNING *
 ), queued AS (
@@ -32,6 +39,24 @@ class Promotion(NamedTuple):
     seconds_to_next: float
 
 
-def promote(link: Link) -> Promotion:
-    _, [(now, seconds)], [(moved,)] = link.run(_PROMOTE, durable=False)
-    return Promotion(now.replace(tzinfo=UTC), moved, 0 if moved == BATCH else seconds or float("inf"))
+class Promoter:
+    """Keeps a floor under its scans. While an old snapshot is open, the rows that it has moved stay in the index."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._horizon = Horizon()  # in microseconds: no row that is due earlier can still appear
+        self._floor = (_EPOCH, 0)
+        self._sample_at, self._rescan_at = 0.0, time.monotonic() + RESCAN_EVERY
+
+    def promote(self) -> Promotion:
+        started = time.monotonic()
+        due_at, stamp = (_EPOCH, 0) if started > self._rescan_at else self._floor
+        [(now,)], first, soonest, [(moved,)] = self._link.run(_PROMOTE, durable=False, due_at=due_at, stamp=stamp)
+        now, settled = now.replace(tzinfo=UTC), _EPOCH + self._horizon.settled * _TICK
+        self._floor = min([(min(settled, now), 0), *((due.replace(tzinfo=UTC), stamp) for due, stamp in first)])
+        if started > self._rescan_at:
+            self._rescan_at = started + max(RESCAN_EVERY, 1000 * (time.monotonic() - started))
+        if started > self._sample_at:
+            self._horizon.observe((now - _EPOCH) // _TICK, pending.sample(self._link)[1])
+            self._sample_at = started + SAMPLE_EVERY
+        return Promotion(now, moved, 0 if moved == BATCH else soonest[0][0] if soonest else float("inf"))

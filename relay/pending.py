@@ -81,8 +81,8 @@ IS_GIVEN = """p.ctid = (
         ORDER BY stamp LIMIT 1
     )"""
 
-_NOT_BEING_DELETED = """
-SELECT event_id::text FROM {schema}.pending WHERE stamp = ANY (%(stamps)s::bigint[]) FOR KEY SHARE SKIP LOCKED"""
+_WITH_STAMPS = "SELECT stamp, event_id::text FROM {schema}.pending WHERE stamp = ANY (%(stamps)s::bigint[])"
+_NOT_BEING_DELETED = f"{_WITH_STAMPS} FOR KEY SHARE SKIP LOCKED"
 
 _OLDEST = "SELECT stamp FROM {schema}.pending WHERE stamp BETWEEN %(low)s AND %(high)s ORDER BY stamp LIMIT 1"
 _COUNT = "SELECT count(*) FROM {schema}.pending WHERE stamp <= %(high)s"
@@ -133,10 +133,15 @@ def pages(link: Link, requests: list[Request]) -> list[list[Row]]:
 
 
 def _examine(link: Link, touched: list[Row]) -> None:
-    stamps = array([row.stamp for row in touched])
-    free = {event_id for (event_id,) in link.run(_NOT_BEING_DELETED, durable=False, stamps=stamps)[0]}
+    free = set(link.run(_NOT_BEING_DELETED, durable=False, stamps=array([row.stamp for row in touched]))[0])
     for row in touched:
-        row.hold = (str(row.hold)[1:] or None) if row.id in free else DOUBTFUL
+        row.hold = (str(row.hold)[1:] or None) if (row.stamp, row.id) in free else DOUBTFUL
+
+
+def being_deleted(link: Link, stamps: list[int]) -> set[int]:
+    """Those of the stamps whose row a transaction that is still open has deleted."""
+    there, free = link.run(f"{_WITH_STAMPS}; {_NOT_BEING_DELETED}", durable=False, stamps=array(stamps))
+    return {stamp for stamp, _ in set(there) - set(free)}
 
 
 def oldest(link: Link, low: int, high: int) -> int | None:

@@ -56,6 +56,7 @@ class Reader:
         self._hold_refused()
         self._hold_expired()
         self._release_held()
+        self._examine_doubts()
         self._discover()
         with shared.lock:
             requests = window.plan(time.monotonic())
@@ -129,3 +130,12 @@ class Reader:
             with self._shared.lock:
                 for name, stamp in released.items():
                     self._shared.window.topic(name).rewind(stamp)
+
+    def _examine_doubts(self) -> None:
+        """Only this thread changes the window's topics and their doubts."""
+        now = time.monotonic()
+        for topic in self._shared.window.topics.values():
+            if topic.doubt and now >= topic.doubt.examine_at:
+                still = pending.being_deleted(self._link, list(topic.doubt.stamps))
+                with self._shared.lock:
+                    topic.reconsider(still, now)

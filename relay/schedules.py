@@ -7,20 +7,23 @@ import msgspec
 from uuid_utils import uuid7
 
 from outbox import wire
+from outbox.relay.lease import Lease
 from outbox.relay.link import Link
 from outbox.relay.timetable import Schedule, Step
 from outbox.settings import Settings
 
 log = logging.getLogger("outbox.relay")
 
-# A schedule that is new, or has new times, has missed nothing.
+# A schedule that is new, or has new times, has missed nothing. If another relay has replaced our times or the row has
+# been deleted, we go on from where we had come.
 _LOAD = """
 INSERT INTO {schema}.schedules AS known (name, cron, timezone, success, reached)
-VALUES (%(name)s, %(cron)s, %(timezone)s, %(success)s, now() - make_interval(secs => %(offset)s))
+VALUES (%(name)s, %(cron)s, %(timezone)s, %(success)s,
+        coalesce(%(ours)s, now() - make_interval(secs => %(offset)s)))
 ON CONFLICT (name) DO UPDATE
 SET cron = excluded.cron, timezone = excluded.timezone, success = excluded.success, reached = CASE
     WHEN (known.cron, known.timezone) = (excluded.cron, excluded.timezone) THEN known.reached
-    ELSE greatest(known.reached, excluded.reached)
+    ELSE coalesce(%(ours)s, greatest(known.reached, excluded.reached))
 END
 RETURNING reached AT TIME ZONE 'UTC'"""
 
@@ -50,34 +53,40 @@ SELECT true FROM advanced"""
 class Firing:
     """One schedule, as far as this relay knows it to have come."""
 
-    def __init__(self, name: str, schedule: Schedule, settings: Settings) -> None:
+    def __init__(self, name: str, schedule: Schedule, settings: Settings, lease: Lease | None) -> None:
         self._name, self._schedule, self._event = name, schedule, schedule.event(name, settings)
+        self._lease = lease
         self._reached: datetime | None = None
+        self._overtaken = False
         self.next_at = datetime.min.replace(tzinfo=UTC)
 
     def advance(self, link: Link, now: datetime) -> None:
-        before = self._reached or self._load(link)
-        step, self._reached = self._schedule.step(before, now), None
+        if self._reached is None or self._overtaken:
+            self._reached = self._load(link)
+        step = self._schedule.step(self._reached, now)
         next_at = step.following.scheduled_for + self._schedule.offset
         won = link.scalar(
             _ADVANCE,
             **self._event._asdict(),
             name=self._name,
-            before=before,
+            before=self._reached,
             reached=step.reached,
             next_run_at=next_at,
             overdue_at=step.following.overdue_at,
             skipped=len(step.skipped),
             runs=_runs(step),
         )
-        if won:  # otherwise another relay has been here, and the next call starts from where that one came
+        self._overtaken = not won
+        if won:
             self._reached, self.next_at = step.reached, next_at
             if step.skipped:
                 log.warning("Schedule %r skips %d runs that were missed.", self._name, len(step.skipped))
 
     def _load(self, link: Link) -> datetime:
+        if self._lease:  # a deposed relay may have the settings of the last release
+            self._lease.confirm(link)
         it = self._schedule
-        given = {"cron": it.cron, "timezone": it.timezone.key, "success": it.success}
+        given = {"cron": it.cron, "timezone": it.timezone.key, "success": it.success, "ours": self._reached}
         reached: datetime = link.scalar(_LOAD, name=self._name, offset=it.offset.total_seconds(), **given)
         return reached.replace(tzinfo=UTC)
 
@@ -88,5 +97,5 @@ def _runs(step: Step) -> str:
         for run in step.runs
     ]
     if step.skipped:
-        runs.append({"scheduled_for": step.skipped[0], "skipped": len(step.skipped)})
+        runs.append(step.skipped[0]._asdict() | {"skipped": len(step.skipped)})
     return msgspec.json.encode(runs).decode()

@@ -91,7 +91,7 @@ class Term:
         doorbell = Doorbell(shared)
         shared.crew.start("listener", doorbell.listen)
         self._start("marker", lambda link: marker.run(shared, link))
-        self._start("clock", lambda link: Clock(link, self._schedules, shared.settings).run(shared))
+        self._start("clock", lambda link: Clock(link, self._schedules, shared.settings, shared.lease).run(shared))
         self._start("reader", lambda link: Reader(shared, link, doorbell).run())
 
     def _start(self, name: str, work: Callable[[Link], None]) -> None:

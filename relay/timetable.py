@@ -28,7 +28,7 @@ class Run(NamedTuple):
 
 class Step(NamedTuple):
     reached: datetime
-    skipped: list[datetime]
+    skipped: list[Run]
     runs: list[Run]
     following: Run
 
@@ -83,10 +83,8 @@ class Schedule(BaseModel):
             due.append((instant, following))
         step = Step(due[-1][0] if due else reached, [], [], self._run(instant, following))
         for instant, following in due:
-            if self._fires(instant, following, now - self.offset):
-                step.runs.append(self._run(instant, following))
-            else:
-                step.skipped.append(instant)
+            fires = self._fires(instant, following, now - self.offset)
+            (step.runs if fires else step.skipped).append(self._run(instant, following))
         return step
 
     def _fires(self, instant: datetime, following: datetime, now: datetime) -> bool:

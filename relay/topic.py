@@ -34,8 +34,9 @@ class Doubt(msgspec.Struct):
     """Keys that are left in the database for a while, because one of their events is being cancelled."""
 
     keys: set[bytes]
-    lowest_stamp: int
-    until: float
+    stamps: set[int]  # of the events being cancelled
+    lowest_stamp: int  # of all that have been passed over
+    examine_at: float
 
 
 class Topic:
@@ -56,14 +57,14 @@ class Topic:
         self._place: Callable[[bytes], int] = hash
         self._partitions = 0
         self._skipped_from: int | None = None
-        self._doubt: Doubt | None = None
+        self.doubt: Doubt | None = None
         self._inbox: list[Row] = []
         self._lanes: dict[bytes, Lane] = {}
         self._freed: list[bytes] = []
 
     def admit(self, rows: list[Row], now: float) -> None:
         """Take rows in stamp order."""
-        if self._doubt or any(map(_HOLD, rows)):
+        if self.doubt or any(map(_HOLD, rows)):
             rows = self._without_doubted(rows, now)
         if self.stuck:
             rows = self._without_stuck(rows)
@@ -174,10 +175,13 @@ class Topic:
             self.rewind(self._skipped_from)
             self._skipped_from = None
 
-    def reconsider_doubts(self, now: float) -> None:
-        if self._doubt and now >= self._doubt.until:
-            self.rewind(self._doubt.lowest_stamp)
-            self._doubt = None
+    def reconsider(self, still_doubtful: set[int], now: float) -> None:
+        """Go back for the doubted keys if any cancellation has ended. Going back sooner could starve the other keys."""
+        if self.doubt and still_doubtful == self.doubt.stamps:
+            self.doubt.examine_at = now + DOUBT_SECONDS
+        elif self.doubt:
+            self.rewind(self.doubt.lowest_stamp)
+            self.doubt = None
 
     def load(self) -> tuple[int, int]:
         """The rows and bytes that count against the topic's share of the window."""
@@ -185,7 +189,7 @@ class Topic:
         return len(self.loaded) - len(aside), self.bytes - sum(aside)
 
     def is_idle(self, now: float) -> bool:
-        return self.cursor is None and not (self.loaded or self.stuck or self._doubt) and now >= self.careful_until
+        return self.cursor is None and not (self.loaded or self.stuck or self.doubt) and now >= self.careful_until
 
     def _reread_unsent(self) -> None:
         unsent = chain(self._inbox, *(lane.waiting for lane in self._lanes.values()))
@@ -195,11 +199,13 @@ class Topic:
     def _without_doubted(self, rows: list[Row], now: float) -> list[Row]:
         kept = []
         for row in rows:
-            if not (row.hold or (self._doubt and row.key in self._doubt.keys)):
+            if not (row.hold or (self.doubt and row.key in self.doubt.keys)):
                 kept.append(row)
                 continue
-            doubt = self._doubt = self._doubt or Doubt(set(), row.stamp, now + DOUBT_SECONDS)
+            doubt = self.doubt = self.doubt or Doubt(set(), set(), row.stamp, now + DOUBT_SECONDS)
             doubt.lowest_stamp = min(doubt.lowest_stamp, row.stamp)
+            if row.hold:
+                doubt.stamps.add(row.stamp)
             if row.key is not None:
                 doubt.keys.add(row.key)
             self.skipped[row.id] = row.stamp

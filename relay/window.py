@@ -45,13 +45,11 @@ class Window:
         """These are all the topics with rows `above` a stamp, in a snapshot taken after `settled` was."""
         for topic in map(self.topic, names):
             # A topic that is reading past stuck keys would only pass over them again.
-            topic.read_from(self.floor if topic.stuck else above)
+            topic.read_from(self.floor if topic.stuck or topic.doubt else above)
         self.floor = settled
 
     def plan(self, now: float) -> list[Request]:
         """What to read next. Topics take turns."""
-        for topic in self.topics.values():
-            topic.reconsider_doubts(now)
         self.topics = {name: topic for name, topic in self.topics.items() if not topic.is_idle(now)}
         everything = self.topics.values()
         if self.rows() >= HARD_LIMIT * WINDOW_ROWS or self.bytes() >= HARD_LIMIT * WINDOW_BYTES:

@@ -3,13 +3,13 @@
 import random
 import time
 from collections import Counter
+from dataclasses import replace
 
 from confluent_kafka import KafkaException
 
-from outbox.consumers import dead_letters
 from tests.chaos import faults, inquest
 from tests.chaos.world import CONSUMERS, GROUP, RELAYS, TOPICS
-from tests.chaos.writers import Load, writing
+from tests.chaos.writers import Load, write_once, writing
 from tests.support.waiting import wait_until
 
 POISONED = {"good": 0.99, "flaky": 0.006, "early": 0.002, "bug": 0.001, "hopeless": 0.001}
@@ -41,9 +41,8 @@ def run(world, load, schedule, *, seed, events=0):
             time.sleep(min(missing / load.rate + 1, 5))
             _wait_for_work(world)
             done += faults.mend(world)
-        if "bug" in load.fates:
-            wait_until(lambda: list(dead_letters.find(error="ValueError")), what="an event to use up its attempts")
-            done += faults.mend(world)
+    if "bug" in load.fates:  # so that every run has events that use up their attempts
+        write_once(world, replace(load, fates={"bug": 1}), chance)
     _settle(world)
     # A dependency's outage can use up a healthy event's attempts. After this, only poison may be dead.
     done += faults.replay()

@@ -44,12 +44,18 @@ def writing(world, load, seed):
             writer.result()
 
 
+def write_once(world, load, chance):
+    with psycopg.connect(world.settings.database_url) as connection:
+        _transact(connection, load, chance, world.release)
+
+
 def _write(world, load, chance, stop):
     interval = WRITERS * load.per_transaction / load.rate
     while not stop.wait(0.1):
         with suppress(psycopg.OperationalError), psycopg.connect(world.settings.database_url) as connection:
             while not stop.wait(-time.monotonic() % interval):  # all at the same instant, so that they contend
                 _transact(connection, load, chance, world.release)
+                connection.rollback() if chance.random() < ROLLED_BACK else connection.commit()
 
 
 def _transact(connection, load, chance, release):
@@ -68,10 +74,6 @@ def _transact(connection, load, chance, release):
     ids += outbox.record_many(connection, messages[before:])
     columns = zip(*((each.topic, each.key, each.data["fate"]) for each in messages), strict=True)
     connection.execute(TRUTH, [version, ids, *map(list, columns)])
-    if chance.random() < ROLLED_BACK:
-        connection.rollback()
-    else:
-        connection.commit()
 
 
 def _pick(chance, shares):

@@ -167,6 +167,7 @@ def test_a_deposed_relay_can_neither_hold_nor_release(settings, ledger):
     with Link(settings) as link:
         assert old.acquire(link)
         assert not new.acquire(link)
+        pending.topics(link, 0)
         [rows] = pending.pages(link, [Request(Topic("t"), 0, 0, 10, 1000, [])])
         holds.hold(link, old, rows[:1], [("REFUSED", "why")])
         decide(ledger, first, "replaying")

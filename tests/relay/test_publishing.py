@@ -128,8 +128,8 @@ def test_more_topics_than_one_query_reads_all_drain(settings, ledger, kafka, top
 def test_memory_is_bounded_whatever_the_backlog(settings, ledger, topics, monkeypatch, count, size):
     peaks, receive = [(0, 0)], window.Window.receive
 
-    def measured(self, request, rows):
-        receive(self, request, rows)
+    def measured(self, *page):
+        receive(self, *page)
         loaded = [row for topic in self.topics.values() for row in topic.loaded.values()]
         peaks.append((len(loaded), sum(len(row.payload) for row in loaded)))
 

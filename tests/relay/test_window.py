@@ -94,6 +94,8 @@ class Model(RuleBasedStateMachine):
                 self.pending -= self.expired
                 topic.unload(rows)
             self.window.expired = []
+            for topic in self.window.topics.values():
+                topic.reconsider(self.cancelling & topic.doubt.stamps if topic.doubt else set(), self.now)
             above, self.read_up_to = self.window.floor, len(self.events)
             names = sorted({self.events[stamp][0] for stamp in self.pending if stamp > above})
             yield

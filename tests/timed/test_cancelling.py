@@ -11,7 +11,7 @@ import psycopg
 import pytest
 
 import outbox
-from outbox.consumers import RetryLater, RetryPolicy
+from outbox.consumers import Event, RetryLater, RetryPolicy
 from outbox.relay import Relay
 from tests.consumers.rig import write
 from tests.consumers.test_retries import register
@@ -85,16 +85,35 @@ def test_an_open_cancellation_does_not_delay_other_due_events(settings, ledger, 
             wait_until(lambda: ledger.is_sent(locked))
 
 
-def test_an_event_that_the_relay_has_set_aside_can_be_cancelled(settings, ledger, topics):
+def test_an_open_cancellation_with_a_long_backlog_behind_it_starves_no_other_key(settings, ledger, topics, monkeypatch):
+    monkeypatch.setattr("outbox.relay.topic.DOUBT_SECONDS", 0)
+    topic = topics.create()
+    ledger.fill(topic, 20_000, keys=1)
+    other = ledger.record(topic, "other")
+    with ledger.connect() as connection:
+        assert outbox.cancel(connection, ledger.committed[topic][b"k0"][0]) is True
+        with running(Relay(settings)):
+            wait_until(lambda: ledger.is_sent(other))
+            connection.rollback()
+            ledger.drained()
+    ledger.check(topics, topic)
+
+
+def test_it_promises_nothing_for_a_held_event_which_an_earlier_relay_may_have_sent(settings, ledger, topics):
     topic = topics.create(config={"max.message.bytes": "2048"})
-    dead, waiting, last = ledger.record(topic, "k", bytes(5000)), ledger.record(topic, "k"), ledger.record(topic, "k")
-    with running(Relay(settings)):
-        wait_until(lambda: ledger.count("held") == 3)
-        assert [status(ledger, each).state for each in (dead, waiting)] == ["dead", "held"]
-        assert "too large" in status(ledger, dead).error
-        assert [cancel(ledger, each) for each in (waiting, dead)] == [True, True]
-        wait_until(lambda: ledger.is_sent(last))
-    assert list(map(id_of, topics.read(topic))) == [last]
+    dead, waiting = ledger.record(topic, "k", bytes(5000)), ledger.record(topic, "k")
+    publish(settings)
+    assert [cancel(ledger, each) for each in (dead, waiting)] == [False, False]
+    assert [status(ledger, each).state for each in (dead, waiting)] == ["dead", "held"]
+    assert "too large" in status(ledger, dead).error
+
+
+def test_the_request_stands_for_an_event_that_the_snapshot_does_not_show(ledger):
+    with ledger.connect() as connection:
+        connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
+        event_id = ledger.record("t", "k")
+        assert outbox.cancel(connection, event_id) is False
+    assert status(ledger, event_id).cancel_requested
 
 
 @pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ"])
@@ -122,7 +141,6 @@ def test_it_is_too_late_for_an_event_that_a_killed_relay_sent_and_did_not_mark(l
 
 def test_an_unknown_event_is_not_cancelled(ledger):
     assert cancel(ledger, uuid.uuid4()) is False
-    assert not ledger.count("cancellations")
     with pytest.raises(outbox.UnknownEventError, match="not an event's id"):
         cancel(ledger, None)
 
@@ -208,3 +226,18 @@ def test_a_running_handler_sees_the_request_and_can_roll_back(settings, ledger, 
         cancel(ledger, event_id)
         wait_until(lambda: consumer.counts.cancelled)
     assert (asked_before, rig.effects()) == ([False], [])
+
+
+def test_a_cancelled_event_need_not_decode(settings, ledger, rig):
+    consumer = rig.consumer()
+
+    @consumer.handler(rig.topic)
+    def handle(event: Event[int], session):
+        write(session, event.data)
+
+    mistake, _ = (ledger.record(rig.topic, "k", data) for data in ("not a number", 2))
+    publish(settings)
+    cancel(ledger, mistake)
+    with running(consumer):
+        rig.wait_for_offset(2)
+    assert (rig.effects(), rig.letters()) == (["2"], [])

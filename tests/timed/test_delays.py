@@ -7,6 +7,7 @@ import pytest
 import outbox
 from outbox.relay import Relay, delayed, reader, wake
 from outbox.relay import clock as relay_clock
+from outbox.relay.link import Link
 from tests.relay.ledger import id_of
 from tests.relay.test_plans import FEW_BUFFERS, ExplainingLink, buffers
 from tests.support.running import running
@@ -40,11 +41,12 @@ def test_a_sleeping_relay_learns_of_an_earlier_due_time_without_polling(settings
 
 
 def test_once_publishes_what_is_due_by_due_time_and_then_by_call_order(settings, ledger, topics):
-    topic, then = topics.create(), datetime.now(UTC) - WEEK
+    topic, then = topics.create(), datetime.now(UTC) + timedelta(minutes=30)
     with ledger.connect() as connection:
         late = outbox.record_many(connection, [outbox.Message(topic, n, key="k", at=then) for n in range(4500)])
         early = outbox.record(connection, topic, 0, key="k", at=then - SOON)
         outbox.record(connection, topic, 0, key="k", delay=WEEK)
+    ledger.sql("UPDATE outbox.scheduled SET due_at = due_at - interval '1 hour'")
     publish(settings)
     assert list(map(id_of, topics.read(topic))) == list(map(str, [early, *late]))
 
@@ -98,6 +100,33 @@ def test_100_000_waiting_events_cost_a_due_one_nothing(settings, ledger):
     ledger.record("t", "k", delay=-SOON)
     with ExplainingLink(settings) as link:
         link.plans = []
-        assert delayed.promote(link).moved == 1
+        assert delayed.Promoter(link).promote().moved == 1
     assert 0 < max(map(buffers, link.plans)) < FEW_BUFFERS
     assert ledger.count("pending") == 1
+
+
+def test_an_old_snapshot_does_not_make_the_clock_walk_dead_rows(settings, ledger, monkeypatch):
+    monkeypatch.setattr(delayed, "SAMPLE_EVERY", 0)
+    with ledger.connect(autocommit=True) as report, ExplainingLink(settings) as link:
+        ledger.sql("""
+            INSERT INTO outbox.scheduled
+            SELECT gen_random_uuid(), now(), n, 1, 't' FROM generate_series(1, 30000) AS n""")
+        report.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT")
+        promoter = delayed.Promoter(link)
+        assert sum(promoter.promote().moved for _ in range(17)) == 30_000
+        link.plans = []
+        promoter.promote()
+        delayed.Promoter(link).promote()
+    with_a_floor, without = map(buffers, link.plans)
+    assert with_a_floor < FEW_BUFFERS < without
+
+
+def test_an_event_whose_commit_is_slow_is_not_left_below_the_floor(settings, ledger, monkeypatch):
+    monkeypatch.setattr(delayed, "SAMPLE_EVERY", 0)
+    with ledger.connect() as slow, Link(settings) as link:
+        slow.execute("SET CONSTRAINTS ALL IMMEDIATE")
+        outbox.record(slow, "t", 1, delay=-WEEK)
+        promoter = delayed.Promoter(link)
+        assert [promoter.promote().moved for _ in range(4)] == [0] * 4
+        slow.commit()
+        assert promoter.promote().moved == 1

@@ -179,3 +179,27 @@ def test_a_bad_schedule_stops_the_relay_and_not_the_application(settings, ledger
     assert (ended.returncode, "Schedule 'nightly': cron: bad hour" in ended.stderr) == (1, True)
     outbox.configure(**settings.model_dump() | {"schedules": json.loads(broken["OUTBOX_SCHEDULES"])})
     assert ledger.record("t", "k")
+
+
+def test_a_relay_with_other_settings_does_not_make_the_active_one_lose_an_instant(settings, ledger, topics):
+    topic = topics.create()
+    with running(Relay(scheduled(settings, topic, missed="all"))):
+        for _ in range(2):
+            before = ledger.count("events")
+            wait_until(lambda before=before: ledger.count("events") >= before + 2)
+            publish(scheduled(settings, topic, YEARLY))
+    assert {later - earlier for (earlier,), (later,) in pairwise(ledger.sql(INSTANTS))} == {timedelta(seconds=1)}
+
+
+def test_skipping_is_no_success_and_runs_that_still_have_time_are_no_failure(settings, ledger, topics):
+    often = scheduled(settings, topics.create(), missed="all", overdue_after="1h")
+    publish(often)
+    go_back(ledger, timedelta(seconds=150))
+    publish(often)
+    assert not standing(often)[0]["overdue"]
+    ledger.sql("DELETE FROM outbox.schedule_runs")
+    yearly = scheduled(settings, "t", "0 0 1 7 *", missed="skip")
+    publish(yearly)
+    go_back(ledger, timedelta(days=800))
+    publish(yearly)
+    assert standing(yearly)[0]["overdue"]

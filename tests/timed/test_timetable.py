@@ -68,7 +68,7 @@ def test_the_default_zone_is_utc_whatever_the_hosts(monkeypatch):
 def test_the_catch_up_rule(missed, late, runs, skipped):
     step = Schedule(cron="0 * * * *", topic="t", missed=missed).step(SPRING, SPRING + 3 * HOUR + late)
     assert [(run.scheduled_for - SPRING) / HOUR for run in step.runs] == runs
-    assert [(instant - SPRING) / HOUR for instant in step.skipped] == skipped
+    assert [(run.scheduled_for - SPRING) / HOUR for run in step.skipped] == skipped
     assert (step.reached, step.following.scheduled_for) == (SPRING + 3 * HOUR, SPRING + 4 * HOUR)
 
 
