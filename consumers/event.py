@@ -18,7 +18,9 @@ class _Connected:
     """The line is no field, so that `asdict` and `==` see only the event."""
 
     __slots__ = ("_line",)
-    _line: Hotline
+
+    def __post_init__(self, line: Hotline) -> None:
+        self._line = line
 
 
 @dataclass(slots=True, kw_only=True)
@@ -39,9 +41,6 @@ class Event(_Connected, Generic[T]):
     offset: int
     _scope: tuple[str, str, str] = field(repr=False)  # the consumer, and the source and id that it deduplicates on
     line: InitVar[Hotline]
-
-    def __post_init__(self, line: Hotline) -> None:
-        self._line = line
 
     @property
     def idempotency_key(self) -> str:

@@ -114,7 +114,7 @@ class Term:
         sent = shared.progress.sent
         while not shared.crew.ended.wait(0.01):
             now = time.monotonic()
-            if shared.progress.sent != sent:
+            if shared.progress.sent != sent or shared.window.acknowledged:  # a slow mark is worth waiting for
                 sent, moved_at = shared.progress.sent, now
             with shared.lock:
                 empty = not shared.window.rows()
