@@ -1,6 +1,8 @@
 """What this process has taken from a partition and not finished. No I/O and no locks."""
 
+from collections import OrderedDict
 from collections.abc import Collection
+from itertools import islice
 
 from outbox.consumers.delivery import Delivery
 
@@ -15,33 +17,36 @@ class Partition:
         self.revoked = False
         self.paused = False
         self.weight = 0  # of `unfinished`
-        self.unfinished: set[Delivery] = set()  # from Kafka, and neither processed nor parked yet
+        self.unfinished = OrderedDict[Delivery, None]()  # from Kafka, and neither processed nor parked yet
         self.retries: set[Delivery] = set()  # from the parked table
         self.crashes: dict[int, int] = {}  # by offset, as the last owners left them
         self.journal_calls, self.journal_until = 0, 0.0  # for how long its calls are written down before they are made
         self._next: int | None = None
+        self._rewound = False  # as after the log has been truncated
 
     def saw(self, offset: int) -> None:
+        self._rewound |= offset < (self._next or 0)
         self._next = offset + 1
 
     def begin(self, delivery: Delivery) -> None:
         if delivery.parked:
             self.retries.add(delivery)
         else:
-            self.unfinished.add(delivery)
+            self.unfinished[delivery] = None
             self.weight += delivery.weight
-            self._next = delivery.envelope.offset + 1
+            self.saw(delivery.envelope.offset)
 
     def finish(self, delivery: Delivery) -> None:
         if delivery.parked:
             self.retries.remove(delivery)
         else:
-            self.unfinished.remove(delivery)
+            del self.unfinished[delivery]
             self.weight -= delivery.weight
 
     def safe_offset(self) -> int | None:
         """Where to resume: everything below it is processed, parked or unmatched. None before the first message."""
-        return min([delivery.envelope.offset for delivery in self.unfinished], default=self._next)
+        candidates = self.unfinished if self._rewound else islice(self.unfinished, 1)
+        return min([delivery.envelope.offset for delivery in candidates], default=self._next)
 
 
 def overfull(partitions: Collection[Partition], *, fill: float = 1) -> list[Partition]:

@@ -124,7 +124,7 @@ class Scheduler:
         """Forget what has not started. It stays unfinished, so the offset stays below it."""
         for partition in partitions:
             partition.revoked = True
-            for number in {delivery.envelope.lane for delivery in partition.unfinished | partition.retries}:
+            for number in {delivery.envelope.lane for delivery in (*partition.unfinished, *partition.retries)}:
                 if lane := self._lanes.get(number):
                     kept = [delivery for delivery in lane.fresh if not delivery.partition.revoked]
                     lane.fresh.clear()
