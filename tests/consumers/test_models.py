@@ -122,7 +122,9 @@ class SchedulerHistory(RuleBasedStateMachine):
         known = [each for queue in self.waiting.values() for each in queue]
         known += [each for job in self.jobs for each in job.deliveries]
         for partition in self.partitions:
-            assert partition.unfinished | partition.retries == {each for each in known if each.partition is partition}
+            assert {*partition.unfinished, *partition.retries} == {
+                each for each in known if each.partition is partition
+            }
 
     def teardown(self):
         """Nothing is ever left behind."""
