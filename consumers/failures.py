@@ -55,8 +55,7 @@ def judge(delivery: Delivery, error: BaseException) -> Failure:
     if isinstance(error, RetryLater):
         return Failure.of(error, delivery.attempts, error.after)
     if isinstance(error, PermanentError) or attempts >= handler.retry.attempts:
-        holds = handler.dead_holds and not delivery.envelope.scheduled_for()  # a dead run does not stop the next
-        return Failure.of(error, attempts, None, holds=holds)
+        return Failure.of(error, attempts, None, holds=handler.dead_holds)
     return Failure.of(error, attempts, handler.retry.wait_after(attempts))
 
 

@@ -104,7 +104,7 @@ class Parking:
 
     def fail(self, envelope: Envelope, failure: Failure, *, parked: bool, guard: Guard | None = None) -> None:
         """`guard` runs first in the transaction, and may raise to prevent it."""
-        text = self._store.text
+        text, dead = self._store.text, failure.wait is None
         with self.changing([envelope.lane]) as connection:
             if guard:
                 guard(connection)
@@ -117,8 +117,8 @@ class Parking:
                 consumer=self._consumer,
                 source=envelope.source,
                 id=envelope.id,
-                state="dead" if failure.wait is None else "retrying",
-                holds=failure.holds,
+                state="dead" if dead else "retrying",
+                holds=failure.holds and not (dead and envelope.scheduled_for()),  # a dead run does not stop the next
                 attempts=failure.attempts,
                 wait=failure.wait,
                 error_class=text(failure.error_class, LONGEST_NAME),

@@ -122,8 +122,7 @@ class Retries:
             handler = self._routes.find(envelope)
             if handler is None:
                 error = NoHandler("This consumer no longer has a handler for the event's type.")
-                failure = Failure.of(error, row.attempts, None, holds=not envelope.scheduled_for())
-                self._parking.fail(envelope, failure, parked=True)
+                self._parking.fail(envelope, Failure.of(error, row.attempts, None), parked=True)
                 break
             if run and handler in full:
                 break

@@ -7,7 +7,7 @@ import re
 import tomllib
 import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -150,22 +150,25 @@ def _known(settings: dict[str, Any]) -> dict[str, Any]:
     """BaseSettings would take `SCHEMA` over `schema`, whatever its layer, and `_env_file` as an order to itself."""
     for name in settings:
         if name not in Settings.model_fields:
-            close = _closest(name, cutoff=0.6)
-            advice = f"Did you mean {close}?" if close else f"Known: {', '.join(Settings.model_fields)}."
-            raise ConfigurationError(f"Unknown setting {name!r}. {advice}")
+            raise ConfigurationError(f"Unknown setting {name!r}. {suggestion(name, Settings.model_fields)}")
     return settings
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    close = _closest(name, known, cutoff=0.6)
+    return f"Did you mean {close}?" if close else f"Known: {', '.join(known)}."
 
 
 def _warn_of_misspelt_variables() -> None:
     """Only a warning, because the prefix is not ours alone: Kubernetes sets OUTBOX_PORT for a service of that name."""
     for variable in os.environ:
         prefix, _, name = variable.lower().partition("_")
-        if prefix == "outbox" and (close := _closest(name, cutoff=0.8)) not in (None, name):
+        if prefix == "outbox" and (close := _closest(name, Settings.model_fields, cutoff=0.8)) not in (None, name):
             log.warning("%s is not a setting, and is ignored. Did you mean OUTBOX_%s?", variable, str(close).upper())
 
 
-def _closest(name: str, *, cutoff: float) -> str | None:
-    return next(iter(difflib.get_close_matches(name.lower(), Settings.model_fields, n=1, cutoff=cutoff)), None)
+def _closest(name: str, known: Collection[str], *, cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), known, n=1, cutoff=cutoff)), None)
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

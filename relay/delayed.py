@@ -7,6 +7,7 @@ from typing import NamedTuple
 from outbox.relay import pending
 from outbox.relay.horizon import Horizon
 from outbox.relay.link import Link
+from outbox.relay.rescan import Rescan
 
 BATCH = 2000
 SAMPLE_EVERY = 1.0
@@ -46,16 +47,16 @@ class Promoter:
         self._link = link
         self._horizon = Horizon()  # in microseconds: no row that is due earlier can still appear
         self._floor = (_EPOCH, 0)
-        self._sample_at, self._rescan_at = 0.0, time.monotonic() + RESCAN_EVERY
+        self._sample_at = 0.0
+        self._rescan = Rescan(RESCAN_EVERY)
 
     def promote(self) -> Promotion:
         started = time.monotonic()
-        due_at, stamp = (_EPOCH, 0) if started > self._rescan_at else self._floor
-        [(now,)], first, soonest, [(moved,)] = self._link.run(_PROMOTE, durable=False, due_at=due_at, stamp=stamp)
+        with self._rescan.timed() as full:
+            due_at, stamp = (_EPOCH, 0) if full else self._floor
+            [(now,)], first, soonest, [(moved,)] = self._link.run(_PROMOTE, durable=False, due_at=due_at, stamp=stamp)
         now, settled = now.replace(tzinfo=UTC), _EPOCH + self._horizon.settled * _TICK
         self._floor = min([(min(settled, now), 0), *((due.replace(tzinfo=UTC), stamp) for due, stamp in first)])
-        if started > self._rescan_at:
-            self._rescan_at = started + max(RESCAN_EVERY, 1000 * (time.monotonic() - started))
         if started > self._sample_at:
             self._horizon.observe((now - _EPOCH) // _TICK, pending.sample(self._link)[1])
             self._sample_at = started + SAMPLE_EVERY

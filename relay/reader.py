@@ -7,6 +7,7 @@ from outbox.relay import holds, pending
 from outbox.relay.horizon import Horizon
 from outbox.relay.lease import LeaseLost
 from outbox.relay.link import Link
+from outbox.relay.rescan import Rescan
 from outbox.relay.row import DOUBTFUL
 from outbox.relay.shared import Shared
 from outbox.relay.wake import NAP_SECONDS, Doorbell
@@ -28,7 +29,7 @@ class Reader:
         self._last_stamp = 0
         self._sampled_at = self._released_at = float("-inf")
         self._active_at = time.monotonic()
-        self._rescan_at = self._active_at + RESCAN_EVERY
+        self._rescan = Rescan(RESCAN_EVERY)
 
     def run(self) -> None:
         shared = self._shared
@@ -81,10 +82,9 @@ class Reader:
         now, window = time.monotonic(), self._shared.window
         if self._last_stamp > self._horizon.settled and now - self._sampled_at > SAMPLE_EVERY:
             self._sample()
-        above = 0 if now > self._rescan_at else window.floor
-        names, last_stamp = pending.topics(self._link, above)
-        if now > self._rescan_at:  # under an old snapshot it walks every dead row, so it gets a share of the time
-            self._rescan_at = now + max(RESCAN_EVERY, 1000 * (time.monotonic() - now))
+        with self._rescan.timed() as full:
+            above = 0 if full else window.floor
+            names, last_stamp = pending.topics(self._link, above)
         if last_stamp < window.floor:  # the sequence was set back, so this is not the database that we have read
             raise LeaseLost
         if last_stamp != self._last_stamp:

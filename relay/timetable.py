@@ -1,6 +1,5 @@
 """A schedule as `outbox.toml` defines it, and which of its instants to fire. No I/O."""
 
-import difflib
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
@@ -13,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from outbox import timing
 from outbox.errors import ConfigurationError, InvalidEventError
 from outbox.message import EventRow, Message, is_topic, prepare
-from outbox.settings import Settings
+from outbox.settings import Settings, suggestion
 
 INSTANTS_PER_STEP = 1000
 _SECOND, _MINUTE, _HOUR = timedelta(seconds=1), timedelta(minutes=1), timedelta(hours=1)
@@ -119,12 +118,9 @@ def _checked(name: str, table: object, settings: Settings) -> Schedule:
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    field, known = str(problem["loc"][0]), list(Schedule.model_fields)
+    field = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(field.lower(), known, n=1)
-        return f"There is no option {field!r}. " + (
-            f"Did you mean {close[0]}?" if close else f"Use {', '.join(known)}."
-        )
+        return f"There is no option {field!r}. {suggestion(field, Schedule.model_fields)}"
     if field == "timezone":
         return f"timezone: {problem['input']!r} is not a known zone. Use a name such as Europe/Amsterdam."
     return f"{field}: {problem['msg'].removeprefix('Value error, ')}."

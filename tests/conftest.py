@@ -10,6 +10,8 @@ from sqlalchemy import create_engine, make_url
 import outbox
 from outbox import migrations
 from outbox.console.sandbox import sandbox
+from tests.consumers.rig import Rig
+from tests.relay.ledger import Ledger
 from tests.support.running import Service
 from tests.support.topics import Topics
 
@@ -73,6 +75,16 @@ def kafka(services):
 @pytest.fixture
 def topics(kafka):
     return Topics(kafka.bootstrap_servers)
+
+
+@pytest.fixture
+def ledger(settings):
+    return Ledger(settings)
+
+
+@pytest.fixture
+def rig(settings, topics, sql):
+    return Rig(settings, topics, sql)
 
 
 @pytest.fixture

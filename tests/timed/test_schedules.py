@@ -14,6 +14,7 @@ from outbox.consumers import PermanentError
 from outbox.relay import Relay, timetable
 from outbox.relay.clock import Clock
 from outbox.relay.link import Link
+from tests.consumers.rig import NEVER_SOON, write
 from tests.relay.ledger import changed
 from tests.support.running import outbox_command, running
 from tests.support.waiting import wait_until
@@ -203,3 +204,18 @@ def test_skipping_is_no_success_and_runs_that_still_have_time_are_no_failure(set
     go_back(ledger, timedelta(days=800))
     publish(yearly)
     assert standing(yearly)[0]["overdue"]
+
+
+def test_a_run_that_has_outlived_its_handler_does_not_stop_the_next(rig):
+    before, after = rig.consumer(), rig.consumer()
+    before.external(rig.topic, retry=NEVER_SOON)(lambda event: 1 / 0)
+    after.handler(rig.topic, type="new")(lambda event, session: write(session, event.data))
+    rig.send("run1", type="old", scheduledfor="2030-01-01T00:00:00Z")
+    rig.send("run2", type="new", scheduledfor="2030-01-02T00:00:00Z")
+    with running(before):
+        rig.wait_for_offset(2)
+    assert [letter.holds_key for letter in rig.letters("retrying")] == [True]
+    rig.sql("UPDATE outbox.parked SET next_attempt_at = now(); UPDATE outbox.parked_keys SET due_at = now()")
+    with running(after):
+        assert rig.wait_for_effects(1) == ["run2"]
+    assert [letter.error_class for letter in rig.letters()] == ["NoHandler"]
