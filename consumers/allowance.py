@@ -21,15 +21,22 @@ class Allowance:
         self._board, self._store, self._consumer, self._limit = board, store, consumer, limit
         self._measured = 0
         self._added = 0  # by this process since, which errs on the high side
+        self._reserved = 0  # about to be added, so a measurement may not see it yet
         self._measure_at = float("-inf")
 
     @property
     def room(self) -> int:
-        return self._limit - self._measured - self._added
+        return self._limit - self._measured - self._added - self._reserved
 
-    def spend(self, size: int) -> None:
-        """Call it with the board's lock held."""
+    def reserve(self, size: int) -> None:
+        """Before parking that much. Call it, and `spend`, with the board's lock held."""
+        self._reserved += size
+        self.spend(0)
+
+    def spend(self, size: int, *, reserved: bool = False) -> None:
+        """After parking that much."""
         self._added += size
+        self._reserved -= size * reserved
         if self.room <= 0 and self._board.scheduler.fresh_allowed:
             self._board.scheduler.fresh_allowed = False
             self._measure_at = float("-inf")

@@ -113,8 +113,13 @@ class Worker:
         with self._board.lock:
             self._board.scheduler.add_followers(job, held, min(self._room.room, FOLLOWER_BYTES))
             arriving += job.followers
-            self._room.spend(sum(delivery.weight for delivery in arriving))
-        self._parking.park([delivery.envelope for delivery in arriving], lanes=[*job.stale, *ended_runs])
+            weight = sum(delivery.weight for delivery in arriving)
+            self._room.reserve(weight)
+        try:
+            self._parking.park([delivery.envelope for delivery in arriving], lanes=[*job.stale, *ended_runs])
+        finally:
+            with self._board.lock:
+                self._room.spend(weight, reserved=True)
 
     def _after_failure(self, job: Job, failed: HandlerFailed) -> bool:
         first = job.deliveries[0]

@@ -5,7 +5,10 @@ import threading
 import time
 from collections import Counter
 
+import pytest
+
 from outbox.consumers import PermanentError, dead_letters, offsets, retries, throttles
+from outbox.consumers.parking import Parking
 from outbox.consumers.scheduler import Scheduler
 from tests.consumers.rig import ONCE, QUICK, distinct_keys, message, write
 from tests.support.running import running
@@ -123,7 +126,10 @@ def test_poison_events_neither_open_the_breaker_nor_keep_it_open(rig, caplog):
         assert {letter.attempts for letter in rig.wait_for_letters(14)} == {3}
 
 
-def test_past_the_cap_on_parked_bytes_the_consumer_pauses_and_says_so(rig, caplog):
+@pytest.mark.parametrize("parking_takes", [0, 0.7])  # long enough for a measurement to come in between
+def test_past_the_cap_on_parked_bytes_the_consumer_pauses_and_says_so(rig, caplog, monkeypatch, parking_takes):
+    park = Parking.park
+    monkeypatch.setattr(Parking, "park", lambda *given, **more: time.sleep(parking_takes) or park(*given, **more))
     consumer, broken = rig.consumer(max_parked_bytes=100_000), True
 
     @consumer.batch(rig.topic, size=10)
