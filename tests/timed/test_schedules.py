@@ -112,6 +112,7 @@ def test_runs_never_overlap_and_a_dead_one_does_not_stop_the_next(settings, ledg
     publish(settings)
     go_back(ledger, timedelta(seconds=6))
     publish(settings)
+    publish(changed(settings, schedules={}))  # that relay may have fired another run as it stopped
     with running(consumer):
         rig.wait_for_offset(ledger.count("events"))
     assert seen == [(instant, True) for (instant,) in ledger.sql(INSTANTS)]
