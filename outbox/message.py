@@ -40,7 +40,7 @@ class Message:
 
 
 class EventRow(NamedTuple):
-    id: str
+    id: str  # 32 hexadecimal digits, which take a fraction of the time of str(UUID)
     topic: str
     key: bytes | None
     type: str
@@ -74,21 +74,23 @@ def prepare(message: Message, settings: Settings, trace: Mapping[str, str] | Non
     headers = _headers(message.headers)
     body, content_type = payload.encode(message.data)
 
-    size = wire.FRAMING + len(settings.source) + len(kind.encode()) + len(key or b"") + len(body or b"")
-    size += _size_of(headers)
-    if trace and trace.keys().isdisjoint(headers) and size + _size_of(trace) <= settings.max_event_bytes:
+    source, limit = settings.source, settings.max_event_bytes
+    size = wire.FRAMING + len(source) + len(kind.encode()) + len(key or b"") + len(body or b"")
+    size += _size_of(headers) if headers else 0
+    if trace and trace.keys().isdisjoint(headers) and size + _size_of(trace) <= limit:
         headers |= trace
-    if size > settings.max_event_bytes:
+    if size > limit:
         raise InvalidEventError(
             f"The event is {size:,} bytes with its key and headers, over the size limit of "
-            f"{settings.max_event_bytes:,}. Store the content elsewhere and send a reference, "
+            f"{limit:,}. Store the content elsewhere and send a reference, "
             "or raise max_event_bytes together with the topic's max.message.bytes."
         )
     event_id = uuid7()
     stored_headers = msgspec.json.encode(headers).decode() if headers else None
     times = timing.times(message.delay, message.at, message.deadline)
     digest = None if message.dedup_key is None else _digest(topic, message.dedup_key)
-    row = EventRow(str(event_id), topic, key, kind, settings.source, content_type, stored_headers, body, *times, digest)
+    hex_id = event_id.int.to_bytes(16).hex()
+    row = EventRow(hex_id, topic, key, kind, source, content_type, stored_headers, body, *times, digest)
     return event_id, row, size
 
 

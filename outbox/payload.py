@@ -11,17 +11,20 @@ import msgspec
 from outbox import wire
 from outbox.errors import InvalidEventError
 
+_BINARY = (bytes, bytearray, memoryview)
+
 
 def encode(data: object) -> tuple[bytes | None, str | None]:
     """Return the payload and its content type."""
     if data is None:
         return None, None
-    if isinstance(data, bytes | bytearray | memoryview):
+    if isinstance(data, _BINARY):
         return bytes(data), wire.BYTES
     try:
         payload = _encoder.encode(data)
         # Encoders write a non-finite number as one of these words, so most payloads need no second look.
-        if b"null" in payload or b"NaN" in payload or b"Infinity" in payload:
+        # `in` is slower than `find`: it first tries the word as an integer, and fails.
+        if payload.find(b"null") >= 0 or payload.find(b"NaN") >= 0 or payload.find(b"Infinity") >= 0:
             _refuse_non_finite(data)
     except InvalidEventError:
         raise

@@ -8,7 +8,7 @@ from uuid import UUID
 
 from msgspec import UNSET, UnsetType
 
-from outbox import statements, tracing
+from outbox import statements, timing, tracing
 from outbox.errors import InvalidEventError
 from outbox.message import EventRow, Headers, Key, Message, is_topic, prepare
 from outbox.settings import current
@@ -19,17 +19,21 @@ _BYTES_PER_STATEMENT = 16_000_000
 
 _INSERT = """
 INSERT INTO {schema}.events (id, topic, key, type, source, content_type, headers, payload, due_at, deadline)"""
-_VALUES = """
-{id}::uuid, {topic}, {key}, {type}, {source}, {content_type}, {headers}::json, {payload},
+_CONTENT = "{id}::uuid, {topic}, {key}, {type}, {source}, {content_type}, {headers}::json, {payload}"
+_TIMES = """
 coalesce({due_at}, clock_timestamp() + make_interval(secs => {due_in})),
 coalesce({deadline_at}, clock_timestamp() + make_interval(secs => {deadline_in}))"""
-_COLUMNS = _VALUES.format_map({name: name for name in EventRow._fields})
+_FIRST_TIME = EventRow._fields.index("due_at")
+_COLUMNS = f"{_CONTENT}, {_TIMES}".format_map({name: name for name in EventRow._fields})
 _TYPES = ("text", "text", "bytea", "text", "text", "text", "text", "bytea", *("timestamptz", "float8") * 2, "bytea")
 _ARRAYS = ", ".join(f"%b::{kind}[]" for kind in _TYPES)
 _GIVEN = f"unnest({_ARRAYS}) WITH ORDINALITY AS given ({', '.join(EventRow._fields)}, place)"
 
-_ONE = f"{_INSERT} VALUES ({_VALUES.format_map(dict.fromkeys(EventRow._fields, '%s'))})"
-_PLAIN = f"{_INSERT} VALUES (%s::uuid, %s, %s, %s, %s, %s, %s::json, %s, NULL, NULL)"
+# Where statements are not prepared, as on psycopg2, planning the times would be a tenth of an event's cost.
+_TIMED, _UNTIMED = (
+    f"{_INSERT} VALUES ({f'{_CONTENT}, {times}'.format_map(dict.fromkeys(EventRow._fields, '%s'))})"
+    for times in (_TIMES, "NULL, NULL")
+)
 _MANY = f"{_INSERT} SELECT {_COLUMNS} FROM {_GIVEN} ORDER BY place"
 # DO UPDATE, because DO NOTHING would not return a row that committed while we waited for it.
 _GUARDED = f"""
@@ -40,12 +44,12 @@ WITH given AS MATERIALIZED (SELECT * FROM {_GIVEN}), firsts AS (
     ON CONFLICT (digest) DO UPDATE
     SET event_id = CASE WHEN known.expires_at > now() THEN known.event_id ELSE excluded.event_id END,
         expires_at = CASE WHEN known.expires_at > now() THEN known.expires_at ELSE excluded.expires_at END
-    RETURNING digest, event_id::text
+    RETURNING digest, event_id
 ), recorded AS (
     {_INSERT} SELECT {_COLUMNS} FROM given
-    WHERE dedup_digest IS NULL OR id IN (SELECT event_id FROM firsts) ORDER BY place
+    WHERE dedup_digest IS NULL OR id::uuid IN (SELECT event_id FROM firsts) ORDER BY place
 )
-SELECT * FROM firsts"""
+SELECT digest, event_id::text FROM firsts"""
 
 
 def record(
@@ -70,7 +74,12 @@ def record(
     message = Message(
         topic, data, key=key, type=type, headers=headers, delay=delay, at=at, deadline=deadline, dedup_key=dedup_key
     )
-    return record_many(session, [message])[0]
+    if dedup_key is not None or tracing.is_on():
+        return record_many(session, [message])[0]
+    # Most calls need no plan, which would be a good part of their time in Python.
+    event_id, row, _ = prepare(message, current())
+    statements.run(session, [_single(row)])
+    return event_id
 
 
 def record_many(session: SyncTarget, messages: Iterable[Message]) -> list[UUID]:
@@ -96,7 +105,11 @@ async def arecord(
     message = Message(
         topic, data, key=key, type=type, headers=headers, delay=delay, at=at, deadline=deadline, dedup_key=dedup_key
     )
-    return (await arecord_many(session, [message]))[0]
+    if dedup_key is not None or tracing.is_on():
+        return (await arecord_many(session, [message]))[0]
+    event_id, row, _ = prepare(message, current())
+    await statements.arun(session, [_single(row)])
+    return event_id
 
 
 async def arecord_many(session: AsyncTarget, messages: Iterable[Message]) -> list[UUID]:
@@ -148,10 +161,13 @@ class _Plan:
         return [firsts[name] if isinstance(name, bytes) else name for name in self._names]
 
 
+def _single(row: EventRow) -> Statement:
+    return (_UNTIMED, row[:_FIRST_TIME]) if row[_FIRST_TIME:-1] == timing.UNTIMED else (_TIMED, row[:-1])
+
+
 def _statement(rows: list[EventRow]) -> Statement:
     if len(rows) == 1 and not rows[0].dedup_digest:
-        times = rows[0][8:-1]
-        return (_PLAIN, rows[0][:8]) if times.count(None) == len(times) else (_ONE, rows[0][:-1])
+        return _single(rows[0])
     # unnest() reads a missing array as a column of nulls.
     arrays = tuple(list(column) if column.count(None) < len(rows) else None for column in zip(*rows, strict=True))
     return _MANY if arrays[-1] is None else _GUARDED, arrays

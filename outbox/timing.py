@@ -8,6 +8,7 @@ from outbox.errors import InvalidEventError
 When = tuple[datetime | None, float | None]
 
 _NEVER = (None, None)
+UNTIMED = (*_NEVER, *_NEVER)
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _READABLE = ((86_400, "d"), (3600, "h"), (60, "min"))
 
@@ -28,6 +29,8 @@ def duration(seconds: float) -> str:
 
 
 def times(delay: object, at: object, deadline: object) -> tuple[*When, *When]:
+    if delay is None and at is None and deadline is None:
+        return UNTIMED
     try:
         due = _due(delay, at)
         return *due, *_deadline(deadline, *due)

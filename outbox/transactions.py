@@ -1,7 +1,6 @@
 """Find the caller's transaction, whichever kind of session or connection holds it."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sqlalchemy import Connection, Engine, insert, table
 from sqlalchemy.exc import UnboundExecutionError
@@ -16,8 +15,8 @@ if TYPE_CHECKING:
 
 SyncTarget: TypeAlias = "Session | scoped_session[Any] | Connection | psycopg.Connection[Any]"
 AsyncTarget: TypeAlias = "AsyncSession | async_scoped_session[Any] | AsyncConnection | psycopg.AsyncConnection[Any]"
-T = TypeVar("T")
 
+_SESSIONS = (Session, scoped_session)
 _ASYNCIO = "sqlalchemy.ext.asyncio"
 # A session that routes reads to a replica chooses its connection by the kind of statement.
 _A_WRITE = insert(table("events"))
@@ -29,13 +28,13 @@ _AUTOCOMMIT = (
 
 def connection_of(target: object, *, writes: bool = True) -> "Connection | psycopg.Connection[Any]":
     """Return the connection whose transaction the caller will commit. One that only reads may be in autocommit."""
-    if isinstance(target, Session | scoped_session):
+    if isinstance(target, _SESSIONS):
         return _checked(_connection_of_session(target), writes)
     if isinstance(target, Connection):
         return _checked(target, writes)
     if is_instance(target, "psycopg", "Connection"):
         return checked_psycopg(target, writes=writes)  # type: ignore[no-any-return]
-    if is_async_psycopg(target) or is_instance(
+    if _is_async_psycopg(target) or is_instance(
         target, _ASYNCIO, "AsyncSession", "AsyncConnection", "async_scoped_session"
     ):
         raise TransactionError(
@@ -44,12 +43,14 @@ def connection_of(target: object, *, writes: bool = True) -> "Connection | psyco
     raise _unusable(target)
 
 
-async def run_sync(target: Any, work: Callable[[Any], T]) -> T:
-    """Call `work` with the synchronous side of an AsyncSession or AsyncConnection."""
-    if is_instance(target, _ASYNCIO, "async_scoped_session"):
-        target = target()
+def async_wrapper_of(target: Any) -> "AsyncSession | AsyncConnection | None":
+    """Return what can `run_sync` in the caller's transaction, or None for a plain psycopg connection."""
     if is_instance(target, _ASYNCIO, "AsyncSession", "AsyncConnection"):
-        return await target.run_sync(work)  # type: ignore[no-any-return]
+        return target  # type: ignore[no-any-return]
+    if is_instance(target, _ASYNCIO, "async_scoped_session"):
+        return target()  # type: ignore[no-any-return]
+    if _is_async_psycopg(target):
+        return None
     if isinstance(target, Session | scoped_session | Connection) or is_instance(target, "psycopg", "Connection"):
         raise TransactionError(
             f"{type(target).__name__} is synchronous. Use the plain form, such as `outbox.record(...)`."
@@ -57,7 +58,7 @@ async def run_sync(target: Any, work: Callable[[Any], T]) -> T:
     raise _unusable(target)
 
 
-def is_async_psycopg(target: object) -> bool:
+def _is_async_psycopg(target: object) -> bool:
     return is_instance(target, "psycopg", "AsyncConnection")
 
 
