@@ -1,6 +1,6 @@
 """Add events to the caller's transaction."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime, timedelta
 from typing import Any
@@ -16,6 +16,9 @@ from outbox.statements import Statement
 from outbox.transactions import AsyncTarget, SyncTarget
 
 _BYTES_PER_STATEMENT = 16_000_000
+
+# Each is told the id drawn for an event with a dedup_key. That is how outbox.testing knows which keys are a test's.
+dedup_witnesses: list[Callable[[UUID], None]] = []
 
 _INSERT = """
 INSERT INTO {schema}.events (id, topic, key, type, source, content_type, headers, payload, due_at, deadline)"""
@@ -147,6 +150,8 @@ class _Plan:
                 continue
             if row.dedup_digest:
                 digests.add(row.dedup_digest)
+                for witness in dedup_witnesses:
+                    witness(event_id)
             if size > room:
                 self._chunks.append([])
                 room = _BYTES_PER_STATEMENT

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, Engine, NullPool, SingletonThreadPool, StaticPool
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import Session, scoped_session
 
@@ -51,11 +51,11 @@ def locate(bind: Bind) -> Connection | Engine:
     if found.dialect.name != "postgresql":
         raise TransactionError(f"The outbox needs PostgreSQL in tests too, and this database is {found.dialect.name}.")
     if isinstance(found, Connection):
-        return found if found.in_transaction() else found.engine
+        return found if found.in_transaction() else _apart(found.engine)
     # A session begins again at its first read after a commit. Handlers' work must not vanish into that transaction.
     if session and session.in_transaction() and session.connection().exec_driver_sql(_HAS_WRITTEN).scalar():
         return session.connection()
-    return found
+    return _apart(found)
 
 
 @contextmanager
@@ -72,6 +72,26 @@ def undone(place: Connection | Engine) -> Iterator[Connection]:
     finally:
         place.exec_driver_sql("ROLLBACK TO outbox_look")
         place.exec_driver_sql("RELEASE outbox_look")
+
+
+def _apart(engine: Engine) -> Engine:
+    """Some pools lend a connection that is in use, and our commit or rollback would end the test's transaction."""
+    pool = engine.pool
+    if not isinstance(pool, StaticPool | SingletonThreadPool):
+        return engine
+
+    def connect() -> Any:
+        opened = pool.recreate().connect()  # with the application's connect arguments and listeners
+        opened.detach()
+        if isinstance(pool, StaticPool) and opened.dbapi_connection is pool.connection.dbapi_connection:
+            raise TransactionError(
+                "The engine's creator always returns one connection, whose transaction is the test's to end. "
+                "Pass a Connection that is in a transaction, or a Session bound to one."
+            )
+        return opened.dbapi_connection
+
+    own = NullPool(connect, dialect=engine.dialect)
+    return Engine(own, engine.dialect, engine.url, execution_options=engine.get_execution_options())
 
 
 def _default_bind(session: "Session | scoped_session[Any]") -> Connection | Engine:

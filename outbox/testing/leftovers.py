@@ -1,12 +1,18 @@
 """After a test that commits, remove what would change the next test's outcome. No event is ever deleted."""
 
-from sqlalchemy import Engine
+from contextlib import closing, suppress
+from uuid import UUID
 
-from outbox import statements
-from outbox.testing.recorded import QUEUED_AFTER
+from sqlalchemy import Connection, Engine, event
+
+from outbox import recording, statements
+from outbox.consumers import sessions
 
 _PATIENCE = "SET LOCAL lock_timeout = '5s'"
-_DEDUP_KEYS = f"DELETE FROM {{schema}}.dedup_keys WHERE event_id IN (SELECT event_id FROM ({QUEUED_AFTER}) AS queued)"
+_BEGAN = "SELECT extract(epoch FROM now())::text"
+_DEDUP_KEYS = """
+DELETE FROM {schema}.dedup_keys USING {schema}.events
+WHERE id = event_id AND (id::text = ANY (%s::text[]) OR extract(epoch FROM recorded_at)::text = ANY (%s::text[]))"""
 _PARKED = """
 WITH gone AS (
     DELETE FROM {schema}.parked WHERE consumer = %s AND event_id = ANY (%s::text[]) RETURNING consumer, lane, place
@@ -24,8 +30,43 @@ WHERE event_time IS NULL AND (consumer, processed_at) IN (
 )"""
 
 
-def remove(engine: Engine, stamp: int, sent: dict[str, list[str]]) -> None:
-    """`stamp` is the last before the test, and `sent` has the ids of the events that each consumer was sent."""
-    theirs = [(statement, each) for each in sent.items() for statement in (_PARKED, _BUSINESS_IDS)]
-    with engine.begin() as connection:
-        statements.run(connection, [(_PATIENCE, ()), (_DEDUP_KEYS, (stamp,)), *theirs])
+class Leftovers:
+    """Notes which events this process records, because the tables do not say whose a dedup_key is.
+
+    `record` reports its own, on any connection. The SQL function's are known by the time when their transaction began.
+    """
+
+    def __init__(self) -> None:
+        self._guarded: list[UUID] = []
+        self.transactions: list[str] = []
+
+    def start(self) -> None:
+        recording.dedup_witnesses.append(self._guarded.append)
+        _noting.append(self)
+
+    def stop(self) -> None:
+        recording.dedup_witnesses.remove(self._guarded.append)
+        _noting.remove(self)
+
+    def remove(self, engine: Engine, sent: dict[str, list[str]]) -> None:
+        """`sent` has the ids of the events that each consumer was sent."""
+        keys = _DEDUP_KEYS, (list(map(str, self._guarded)), self.transactions)
+        theirs = [(statement, each) for each in sent.items() for statement in (_PARKED, _BUSINESS_IDS)]
+        with engine.begin() as connection:
+            statements.run(connection, [(_PATIENCE, ()), keys, *theirs])
+
+
+_noting: list[Leftovers] = []
+
+
+# It is never removed, which would not be safe while another thread commits.
+@event.listens_for(Engine, "commit")
+def _note_transaction(connection: Connection) -> None:
+    if not _noting or connection.dialect.name != "postgresql":
+        return
+    # On the driver's cursor, so that the test's query counters hear nothing. If this fails, so will the commit.
+    with suppress(Exception), closing(sessions.driver_connection(connection).cursor()) as cursor:
+        cursor.execute(_BEGAN)
+        [(began,)] = cursor.fetchall()
+        for leftovers in _noting:
+            leftovers.transactions.append(began)

@@ -4,7 +4,8 @@ import asyncio
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from itertools import takewhile
+from typing import Any, cast
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import UnboundExecutionError
@@ -25,6 +26,9 @@ from outbox.consumers.store import Store
 from outbox.consumers.worker import Worker
 
 Witness = Callable[[Delivery, Verdict | BaseException], None]
+
+_OTHER_LANES = """
+SELECT lane FROM {schema}.parked_keys WHERE consumer = %(consumer)s AND lane <> ALL (%(lanes)s::bigint[])"""
 
 
 class WatchedAttempts(Attempts):
@@ -85,8 +89,31 @@ class SoleOwner(Journal):
 
 
 class RetriesOnDemand(Retries):
-    def load(self) -> None:
-        self._load()
+    """Loads only the test's own parked events. The table may also hold an earlier run's, or another process's."""
+
+    def load(self, own: list[Any]) -> None:
+        """`own` has the lane and place of each."""
+        self._places = {row.place for row in own}
+        store = self._store
+        self._store = cast(Store, _WithinLanes(store, [row.lane for row in own]))
+        try:
+            self._load()
+        finally:
+            self._store = store
+
+    def _run_of(self, rows: list[Any], *arguments: Any) -> list[Delivery]:
+        return super()._run_of(list(takewhile(lambda row: row.place in self._places, rows)), *arguments)
+
+
+class _WithinLanes:
+    """Has the queries for retries pass over other lanes as already loaded, so that those cannot fill the page."""
+
+    def __init__(self, store: Store, lanes: list[int]) -> None:
+        self._store, self._lanes, self.transaction = store, lanes, store.transaction
+
+    def run(self, connection: Connection, statement: str, /, *, loaded: list[int], **values: object) -> list[Any]:
+        others = self._store.run(connection, _OTHER_LANES, consumer=values["consumer"], lanes=self._lanes)
+        return self._store.run(connection, statement, loaded=[*loaded, *(row.lane for row in others)], **values)
 
 
 class LoopOfTest(EventLoop):

@@ -20,7 +20,7 @@ from outbox.testing import binds
 # What COMMIT would run, inside a savepoint that is rolled back. So the order, and what cancel() withdraws, are real.
 _AS_IF_COMMITTED = "SET CONSTRAINTS {schema}.stamp_at_commit, {schema}.withdraw_at_commit IMMEDIATE"
 
-QUEUED_AFTER = """
+_QUEUED_AFTER = """
 SELECT event_id, min(stamp) AS stamp FROM (
     SELECT event_id, stamp FROM {schema}.pending UNION ALL SELECT event_id, stamp FROM {schema}.scheduled
     UNION ALL SELECT event_id, stamp FROM {schema}.held UNION ALL SELECT event_id, stamp FROM {schema}.sent
@@ -30,7 +30,7 @@ WHERE stamp > %s::bigint GROUP BY event_id"""
 _EVENTS = f"""
 SELECT stamp, id::text, topic, key, payload, type, source, content_type, headers::text, recorded_at, due_at, deadline,
        due_at > clock_timestamp() AS is_delayed
-FROM ({QUEUED_AFTER}) AS queued JOIN {{schema}}.events ON id = event_id
+FROM ({_QUEUED_AFTER}) AS queued JOIN {{schema}}.events ON id = event_id
 WHERE id::text NOT IN (SELECT unnest(%s::text[])) ORDER BY stamp"""
 
 

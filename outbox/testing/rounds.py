@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import msgspec
 
@@ -28,7 +29,7 @@ MOST_FREE_TRIES = 50  # well above what halving a batch and the worker's excuses
 NO_CAP = 1 << 62
 
 _PARKED = """
-SELECT event_id, lane, state FROM {schema}.parked
+SELECT event_id, lane, place, state FROM {schema}.parked
 WHERE consumer = %(consumer)s AND event_id = ANY (%(ids)s::text[]) ORDER BY place"""
 
 # In the test's transaction now() stands still, so a deadline that has passed since is moved back to it.
@@ -98,8 +99,8 @@ class Rounds:
         return bool(tries)
 
     def load_retries(self) -> None:
-        if self._settle(skip_waits=True):
-            self._retries.load()
+        if own := self._settle(skip_waits=True):
+            self._retries.load(own)
 
     def parked(self) -> list[tuple[Recorded, str]]:
         """The test's events in the parked table, with their states."""
@@ -107,19 +108,17 @@ class Rounds:
         rows = self._store.rows(_PARKED, consumer=self.name, ids=list(self.log.sent))
         return [(self.log.sent[row.event_id], row.state) for row in rows]
 
-    def _settle(self, *, skip_waits: bool) -> bool:
-        """Return whether anything is parked."""
+    def _settle(self, *, skip_waits: bool) -> list[Any]:
+        """Return the test's parked rows."""
         rows = self._store.rows(_PARKED, consumer=self.name, ids=list(self.log.sent))
         if rows:
             with self._parking.changing(row.lane for row in rows) as connection:
                 ids = [row.event_id for row in rows]
                 self._store.run(connection, _HURRY, consumer=self.name, ids=ids, skip_waits=skip_waits)
-        return bool(rows)
+        return rows
 
     def _witness(self, delivery: Delivery, outcome: Verdict | BaseException) -> None:
-        report, event = self._report, self.log.sent.get(delivery.envelope.id)
-        if event is None:  # left parked by something other than this test
-            return
+        report, event = self._report, self.log.sent[delivery.envelope.id]
         if isinstance(outcome, BaseException):
             outcome.add_note(
                 f"Raised in {delivery.handler.name} of consumer {self.name!r}, "

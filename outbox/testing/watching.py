@@ -11,9 +11,10 @@ from sqlalchemy.util import greenlet_spawn
 
 from outbox.consumers import Consumer
 from outbox.errors import ConfigurationError
-from outbox.testing import binds, leftovers
+from outbox.testing import binds
 from outbox.testing.assertions import Match, Wanted
 from outbox.testing.delivery import Delivery, Manner
+from outbox.testing.leftovers import Leftovers
 from outbox.testing.recorded import Mark, Recorded
 from outbox.testing.report import Report
 from outbox.testing.rounds import Log
@@ -32,7 +33,9 @@ class Events:
         self._bind = bind
         self._logs: dict[str, Log] = defaultdict(Log)
         self._committing: Engine | None = None  # once the test has been seen outside a transaction
-        self._mark = self._start = Mark.now(self._locate())
+        self._mark = Mark.now(self._locate())
+        self._leftovers = Leftovers()
+        self._leftovers.start()
 
     def recorded(self, topic: str | None = None, **match: Unpack[Match]) -> list[Recorded]:
         """The matching events, in commit order. One that was rolled back or withdrawn by `cancel` is not there."""
@@ -84,9 +87,9 @@ class Events:
         return delivery.report
 
     def _close(self) -> None:
+        self._leftovers.stop()
         if self._committing:
-            sent = {name: list(log.sent) for name, log in self._logs.items()}
-            leftovers.remove(self._committing, self._start.stamp, sent)
+            self._leftovers.remove(self._committing, {name: list(log.sent) for name, log in self._logs.items()})
 
     def _read(self) -> list[Recorded]:
         return self._mark.events(self._flushed())

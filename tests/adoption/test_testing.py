@@ -2,17 +2,21 @@
 
 import asyncio
 import contextvars
+import subprocess
+import sys
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from unittest.mock import ANY
+from uuid import UUID, uuid4
 
+import psycopg
 import pytest
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
-from sqlalchemy import create_engine, event, exc, make_url, text
+from sqlalchemy import SingletonThreadPool, StaticPool, create_engine, event, exc, make_url, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scoped_session, sessionmaker
 
@@ -20,6 +24,7 @@ import outbox
 from outbox import migrations
 from outbox.consumers import Consumer, Event, PermanentError, RetryLater, RetryPolicy, dead_letters
 from outbox.consumers.flask import flask_sessions
+from outbox.consumers.retries import LANES_PER_PAGE
 from outbox.testing import awatch, watch
 
 pytestmark = pytest.mark.sqlalchemy
@@ -480,3 +485,130 @@ def test_mistakes_in_the_set_up_are_explained(engine, billing):
     outbox.configure(schema="missing")
     with pytest.raises(outbox.SchemaError, match="outbox migrate"), watch(engine):
         pass
+
+
+ELSEWHERE = """
+import sys, psycopg, outbox
+outbox.configure(schema=sys.argv[2])
+with psycopg.connect(sys.argv[1]) as connection:
+    print(outbox.record(connection, "orders", "theirs", dedup_key=sys.argv[3]))
+"""
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_another_process_keeps_its_dedup_key(commits, engine, settings):
+    key = uuid4().hex
+    with Session(engine) as session:
+        with watch(session):
+            command = [sys.executable, "-c", ELSEWHERE, settings.database_url, SCHEMA, key]
+            theirs = UUID(subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip())
+            assert outbox.record(session, "orders", "a repeat", dedup_key=key) == theirs
+            session.commit() if commits else session.rollback()
+        assert outbox.record(session, "orders", "a repeat", dedup_key=key) == theirs
+
+
+@pytest.mark.parametrize("way", ["plain psycopg", "SQL function"])
+def test_a_dedup_key_is_free_again_however_the_test_recorded_it(way, engine, settings):
+    def submit():
+        if way == "plain psycopg":
+            with psycopg.connect(settings.database_url) as connection:
+                return outbox.record(connection, "orders", 1, dedup_key=way)
+        with engine.begin() as connection:
+            return connection.scalar(text(f"SELECT \"{SCHEMA}\".record('orders', '1', '1', dedup_key => '{way}')"))
+
+    with watch(engine):
+        first = submit()
+        assert submit() == first
+    with watch(engine):
+        assert submit() != first
+
+
+def test_watching_does_not_change_the_commit_of_a_failed_transaction(engine, sql):
+    with watch(engine), engine.connect() as connection:
+        connection.execute(text("INSERT INTO notes (body) VALUES ('lost')"))
+        with pytest.raises(exc.DataError):
+            connection.execute(text("SELECT 1 / 0"))
+        connection.commit()
+        assert notes(connection) == []
+
+
+@pytest.fixture
+def leftovers(engine, sql, monkeypatch):
+    """More lanes than a page of retries, parked and due, as a killed test would leave them. Lists their rows."""
+    earlier = Consumer("billing")
+    earlier.external("orders", retry=RetryPolicy(initial=0.001))(lambda event: 1 / 0)
+    with monkeypatch.context() as patch, Session(engine) as session, watch(engine) as events:
+        patch.setattr(events, "_close", lambda: None)
+        place(session, "left", key="left")
+        place(session, "left", key="unhandled", type="retired")
+        events.deliver(earlier, retries=False, raises=False)
+    sql(
+        f"""UPDATE "{SCHEMA}".parked SET next_attempt_at = NULL;
+        UPDATE "{SCHEMA}".parked_keys SET due_at = '2000-01-01';
+        INSERT INTO "{SCHEMA}".parked_keys
+        SELECT n, '2001-01-01', 0, 'billing', 'orders', 'orders' FROM generate_series(1, {LANES_PER_PAGE}) AS n"""
+    )
+    yield lambda session: session.execute(text(f'SELECT * FROM "{SCHEMA}".parked WHERE attempts > 0')).all()
+    sql(f'DELETE FROM "{SCHEMA}".parked; DELETE FROM "{SCHEMA}".parked_keys')
+
+
+def test_parked_events_that_are_not_the_tests_are_left_alone(leftovers, session, events, billing):
+    @billing.handler("orders", type="orders")
+    def flaky(event, session):
+        write(event, session)
+        if event.data == "retried" and event.attempt == 1:
+            raise TimeoutError
+
+    before = leftovers(session)
+    place(session, "retried")
+    place(session, "behind", key="left")
+    report = events.deliver(billing)
+    assert (notes(session), data(report.waiting)) == (["retried"], ["behind"])
+    assert len(before) == 2
+    assert leftovers(session) == before
+
+
+@pytest.mark.parametrize("pool", [StaticPool, SingletonThreadPool])
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_a_pool_of_one_connection_has_its_transaction_neither_committed_nor_rolled_back(
+    pool, driver, settings, billing, sql
+):
+    engine = create_engine(url_for(driver, settings.database_url), poolclass=pool)
+    billing.handler("orders")(write)
+    with Session(engine) as session:
+        with watch(session):
+            session.execute(text("INSERT INTO notes (body) VALUES ('open')"))
+        assert sql("SELECT body FROM notes") == []
+        session.rollback()
+        with watch(engine) as events:
+            place(session, 1)
+            session.execute(text("INSERT INTO notes (body) VALUES ('open')"))
+            outbox.record(session, "orders", "open")
+            assert data(events.deliver(billing).processed) == data(events.recorded()) == [1]
+        assert (sql("SELECT body FROM notes"), notes(session)) == ([("1",)], ["open", "1"])
+    engine.dispose()
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_an_async_static_pool_keeps_its_transaction_too(driver, settings, sql):
+    async def main():
+        engine = create_async_engine(url_for(driver, settings.database_url), poolclass=StaticPool)
+        async with AsyncSession(engine) as session:
+            async with awatch(session):
+                await session.execute(text("INSERT INTO notes (body) VALUES ('open')"))
+            assert (sql("SELECT body FROM notes"), await session.run_sync(notes)) == ([], ["open"])
+        await engine.dispose()
+
+    asyncio.run(main())
+
+
+def test_an_engine_that_can_open_no_second_connection_is_refused_unharmed(settings):
+    with psycopg.connect(settings.database_url) as only:
+        engine = create_engine("postgresql+psycopg://", creator=lambda: only, poolclass=StaticPool)
+        with engine.connect() as connection:
+            connection.execute(text("INSERT INTO notes (body) VALUES ('open')"))
+            with pytest.raises(outbox.TransactionError, match="Pass a Connection"), watch(engine):
+                pass
+            with watch(connection) as events:
+                outbox.record(connection, "orders", 1)
+                assert (data(events.recorded()), notes(connection)) == ([1], ["open"])
