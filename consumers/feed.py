@@ -13,7 +13,7 @@ from outbox.consumers import offsets
 from outbox.consumers.board import Board
 from outbox.consumers.crashes import Journal
 from outbox.consumers.delivery import Delivery
-from outbox.consumers.envelope import opened
+from outbox.consumers.envelope import Envelope, opened
 from outbox.consumers.offsets import Partition
 from outbox.consumers.routes import Routes
 from outbox.consumers.store import is_outage
@@ -23,7 +23,7 @@ from outbox.settings import Settings
 log = logging.getLogger("outbox.consumers")
 
 POLL_SECONDS = 0.1
-MESSAGES_PER_POLL = 500
+MESSAGES_PER_POLL, MESSAGES_PER_TURN = 500, 25
 REMEMBERED_COMPLAINTS = 100
 LOOKS_BEFORE_PAUSING = 5
 
@@ -79,7 +79,7 @@ class Feed:
 
     def _take(self, messages: list[Message]) -> None:
         board = self._board
-        envelopes = [opened(message) for message in messages if not self._is_error(message)]
+        envelopes = self._open(messages)
         unmatched = set()
         with board.lock:
             for envelope in envelopes:
@@ -96,6 +96,16 @@ class Feed:
         for topic, kind in unmatched:
             if self._is_news(topic, kind):
                 log.info("No handler matches type %r in topic %r. Such events are counted as unmatched.", kind, topic)
+
+    def _open(self, messages: list[Message]) -> list[Envelope]:
+        """A worker needs the GIL several times for each statement, and would wait 5 ms for it each time."""
+        envelopes: list[Envelope] = []
+        for start in range(0, len(messages), MESSAGES_PER_TURN):
+            if start:
+                time.sleep(0)
+            turn = messages[start : start + MESSAGES_PER_TURN]
+            envelopes += [opened(message) for message in turn if not self._is_error(message)]
+        return envelopes
 
     def _is_error(self, message: Message) -> bool:
         error = message.error()
