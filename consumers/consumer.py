@@ -1,8 +1,10 @@
 """A named set of handlers, as the application declares and runs it."""
 
+import gc
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, TypeVar, Unpack
 
@@ -86,7 +88,7 @@ class Consumer:
         if not self._running.acquire(blocking=False):
             raise ConfigurationError(f"Consumer {self.name!r} is already running. For more, start another process.")
         try:
-            with stop_on_signals(self._stop):
+            with stop_on_signals(self._stop), _heap_set_aside():
                 Runner(self._plan, settings or current(), self.counts, self._stop).run()
         finally:
             self._stop.clear()
@@ -111,3 +113,20 @@ class Consumer:
             return function
 
         return register
+
+
+@contextmanager
+def _heap_set_aside() -> Iterator[None]:
+    """Buffered events live just long enough to cause full collections, and each would walk the whole application.
+
+    On any thread but the main one the consumer is a guest, and leaves the collector alone.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
