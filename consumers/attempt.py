@@ -14,6 +14,7 @@ from sqlalchemy import exc
 from outbox import backoff, tracing
 from outbox.consumers import sessions
 from outbox.consumers.claims import Claims, Ended, Name, Subject, Verdict
+from outbox.consumers.connection import HandlerConnection
 from outbox.consumers.delivery import Delivery
 from outbox.consumers.envelope import storable, text
 from outbox.consumers.event import Event
@@ -78,15 +79,16 @@ class Attempts:
                 self._alias_freed.notify_all()
 
     def _in_transaction(self, job: Job, events: list[Event[Any]], aliases: list[Name | None]) -> list[Verdict]:
-        with sessions.HandlerConnection(self._store.engine) as connection, dropped_if_read_only(connection):
+        connection = HandlerConnection(self._store.engine)
+        with connection, dropped_if_read_only(connection):
             transaction = connection.begin()
             verdicts = self._claims.ask(connection, list(zip(job.deliveries, aliases, strict=True)))
             events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
             if not events:
                 transaction.commit()
                 return verdicts
-            job.called = len(events)
-            driver = sessions.driver_connection(connection)
+            connection.guard()
+            job.called, driver = len(events), connection.driver
             try:
                 with (
                     self.watchdog.watching(job, driver),
@@ -95,6 +97,7 @@ class Attempts:
                 ):
                     _refuse_lazy(job.handler.function(events if job.handler.kind == "batch" else events[0], session))
                 try:
+                    connection.conclude()
                     transaction.commit()
                 except exc.SQLAlchemyError as error:  # such as a deferred constraint
                     raise HandlerFailed(error) from None

@@ -1,42 +1,23 @@
-"""The transaction that a handler shares with its claim, and that only we can end."""
+"""The session that a handler is given, in the transaction of its claim."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from typing import Any, NoReturn
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
 
 from sqlalchemy import Connection, Engine, exc
 from sqlalchemy.orm import Session, scoped_session
-from sqlalchemy.sql.expression import ReleaseSavepointClause, SavepointClause
 
+from outbox.consumers.connection import HandlerConnection
 from outbox.errors import ConfigurationError, TransactionError
 from outbox.imports import is_instance
 
 SessionFactory = Callable[[], Session | AbstractContextManager[Session]]
 
-_IN_TRANSACTION = 2  # libpq's PQTRANS_INTRANS
-_SAVEPOINT_VERBS = {SavepointClause: "SAVEPOINT", ReleaseSavepointClause: "RELEASE SAVEPOINT"}
 _ALREADY_BEGUN = "session_factory must return a session with no transaction. Set it up in an after_begin listener."
 _NEEDS_FLASK = (
     "Flask-SQLAlchemy's db.session needs an app context. "
     "Pass session_factory=flask_sessions(app), from outbox.consumers.flask."
 )
-
-
-class HandlerConnection(Connection):
-    def execute(self, statement: Any, *arguments: Any, **keywords: Any) -> Any:
-        """SQLAlchemy compiles every savepoint anew, which would be a fifth of a small handler's time."""
-        if verb := _SAVEPOINT_VERBS.get(type(statement)):
-            # If this fails, so will SQLAlchemy, in its own words and with its own care for the connection.
-            with suppress(Exception), closing(driver_connection(self).cursor()) as cursor:
-                cursor.execute(f"{verb} {self.dialect.identifier_preparer.quote(statement.ident)}")
-                return None
-        return super().execute(statement, *arguments, **keywords)
-
-    def commit(self) -> NoReturn:
-        raise TransactionError("A handler's connection commits when it returns. Use session.commit(), or nothing.")
-
-    def rollback(self) -> NoReturn:
-        raise TransactionError("A handler's connection rolls back if it raises. Use session.rollback(), or raise.")
 
 
 def engine_of(factory: SessionFactory) -> Engine:
@@ -58,7 +39,7 @@ def engine_of(factory: SessionFactory) -> Engine:
 
 
 @contextmanager
-def joined(factory: SessionFactory, connection: Connection) -> Iterator[Session]:
+def joined(factory: SessionFactory, connection: HandlerConnection) -> Iterator[Session]:
     """A session whose commits and rollbacks are savepoints in the connection's transaction.
 
     If the block ends without an exception, the session's work is in that transaction, and COMMIT cannot fail silently.
@@ -68,7 +49,7 @@ def joined(factory: SessionFactory, connection: Connection) -> Iterator[Session]
             binding.enter_context(_bound(session, connection))
             yield session
             session.commit()
-        if driver_connection(connection).info.transaction_status != _IN_TRANSACTION:
+        if not connection.is_sound():
             raise TransactionError("The handler hid an SQL error, or ended its transaction. Let the error be raised.")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine, exc
 
 from outbox import migrations, transactions
+from outbox.consumers.connection import HandlerConnection
 from outbox.errors import ConfigurationError, sqlstate
 from outbox.settings import Settings
 
@@ -65,7 +66,10 @@ class Store:
         return False
 
     def run(self, connection: Connection, statement: str, /, **values: object) -> list[Any]:
-        result = connection.exec_driver_sql(self._settings.qualify(statement), values)
+        statement = self._settings.qualify(statement)
+        if isinstance(connection, HandlerConnection):  # where we run nothing else
+            return connection.claim(statement, values)
+        result = connection.exec_driver_sql(statement, values)
         return list(result) if result.returns_rows else []
 
     def rows(self, statement: str, /, **values: object) -> list[Any]:

@@ -12,6 +12,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scop
 import outbox
 from outbox import migrations
 from outbox.consumers import Consumer
+from outbox.consumers.connection import HandlerConnection
 from outbox.relay import Relay
 from tests.consumers.rig import ONCE, QUICK, distinct_keys, message, write
 from tests.support.pgbouncer import pgbouncer
@@ -89,6 +90,18 @@ def swallows_an_sql_error_outside_any_savepoint(session):
         connection.execute(text("SELECT 1 / 0"))
 
 
+def rolls_back_and_writes_on(session):
+    session.connection().connection.rollback()
+    write(session, "without a claim")
+
+
+def commits_then_rolls_back_and_writes_on(session):
+    driver = session.connection().connection
+    session.commit()
+    driver.rollback()
+    write(session, "without a claim")
+
+
 def breaks_a_deferred_constraint(session):
     session.execute(text("INSERT INTO deferred VALUES (1), (1)"))
 
@@ -106,6 +119,8 @@ MISDEEDS = {
     "commits_the_connection": lambda session: session.connection().commit(),
     "rolls_the_connection_back": lambda session: session.connection().rollback(),
     "rolls_the_driver_back": lambda session: session.connection().connection.rollback(),
+    "rolls_back_and_writes_on": rolls_back_and_writes_on,
+    "commits_then_rolls_back_and_writes_on": commits_then_rolls_back_and_writes_on,
     "fails_at_flush": lambda session: session.add(Effect(n="not a number", name="")),
     "fails_at_commit": breaks_a_deferred_constraint,
     "exits": lambda session: sys.exit(0),
@@ -148,6 +163,77 @@ def test_a_handlers_own_commits_and_rollbacks_act_as_savepoints(rig):
     with running(consumer):
         rig.wait_for_offset(2)
     assert (visible, rig.effects()) == ([], ["first", "last"])
+
+
+def write_with_a_cursor(connection, statement):
+    with connection.connection.cursor() as cursor:
+        cursor.execute(statement)
+
+
+WAYS_PAST_THE_SESSION = {
+    "execute": lambda connection, statement: connection.execute(text(statement)),
+    "scalar": lambda connection, statement: connection.scalar(text(statement)),
+    "scalars": lambda connection, statement: connection.scalars(text(statement)),
+    "driver_sql": lambda connection, statement: connection.exec_driver_sql(statement),
+    "cursor": write_with_a_cursor,
+    "nothing": lambda connection, statement: None,
+}
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_a_sessions_rollback_undoes_neither_the_claim_nor_what_came_before_the_session_began(rig, driver):
+    engine = create_engine(make_url(rig.settings.database_url).set(drivername=f"postgresql+{driver}"))
+    consumer = rig.consumer(session_factory=sessionmaker(engine))
+
+    @consumer.handler(rig.topic, retry=ONCE)
+    def handle(event, session):
+        WAYS_PAST_THE_SESSION[event.data](session.bind, f"INSERT INTO effects VALUES (0, '{event.data}') RETURNING n")
+        write(session, "undone")
+        session.rollback()
+
+    rig.send(*WAYS_PAST_THE_SESSION)
+    with running(consumer):
+        rig.wait_for_offset(len(WAYS_PAST_THE_SESSION))
+    assert sorted(rig.effects()) == sorted(WAYS_PAST_THE_SESSION.keys() - {"nothing"})
+    assert rig.count("processed_events") == len(WAYS_PAST_THE_SESSION)
+
+
+def test_an_engines_isolation_level_and_listeners_apply_to_a_handlers_transaction(rig, engine):
+    plain, listening = (engine.execution_options(isolation_level="REPEATABLE READ") for _ in range(2))
+    event.listen(listening, "begin", lambda connection: connection.exec_driver_sql("SET LOCAL shop.tenant = 'a'"))
+    last_word = "INSERT INTO effects (name) SELECT 'last' WHERE current_setting('shop.handled', true) = 'yes'"
+    event.listen(listening, "commit", lambda connection: connection.exec_driver_sql(last_word))
+    show = text("SELECT current_setting('transaction_isolation') || coalesce(current_setting('shop.tenant', true), '')")
+
+    def handle(event, session):
+        session.execute(text("SET LOCAL shop.handled = 'yes'"))
+        write(session, session.scalar(show))
+
+    for number, bind in enumerate((plain, listening), 1):
+        consumer = rig.consumer(session_factory=sessionmaker(bind))
+        consumer.handler(rig.topic, retry=ONCE)(handle)
+        rig.send("a")
+        with running(consumer):
+            rig.wait_for_offset(number)
+    assert rig.effects() == ["repeatable read", "repeatable reada", "last"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="psycopg traces only on Linux")
+def test_a_transaction_costs_two_round_trips_besides_the_handlers_own(rig, engine, tmp_path):
+    consumer, trace = rig.consumer(session_factory=sessionmaker(engine)), tmp_path / "trace"
+    consumer.handler(rig.topic)(lambda event, session: write(session, event.data))
+    with trace.open("w") as file:
+
+        @event.listens_for(engine, "engine_connect")
+        def listen_in(connection):
+            if isinstance(connection, HandlerConnection):
+                connection.driver.pgconn.trace(file.fileno())
+
+        event.listen(engine, "checkin", lambda driver, _: driver.pgconn.untrace())
+        rig.send("a")
+        with running(consumer):
+            rig.wait_for_offset(1)
+    assert (rig.effects(), trace.read_text().count("ReadyForQuery")) == (["a"], 3)
 
 
 def test_the_applications_scoped_session_joins_the_claim_and_keeps_its_listeners(rig, engine):
