@@ -72,17 +72,65 @@ CREATE VIEW {schema}.oldest_unsent AS
 SELECT greatest(recorded_at, due_at) AS since FROM {schema}.events
 WHERE id = (SELECT event_id FROM {schema}.pending ORDER BY stamp LIMIT 1);
 
--- Of two commits that overlap, the higher stamp can rightly go first. Unless a row is `overtaken`, none did.
-CREATE TABLE {schema}.sent (
-    event_id uuid NOT NULL,
-    stamp bigint NOT NULL,
+-- What Kafka has confirmed. A row for each event would cost more than reading and publishing it, so one row holds up to
+-- a hundred that were marked together and whose ids begin alike, as UUIDv7s of the same four seconds do.
+-- The arrays run in step, and a null id is a gap. The row stays whole and uncompressed on its page.
+CREATE TABLE {schema}.sent_batches (
     sent_at timestamptz NOT NULL DEFAULT now(),
-    kafka_offset bigint NOT NULL,
-    kafka_partition integer NOT NULL,
-    overtaken boolean NOT NULL DEFAULT false,
-    PRIMARY KEY (event_id, stamp)
-);
-CREATE INDEX sent_in_order ON {schema}.sent (sent_at);
+    first_id uuid NOT NULL,
+    last_id uuid NOT NULL CHECK (left(last_id::text, 10) = left(first_id::text, 10)),
+    event_ids uuid[] NOT NULL,
+    stamps bigint[] NOT NULL,
+    kafka_partitions integer[] NOT NULL,
+    kafka_offsets bigint[] NOT NULL,
+    overtakings boolean[] NOT NULL,
+    PRIMARY KEY (sent_at, first_id)
+) WITH (toast_tuple_target = 8160);
+CREATE INDEX sent_by_id ON {schema}.sent_batches (first_id, last_id);
+
+-- The same by event, to be read by time. Use sent_as() to find an id.
+-- Of two commits that overlap, the higher stamp can rightly go first. Unless a row is `overtaken`, none did.
+CREATE VIEW {schema}.sent AS
+SELECT event_id, stamp, sent_at, kafka_offset, kafka_partition, overtaken, first_id
+FROM {schema}.sent_batches, unnest(event_ids, stamps, kafka_offsets, kafka_partitions, overtakings)
+    AS entry (event_id, stamp, kafka_offset, kafka_partition, overtaken)
+WHERE event_id IS NOT NULL;
+
+-- No batch that holds this id or a higher one has a lower first_id.
+CREATE FUNCTION {schema}.batch_floor(id uuid) RETURNS uuid LANGUAGE sql IMMUTABLE AS $$
+    SELECT (left(id::text, 10) || '000-0000-0000-000000000000')::uuid
+$$;
+
+CREATE FUNCTION {schema}.sent_as(wanted uuid) RETURNS SETOF {schema}.sent LANGUAGE sql STABLE AS $$
+    SELECT wanted, stamps[n], sent_at, kafka_offsets[n], kafka_partitions[n], overtakings[n], first_id
+    FROM {schema}.sent_batches, LATERAL (SELECT array_position(event_ids, wanted) AS n) AS place
+    WHERE first_id BETWEEN {schema}.batch_floor(wanted) AND wanted AND last_id >= wanted AND n IS NOT NULL
+$$;
+
+-- Takes these rows out of the sent view, and returns those that nobody else had taken first.
+CREATE FUNCTION {schema}.unmark(entries {schema}.sent[]) RETURNS TABLE (event_id uuid, sent_at timestamptz)
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+#variable_conflict use_column
+DECLARE
+    given record;
+    place tid;
+    had uuid[];
+    kept uuid[];
+BEGIN
+    FOR given IN SELECT sent_at, first_id, array_agg(event_id) AS ids FROM unnest(entries) GROUP BY 1, 2 ORDER BY 1, 2
+    LOOP
+        SELECT ctid, event_ids INTO place, had FROM {schema}.sent_batches
+        WHERE sent_at = given.sent_at AND first_id = given.first_id FOR UPDATE;
+        kept := ARRAY(SELECT CASE WHEN id <> ALL (given.ids) THEN id END FROM unnest(had) AS id);
+        IF array_remove(kept, NULL) = '{}' THEN
+            DELETE FROM {schema}.sent_batches WHERE ctid = place;
+        ELSE
+            UPDATE {schema}.sent_batches SET event_ids = kept WHERE ctid = place;
+        END IF;
+        RETURN QUERY SELECT id, given.sent_at FROM unnest(had) AS id WHERE id = ANY (given.ids);
+    END LOOP;
+END
+$$;
 
 -- Events that the relay has taken out of its scan. While a row `holds`, later events of its key wait here too.
 -- An operator sets a dead row to 'replaying' or 'discarded', and the relay then releases the key.
@@ -197,7 +245,7 @@ BEGIN
         RETURN true;
     END IF;
     -- A held event has been read, so a relay that was killed before it could mark it may have published it.
-    IF EXISTS (SELECT FROM {schema}.sent WHERE event_id = wanted)
+    IF EXISTS (SELECT FROM {schema}.sent_as(wanted))
         OR EXISTS (SELECT FROM {schema}.held WHERE event_id = wanted)
     THEN
         RETURN false;
@@ -644,7 +692,7 @@ BEGIN
     FROM {schema}.events AS e
     LEFT JOIN {schema}.held ON held.event_id = wanted
     LEFT JOIN {schema}.cancellations AS request ON request.event_id = wanted::text
-    LEFT JOIN (SELECT * FROM {schema}.sent WHERE event_id = wanted ORDER BY stamp LIMIT 1) AS sent ON true
+    LEFT JOIN (SELECT * FROM {schema}.sent_as(wanted) ORDER BY stamp LIMIT 1) AS sent ON true
     WHERE e.id = wanted);
 END
 $$;

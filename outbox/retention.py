@@ -21,17 +21,26 @@ _WATCHED = "(SELECT event_id::text FROM {schema}.watched_runs WHERE event_id IS 
 _WITH_EVENTS = "DELETE FROM {schema}.events WHERE id = ANY (ARRAY(SELECT event_id::uuid FROM old))"
 
 
+def _oldest(columns: str, table: str, age: str, where: str) -> str:
+    return f"""
+        SELECT {columns} FROM {{schema}}.{table} AS it WHERE {age} >= %(after)s AND {age} < {_OLD} AND {where}
+        ORDER BY {age} LIMIT %(limit)s"""
+
+
+def _timed(removal: str, *also: str) -> str:
+    """`removal` returns the `old` rows with their `age`. The clock is read once the others have run too."""
+    steps = "".join(f", also_{number} AS ({each} RETURNING 1)" for number, each in enumerate(also))
+    done = "".join(f", (SELECT count(*) FROM also_{number}) AS done_{number}" for number in range(len(also)))
+    return f"""
+    WITH old AS ({removal}){steps}
+    SELECT found.*, date_part('epoch', clock_timestamp() - statement_timestamp())
+    FROM (SELECT count(*), max(age) FROM old) AS found{done}"""
+
+
 def _deleting(table: str, *, age: str, where: str = "true", lock: bool = True, also: tuple[str, ...] = ()) -> str:
     """A row that `lock` finds taken is left for the next sweep, so that no writer ever waits behind a wait of ours."""
-    return f"""
-    WITH old AS (
-        DELETE FROM {{schema}}.{table} WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM {{schema}}.{table} AS it WHERE {age} >= %(after)s AND {age} < {_OLD} AND {where}
-            ORDER BY {age} LIMIT %(limit)s {"FOR UPDATE SKIP LOCKED" if lock else ""}
-        ))
-        RETURNING *, {age} AS age
-    ){"".join(f", also_{number} AS ({each})" for number, each in enumerate(also))}
-    SELECT count(*), max(age), date_part('epoch', clock_timestamp() - statement_timestamp()) FROM old"""
+    oldest = _oldest("ctid", table, age, where) + (" FOR UPDATE SKIP LOCKED" if lock else "")
+    return _timed(f"DELETE FROM {{schema}}.{table} WHERE ctid = ANY (ARRAY({oldest})) RETURNING *, {age} AS age", *also)
 
 
 def _forgetting(table: str, *, age: str, where: str, also: tuple[str, ...] = ()) -> str:
@@ -48,12 +57,10 @@ def _forgetting(table: str, *, age: str, where: str, also: tuple[str, ...] = ())
     return _deleting(table, age=age, where=f"{ours} AND {where}", lock=False, also=(horizon, progress, *also))
 
 
-_SENT = _deleting(
-    "sent",
-    age="sent_at",
-    where=f"event_id::text NOT IN {_WATCHED} AND NOT {_IS_PARKED.format(id='it.event_id::text')}",
-    lock=False,
-    also=(_WITH_EVENTS,),
+_UNNEEDED = f"event_id::text NOT IN {_WATCHED} AND NOT {_IS_PARKED.format(id='it.event_id::text')}"
+_SENT = _timed(
+    f"SELECT event_id, sent_at AS age FROM {{schema}}.unmark(ARRAY({_oldest('it', 'sent', 'sent_at', _UNNEEDED)}))",
+    _WITH_EVENTS,
 )
 _EVENT_IS_GONE = "NOT EXISTS (SELECT FROM {schema}.events WHERE id = it.event_id::uuid OFFSET 0)"
 _RUNS = _deleting(

@@ -5,12 +5,19 @@ Only the leader's reader does this, between its reads, so no page is ever read h
 
 from outbox.relay.lease import Lease
 from outbox.relay.link import Link, array
-from outbox.relay.pending import IS_GIVEN
 from outbox.relay.row import Row
 from outbox.relay.schedules import RUN_HEADERS_START
 
 # Locks the lease until the commit, so a deposed relay changes nothing and a new one cannot start in between.
 _LEADING = "EXISTS (SELECT FROM {schema}.lease WHERE term = %(term)s FOR SHARE)"
+
+# Joins pending AS p to the stamp and event_id of `given`. After a vacuum of the emptied table the planner believes that
+# it has no rows, and would scan all of it for each one given. Only the primary key can serve this range and order.
+_IS_GIVEN = """p.ctid = (
+        SELECT ctid FROM {schema}.pending
+        WHERE stamp BETWEEN given.stamp AND given.stamp AND event_id = given.event_id
+        ORDER BY stamp LIMIT 1
+    )"""
 
 # A dead letter stops holding its key at its deadline, and a schedule's run never holds it.
 _HOLD = f"""
@@ -18,7 +25,7 @@ WITH moved AS (
     DELETE FROM {{schema}}.pending AS p
     USING unnest(%(stamps)s::bigint[], %(ids)s::uuid[], %(states)s::text[], %(classes)s::text[], %(errors)s::text[])
         AS given (stamp, event_id, state, error_class, error)
-    WHERE {IS_GIVEN} AND {_LEADING}
+    WHERE {_IS_GIVEN} AND {_LEADING}
     RETURNING p.*, given.state, given.error_class, given.error
 )
 INSERT INTO {{schema}}.held (event_id, stamp, size, topic, key_hash, state, holds, release_at, error_class, error)

@@ -31,6 +31,7 @@ _STUCK = "SELECT stuck FROM {schema}.lease"
 # setval writes to the log, so this commit waits until everything that the relay has read is on disk, even from
 # writers with synchronous_commit off. It also tells writers that the relay is awake, and leaves no dead row behind.
 CONFIRM = "SELECT setval('{schema}.asleep_until', 0) FROM {schema}.lease WHERE term = %(term)s"
+HELD = "SELECT 0 FROM {schema}.lease WHERE term = %(term)s"
 
 
 class LeaseLost(OutboxError):

@@ -1,6 +1,5 @@
 """One relay thread's connection to PostgreSQL."""
 
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +10,14 @@ import psycopg
 from psycopg.pq import ExecStatus
 
 from outbox import database, migrations
+from outbox.relay.prepared import Prepared
 from outbox.settings import Settings
 
 # The pending table swings between empty and huge faster than its statistics, so the planner is given no choice
 # but the indexes, and room to hash a window's ids.
+_UNWANTED = ("seqscan", "bitmapscan", "sort", "hashjoin", "mergejoin", "material", "memoize")
 _SETTINGS = {
-    **{f"enable_{step}": "off" for step in ("seqscan", "bitmapscan", "sort", "hashjoin", "mergejoin", "material")},
+    **{f"enable_{step}": "off" for step in _UNWANTED},
     "jit": "off",
     "max_parallel_workers_per_gather": "0",
     "work_mem": "32MB",
@@ -29,7 +30,7 @@ _FOR_TRANSACTION = (
 _FOR_SESSION = "".join(f"SET {name} = '{value}';" for name, value in _SETTINGS.items()) + (
     "SET default_transaction_isolation = 'read committed'; SET plan_cache_mode = force_generic_plan"
 )
-_LAZY = "SET LOCAL synchronous_commit = off"
+LAZY = "set_config('synchronous_commit', 'off', true)"  # the commit does not wait for the disk
 
 
 class Link:
@@ -40,6 +41,7 @@ class Link:
         self.connection = database.connect(settings, autocommit=True)
         self.busy_since: float | None = None
         self._is_direct: bool | None = None
+        self._prepared: dict[str, Prepared] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -54,7 +56,7 @@ class Link:
         """
         with self._busy(), psycopg.ClientCursor(self.connection) as cursor:
             prelude = [] if self._is_direct else [*_FOR_TRANSACTION]
-            prelude += [] if durable else [_LAZY]
+            prelude += [] if durable else [f"SELECT {LAZY}"]
             cursor.execute(";".join([*prelude, self._settings.qualify(statements)]), values)
             results = [_rows(cursor)]
             while cursor.nextset():
@@ -77,7 +79,9 @@ class Link:
         connection, query = self.connection, self._settings.qualify(query)
         with self._busy():
             if self._is_direct:
-                return connection.execute(query, values, binary=True, prepare=True).fetchall()
+                if query not in self._prepared:
+                    self._prepared[query] = Prepared(connection, f"outbox_{len(self._prepared)}", query, values)
+                return self._prepared[query].rows(values)
             with connection.pipeline():
                 for step in ("BEGIN", *_FOR_TRANSACTION):
                     connection.execute(step)
@@ -95,7 +99,6 @@ class Link:
         is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
         if is_direct:
             connection.execute(_FOR_SESSION)
-            connection.prepare_threshold = sys.maxsize  # only when asked
         self._is_direct = is_direct
 
     @contextmanager

@@ -6,8 +6,8 @@ from operator import attrgetter
 
 import msgspec
 
-from outbox.relay.lease import CONFIRM, Lease, LeaseLost
-from outbox.relay.link import Link, array
+from outbox.relay.lease import CONFIRM, HELD, Lease, LeaseLost
+from outbox.relay.link import LAZY, Link, array
 from outbox.relay.row import DOUBTFUL, Row
 from outbox.relay.window import Request
 
@@ -37,7 +37,7 @@ _ALL_TOPICS = "SELECT topic FROM {schema}.pending_topics"
 _LOOK_ABOVE, _LOOK_AT_ALL = (
     f"""
     SELECT CASE WHEN ({_DRAWN}) = mark.last_value THEN mark.last_value ELSE ({RAISE_MARK}) END, ARRAY({found}),
-           set_config('synchronous_commit', 'off', true)
+           {LAZY}
     FROM {{schema}}.read_up_to AS mark"""
     for found in (_NEW_TOPICS, _ALL_TOPICS)
 )
@@ -45,19 +45,20 @@ _LOOK_ABOVE, _LOOK_AT_ALL = (
 # One statement, so one snapshot: if it shows an event, it shows every earlier one of that key.
 # Only the (topic, stamp) index can serve the row comparison and the ORDER BY. OFFSET 0 keeps the join a look-up.
 # A row is `touched` if somebody has begun to delete it, as `cancel` does, whatever has come of that.
-# The lease is confirmed only if there is a row. That adds 0 to each slot, or null if the lease is gone.
+# The lease is confirmed only for a row that may not be on disk. That adds 0 to its slot, or null if the lease is gone.
 _PAGE = """
 WITH asked AS MATERIALIZED (
     SELECT *, EXISTS (SELECT FROM {schema}.held WHERE holds AND topic = asked.topic OFFSET 0) AS has_holds
     FROM json_to_recordset(%(requests)s::json)
         AS asked (slot integer, topic text, above bigint, max_rows integer, max_bytes bigint)
 )
-SELECT asked.slot + ({confirm}), p.stamp, p.event_id::text, p.size, e.key, e.payload, e.type, e.source,
+SELECT asked.slot + CASE WHEN p.stamp > %(on_disk)s::bigint THEN ({confirm}) ELSE ({held}) END,
+       p.stamp, p.event_id::text, p.size, e.key, e.payload, e.type, e.source,
        to_char(e.recorded_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
        e.content_type, e.headers::text,
        to_char(e.due_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
        to_char(e.deadline AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
-       date_part('epoch', e.deadline) - date_part('epoch', now()),
+       date_part('epoch', e.deadline) - (SELECT date_part('epoch', now())),
        nullif(concat(CASE WHEN p.touched THEN '?' END, CASE
            WHEN e.deadline <= now() THEN 'expired'
            WHEN asked.has_holds AND EXISTS (
@@ -77,15 +78,7 @@ CROSS JOIN LATERAL (
     ) AS oldest
 ) AS p
 LEFT JOIN LATERAL (SELECT * FROM {schema}.events WHERE id = p.event_id OFFSET 0) AS e ON true
-WHERE p.bytes_before < asked.max_bytes""".replace("{confirm}", CONFIRM)
-
-# Joins pending AS p to the stamp and event_id of `given`. After a vacuum of the emptied table the planner believes that
-# it has no rows, and would scan all of it for each one given. Only the primary key can serve this range and order.
-IS_GIVEN = """p.ctid = (
-        SELECT ctid FROM {schema}.pending
-        WHERE stamp BETWEEN given.stamp AND given.stamp AND event_id = given.event_id
-        ORDER BY stamp LIMIT 1
-    )"""
+WHERE p.bytes_before < asked.max_bytes""".format(schema="{schema}", confirm=CONFIRM, held=HELD)
 
 _WITH_STAMPS = "SELECT stamp, event_id::text FROM {schema}.pending WHERE stamp = ANY (%(stamps)s::bigint[])"
 _NOT_BEING_DELETED = f"{_WITH_STAMPS} FOR KEY SHARE SKIP LOCKED"
@@ -128,10 +121,13 @@ def _page_values(requests: list[Request]) -> dict[str, str]:
     return {"requests": msgspec.json.encode(asked).decode(), "known": array(known)}
 
 
-def pages(link: Link, lease: Lease, requests: list[Request]) -> list[list[Row]]:
-    """The rows for each request, in stamp order. They are on disk, and so safe to publish."""
+def pages(link: Link, lease: Lease, requests: list[Request], on_disk: int = 0) -> list[list[Row]]:
+    """The rows for each request, in stamp order. They are on disk, and so safe to publish.
+
+    If any is above `on_disk`, then so is now everything that was committed before the call, and `read_up_to` too.
+    """
     answers: list[list[Row]] = [[] for _ in requests]
-    found = link.read(_PAGE, term=lease.term, **_page_values(requests))
+    found = link.read(_PAGE, term=lease.term, on_disk=on_disk, **_page_values(requests))
     if found and found[0][0] is None:
         raise LeaseLost
     for slot, rows in groupby(starmap(Row, found), attrgetter("slot")):

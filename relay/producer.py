@@ -1,8 +1,9 @@
 """A Kafka producer that reports on each row by itself."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from types import MethodType
 
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message
@@ -54,14 +55,15 @@ class Producer:
     def send(self, topic: str, rows: list[Row]) -> None:
         if self._starting_until is None:
             self._starting_until = time.monotonic() + ID_RETRY_SECONDS
-        produce, report = self._client.produce, partial(self._report, topic, self._delivered.setdefault(topic, []))
+        produce, report = self._client.produce, self._reporter(topic)
         with_id = self._with_debezium_id
         for row in rows:
             if self.broken:
                 return
             try:
                 # Positional, because naming the arguments costs a tenth of the relay's time.
-                produce(topic, row.payload, row.key, -1, partial(report, row), None, 0, row.headers(with_id))
+                produce(topic, row.payload, row.key, -1, MethodType(report, row), None, 0, row.headers(with_id))
+                row.payload = None  # the producer has a copy, and a retry reads it again
             except KafkaException as error:
                 self._fail(topic, row, error.args[0])
             except (ValueError, TypeError) as error:
@@ -103,13 +105,18 @@ class Producer:
             with suppress(KafkaException):
                 client.poll(0)
 
-    def _report(self, topic: str, delivered: list[Row], row: Row, error: KafkaError | None, message: Message) -> None:
-        offset = message.offset()
-        if error is None and offset is not None and offset >= 0:
-            row.offset, row.partition = offset, message.partition()  # type: ignore[assignment]
-            delivered.append(row)
-        else:
-            self._fail(topic, row, error or UNCONFIRMED)
+    def _reporter(self, topic: str) -> Callable[[Row, KafkaError | None, Message], None]:
+        deliver = self._delivered.setdefault(topic, []).append
+
+        def report(row: Row, error: KafkaError | None, message: Message) -> None:
+            offset = message.offset()
+            if error is None and offset is not None and offset >= 0:
+                row.offset, row.partition = offset, message.partition()  # type: ignore[assignment]
+                deliver(row)
+            else:
+                self._fail(topic, row, error or UNCONFIRMED)
+
+        return report
 
     def _fail(self, topic: str, row: Row, error: KafkaError) -> None:
         self._failed.append((topic, row, error))

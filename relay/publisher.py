@@ -81,6 +81,7 @@ class Publisher:
             waiting = len(self._window.expired)
             batches = self._window.take(now)
             expired = len(self._window.expired) > waiting
+            has_more = any(topic.has_more_to_take() for topic in self._window.topics.values())
         if expired:
             self._shared.wake_reader.set()
         for topic, rows in sorted(batches, key=lambda batch: len(batch[1])):
@@ -90,7 +91,7 @@ class Publisher:
             else:
                 self._fast.send(topic.name, rows)
             self._active_at = now
-        return expired or bool(batches)
+        return expired or has_more or bool(batches)
 
     def _collect(self, wait: float = 0) -> None:
         shared = self._shared

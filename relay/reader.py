@@ -25,6 +25,7 @@ class Reader:
         self._shared, self._link, self._doorbell = shared, link, doorbell
         self._horizon = Horizon()
         self._last_stamp = 0
+        self._on_disk = 0  # every event up to this stamp is, so a backlog's pages need not each wait for the disk
         self._sampled_at = self._released_at = float("-inf")
         self._active_at = time.monotonic()
 
@@ -60,10 +61,11 @@ class Reader:
         self._discover()
         with shared.lock:
             requests = window.plan(time.monotonic())
-        pages = pending.pages(self._link, shared.lease, requests) if requests else []
+        pages = pending.pages(self._link, shared.lease, requests, self._on_disk) if requests else []
         if any(pages):
-            self._doorbell.armed = False
             self._active_at = time.monotonic()
+        if any(rows and rows[-1].stamp > self._on_disk for rows in pages):
+            self._on_disk, self._doorbell.armed = window.floor, False
         elif self._doorbell.armed and self._last_stamp > window.floor:
             self._doorbell.disarm(self._link)
         with shared.lock:

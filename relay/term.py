@@ -13,6 +13,7 @@ from outbox.relay.lease import Lease
 from outbox.relay.link import Link
 from outbox.relay.publisher import Publisher
 from outbox.relay.reader import Reader
+from outbox.relay.sent import mark
 from outbox.relay.shared import Progress, Shared
 from outbox.relay.timetable import Schedule
 from outbox.relay.wake import Doorbell
@@ -63,7 +64,7 @@ class Term:
         with shared.connect() as link:
             link.check_schema()
             # Before anything is sent: a relay that cannot mark must not go on publishing the same rows.
-            marker.mark(link, shared.progress.unmarked)
+            mark(link, shared.progress.unmarked)
             shared.progress.sent += len(shared.progress.unmarked)
             shared.progress.unmarked, shared.progress.connected = [], True
             shared.progress.serving = True

@@ -20,11 +20,12 @@ from outbox.relay.row import Row
 CAREFUL_SECONDS = 5.0
 DOUBT_SECONDS = 0.5
 LARGE = 10_000
+TAKE_ROWS = 500  # of those newly read. Between takes the publisher hears reports, and lets the other threads run
 _HOLD = attrgetter("hold")
 
 
 class Lane(msgspec.Struct, gc=False):
-    """The events of one key."""
+    """The events of a key that has more than a single one in flight."""
 
     flying: int
     waiting: list[Row]
@@ -61,8 +62,8 @@ class Topic:
         self._skipped_from: int | None = None
         self.doubt: Doubt | None = None
         self._inbox: list[Row] = []
-        self._lanes: dict[bytes, Lane] = {}
-        self._freed: list[bytes] = []
+        self._lanes: dict[bytes, Lane | None] = {}  # None for a single event in flight
+        self._freed: list[Lane] = []
 
     def admit(self, rows: list[Row], now: float) -> None:
         """Take rows in stamp order."""
@@ -83,24 +84,30 @@ class Topic:
             return []
         careful, lanes = now < self.careful_until, self._lanes
         batch: list[Row] = []
-        for freed in self._freed:
-            run = lanes[freed]
+        for run in self._freed:
             run.flying = len(run.waiting) if run.warm and not careful else 1
             batch += run.waiting[: run.flying]
             del run.waiting[: run.flying]
-        for row in self._inbox:
+        for row in self._inbox[:TAKE_ROWS]:
             key = row.key
-            if key is not None:
-                if key in lanes:
-                    lanes[key].waiting.append(row)
-                    continue
-                lanes[key] = Lane(1, [])
-            batch.append(row)
-        self._freed, self._inbox = [], []
+            if key is None:
+                batch.append(row)
+            elif key not in lanes:
+                lanes[key] = None
+                batch.append(row)
+            elif lane := lanes[key]:
+                lane.waiting.append(row)
+            else:
+                lanes[key] = Lane(1, [row])
+        del self._inbox[:TAKE_ROWS]
+        self._freed = []
         for row in batch:
             row.sent_at, row.careful = now, careful
         self.flying += len(batch)
         return batch
+
+    def has_more_to_take(self) -> bool:
+        return bool(self._inbox)
 
     def acknowledge(self, rows: list[Row]) -> None:
         """Kafka has these. They stay loaded, so that they are not read again, until they are marked."""
@@ -119,7 +126,7 @@ class Topic:
 
     def cool(self) -> None:
         """The producer is a new one, which no broker has seen: each key starts again with a single event."""
-        for lane in self._lanes.values():
+        for lane in filter(None, self._lanes.values()):
             lane.warm = False
 
     def abandon(self, rows: list[Row]) -> None:
@@ -136,8 +143,10 @@ class Topic:
 
     def rewind(self, stamp: int) -> None:
         """Drop everything unsent, and read again from it or from `stamp`, whichever is lower."""
-        dropped = list(chain(self._inbox, *(lane.waiting for lane in self._lanes.values())))
-        self._lanes = {key: Lane(lane.flying, []) for key, lane in self._lanes.items() if lane.flying}
+        dropped = self._unsent()
+        self._lanes = {
+            key: lane and Lane(lane.flying, []) for key, lane in self._lanes.items() if not lane or lane.flying
+        }
         self._inbox, self._freed, self.skipped = [], [], {}
         self.unload(dropped)
         self.generation += 1
@@ -200,9 +209,11 @@ class Topic:
     def is_idle(self, now: float) -> bool:
         return self.cursor is None and not (self.loaded or self.stuck or self.doubt) and now >= self.careful_until
 
+    def _unsent(self) -> list[Row]:
+        return list(chain(self._inbox, *(lane.waiting for lane in self._lanes.values() if lane)))
+
     def _reread_unsent(self) -> None:
-        unsent = chain(self._inbox, *(lane.waiting for lane in self._lanes.values()))
-        if stamps := [row.stamp for row in unsent]:
+        if stamps := [row.stamp for row in self._unsent()]:
             self.rewind(min(stamps))
 
     def _without_doubted(self, rows: list[Row], now: float) -> list[Row]:
@@ -233,18 +244,15 @@ class Topic:
 
     def _land(self, rows: list[Row], *, confirmed: bool) -> None:
         lanes = self._lanes
+        self.flying -= len(rows)
         for row in rows:
             row.sent_at = 0
-            self.flying -= 1
             key = row.key
-            if key is None:
+            if key is None or not (lane := lanes.pop(key)):
                 continue
-            lane = lanes[key]
             lane.flying -= 1
-            if lane.flying:
-                continue
-            if lane.waiting:
+            if lane.flying or lane.waiting:
+                lanes[key] = lane
+            if lane.waiting and not lane.flying:
                 lane.warm = confirmed and not row.careful
-                self._freed.append(key)
-            else:
-                del lanes[key]
+                self._freed.append(lane)

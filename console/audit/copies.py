@@ -12,15 +12,15 @@ PAGE = 20_000
 
 EVENT_TIME = micros("greatest(e.recorded_at, e.due_at)")
 
-_IN_WINDOW = f"{{schema}}.sent WHERE sent_at > {instant('after')} AND sent_at <= {instant('until')}"
+_IN_WINDOW = f"sent_at > {instant('after')} AND sent_at <= {instant('until')}"
 
 # The rows of one mark share their time, so a page takes all of them. OFFSET 0 keeps the join a look-up.
 _SENT = f"""
 SELECT e.topic, event_id::text, stamp, kafka_partition, kafka_offset, {SHORT_KEY}, {EVENT_TIME}, {micros("sent_at")}
-FROM (SELECT * FROM {_IN_WINDOW} ORDER BY sent_at FETCH FIRST {PAGE} ROWS WITH TIES) AS page
+FROM (SELECT * FROM {{schema}}.sent WHERE {_IN_WINDOW} ORDER BY sent_at FETCH FIRST {PAGE} ROWS WITH TIES) AS page
 LEFT JOIN LATERAL (SELECT * FROM {{schema}}.events WHERE id = event_id OFFSET 0) AS e ON true"""
 
-_ESTIMATE = f"EXPLAIN (FORMAT JSON) SELECT FROM {_IN_WINDOW}"
+_AT_MOST = f"SELECT coalesce(sum(cardinality(event_ids)), 0) FROM {{schema}}.sent_batches WHERE {_IN_WINDOW}"
 
 _PENDING = f"""
 SELECT topic, event_id::text, stamp FROM {{schema}}.pending WHERE stamp > %(after)s AND stamp <= %(until)s
@@ -33,7 +33,7 @@ _LAST_PENDING = "SELECT coalesce(max(stamp), 0) FROM {schema}.pending"
 
 def copy_sent(case: Case, progress: Progress) -> None:
     """This comes before Kafka is asked where its logs end, so every event copied belongs below those ends."""
-    expected = case.link.scalar(_ESTIMATE, after=case.since, until=case.began)[0]["Plan"]["Plan Rows"]
+    expected = case.link.scalar(_AT_MOST, after=case.since, until=case.began)
     report = case.report
     for rows in sent_pages(case.link, case.since, case.began):
         whole = [row for row in rows if row[0] is not None]

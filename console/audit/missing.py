@@ -38,7 +38,7 @@ _STILL_SENT = """
 SELECT e.id::text, e.source, e.type, e.deadline <= now()
 FROM unnest(%(ids)s::uuid[], %(stamps)s::bigint[]) AS given (id, stamp),
     LATERAL (SELECT * FROM {schema}.events WHERE id = given.id OFFSET 0) AS e
-WHERE EXISTS (SELECT FROM {schema}.sent WHERE event_id = given.id AND stamp = given.stamp OFFSET 0)"""
+WHERE EXISTS (SELECT FROM {schema}.sent_as(given.id) WHERE stamp = given.stamp OFFSET 0)"""
 
 
 class Absent(NamedTuple):

@@ -61,7 +61,7 @@ SELECT late.id::text, {micros("greatest(other.recorded_at, other.due_at)")},
        late.recorded_at = other.recorded_at AND late.writer = other.writer
            AND late.due_at IS NULL AND other.due_at IS NULL,
        late.due_at IS NOT NULL OR other.due_at IS NOT NULL OR other.is_run,
-       (SELECT bool_or(overtaken) FROM {{schema}}.sent WHERE event_id = late.id) IS NOT FALSE
+       (SELECT bool_or(overtaken) FROM {{schema}}.sent_as(late.id)) IS NOT FALSE
 FROM unnest(%(ids)s::uuid[], %(others)s::uuid[]) AS given (id, other),
     LATERAL ({_EVENTS} WHERE id = given.id OFFSET 0) AS late,
     LATERAL ({_EVENTS} WHERE id = given.other OFFSET 0) AS other

@@ -40,12 +40,10 @@ SELECT pg_advisory_xact_lock(hashtext('outbox repair {{schema}}'));
 WITH given AS MATERIALIZED (
     SELECT * FROM unnest(%(all)s::uuid[], %(stamps)s::bigint[]) WITH ORDINALITY AS given (id, stamp, n)
 ), unsent AS (
-    DELETE FROM {{schema}}.sent WHERE ctid = ANY (ARRAY(
-        SELECT found.ctid FROM given, LATERAL (
-            SELECT ctid FROM {{schema}}.sent WHERE event_id = given.id AND stamp = given.stamp OFFSET 0
-        ) AS found
+    SELECT event_id FROM {{schema}}.unmark(ARRAY(
+        SELECT found.it FROM given,
+            LATERAL (SELECT it FROM {{schema}}.sent_as(given.id) AS it WHERE stamp = given.stamp OFFSET 0) AS found
     ))
-    RETURNING event_id
 ), chosen AS MATERIALIZED (
     SELECT e.id, e.topic, e.due_at,
            coalesce(octet_length(e.payload), 0) + coalesce(octet_length(e.key), 0)

@@ -12,9 +12,8 @@ from outbox.console.audit.scratch import SHORT_KEY, instant, shown
 from outbox.relay.link import array
 
 # Conditions on an event `e`. OFFSET 0 keeps each a look-up.
-_NO_STATE_BUT_PENDING = """
-NOT EXISTS (SELECT FROM {schema}.sent WHERE event_id = e.id OFFSET 0)
-AND NOT EXISTS (SELECT FROM {schema}.scheduled WHERE event_id = e.id OFFSET 0)
+_NOT_SET_ASIDE = """
+NOT EXISTS (SELECT FROM {schema}.scheduled WHERE event_id = e.id OFFSET 0)
 AND NOT EXISTS (SELECT FROM {schema}.held WHERE event_id = e.id OFFSET 0)
 AND NOT EXISTS (SELECT FROM {schema}.cancellations WHERE event_id = e.id::text AND withdrawn OFFSET 0)"""
 
@@ -22,8 +21,9 @@ AND NOT EXISTS (SELECT FROM {schema}.cancellations WHERE event_id = e.id::text A
 # other tables leave one in doubt.
 IN_NO_STATE = f"""
 SELECT e.* FROM unnest(%(ids)s::uuid[]) AS given (id),
-    LATERAL (SELECT * FROM {{schema}}.events AS e WHERE id = given.id AND {_NO_STATE_BUT_PENDING} OFFSET 0) AS e
-WHERE e.id <> ALL (ARRAY(SELECT event_id FROM {{schema}}.pending WHERE event_id = ANY (%(ids)s::uuid[])))"""
+    LATERAL (SELECT * FROM {{schema}}.events AS e WHERE id = given.id AND {_NOT_SET_ASIDE} OFFSET 0) AS e
+WHERE NOT EXISTS (SELECT FROM {{schema}}.sent_as(e.id) OFFSET 0)
+  AND e.id <> ALL (ARRAY(SELECT event_id FROM {{schema}}.pending WHERE event_id = ANY (%(ids)s::uuid[])))"""
 
 # Events have no index on their time, and a writer in plain SQL may use any UUID, so even `since` walks all of them.
 _PAGE = f"""
@@ -31,9 +31,15 @@ WITH page AS MATERIALIZED (
     SELECT id, recorded_at, due_at FROM {{schema}}.events WHERE id >= %(start)s::uuid ORDER BY id LIMIT {copies.PAGE}
 )
 SELECT count(*), max(id::text COLLATE "C"), ARRAY(
-    SELECT id::text FROM page AS e
-    WHERE greatest(recorded_at, due_at) > {instant("since")} AND recorded_at <= {instant("began")}
-      AND {_NO_STATE_BUT_PENDING}
+    SELECT id::text FROM (
+        SELECT id FROM page
+        WHERE greatest(recorded_at, due_at) > {instant("since")} AND recorded_at <= {instant("began")}
+        EXCEPT
+        SELECT unnest(event_ids) FROM {{schema}}.sent_batches
+        WHERE first_id >= {{schema}}.batch_floor(%(start)s::uuid) AND last_id >= %(start)s::uuid
+          AND first_id <= (SELECT max(id::text COLLATE "C")::uuid FROM page)
+    ) AS e
+    WHERE {_NOT_SET_ASIDE}
 ) FROM page"""
 
 _CONFIRM = f"SELECT e.id::text, e.topic, {SHORT_KEY}, {copies.EVENT_TIME} FROM ({IN_NO_STATE}) AS e"

@@ -20,7 +20,7 @@ CUSTOMERS = 20
 ROLL_BACK_EVERY = 10
 PATIENCE_SECONDS = 120
 
-_BLOCKED_MARKS = "FROM pg_locks WHERE relation = 'outbox.sent'::regclass AND NOT granted"
+_BLOCKED_MARKS = "FROM pg_locks WHERE relation = 'outbox.sent_batches'::regclass AND NOT granted"
 
 
 def tell() -> bool:
@@ -98,7 +98,7 @@ class Story:
 
     def _kill_relay_before_it_marks(self) -> None:
         with self._engine.begin() as connection:
-            connection.execute(text("LOCK TABLE outbox.sent"))
+            connection.execute(text("LOCK TABLE outbox.sent_batches"))
             self._place(100)
             self._wait("the relay to publish", lambda: self._scalar(f"SELECT count(*) {_BLOCKED_MARKS}"))
             self._relay.stop()

@@ -51,15 +51,17 @@ _PRUNE_CONSUMERS = _on("FUNCTION", "EXECUTE", "begin_pruning").union(
     _on("TABLE", "SELECT UPDATE DELETE", "processes activity"),
 )
 _PRUNE_ALL = _PRUNE_CONSUMERS.union(
-    _on("TABLE", "SELECT DELETE", "events sent"),
-    _on("TABLE", "SELECT UPDATE DELETE", "held schedule_runs dedup_keys cancellations"),
+    _on("TABLE", "SELECT", "sent"),
+    _on("TABLE", "SELECT DELETE", "events"),
+    _on("FUNCTION", "EXECUTE", "unmark"),
+    _on("TABLE", "SELECT UPDATE DELETE", "sent_batches held schedule_runs dedup_keys cancellations"),
 )
 
 _RELAY = _SURVEY.union(
     _PULSE,
     _PRUNE_ALL,
     _on("TABLE", "SELECT", "oldest_unsent"),
-    _on("TABLE", "INSERT", "events sent held schedule_runs"),
+    _on("TABLE", "INSERT", "events sent_batches held schedule_runs"),
     _on("TABLE", "INSERT UPDATE DELETE", "pending lease"),
     _on("TABLE", "UPDATE DELETE", "scheduled"),
     _on("TABLE", "INSERT UPDATE", "schedules"),
@@ -83,6 +85,7 @@ _OPERATOR = _SURVEY.union(
     _PRUNE_ALL,
     _on("TABLE", "SELECT", "oldest_unsent"),
     _on("TABLE", "UPDATE", "parked"),
+    _on("FUNCTION", "EXECUTE", "sent_as batch_floor"),
     _on("TABLE", "SELECT INSERT UPDATE DELETE", "parked_keys"),
     _on("TABLE", "DELETE", "schedules subscriptions"),
     _on("TABLE", "INSERT", "pending scheduled"),  # audit --repair

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from outbox.console.sandbox.ports import HOST, reserved_port
 from outbox.monitoring.survey import survey
 from tests.support.running import outbox_command
+from tests.support.sent import editing_sent
 from tests.support.waiting import wait_until
 
 
@@ -53,4 +54,5 @@ def consumer_figures(rig):
 
 def age(sql, table, column, interval, where="true"):
     """Make rows as old as if the time had passed."""
-    sql(f"UPDATE outbox.{table} SET {column} = {column} - interval '{interval}' WHERE {where}")
+    change = f"SET {column} = {column} - interval '{interval}' WHERE {where}"
+    sql(editing_sent(f"UPDATE sent {change}") if table == "sent" else f"UPDATE outbox.{table} {change}")

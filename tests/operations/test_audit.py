@@ -38,9 +38,9 @@ def message_of(ledger, event_id):
 
 def mark_sent(ledger, offsets):
     for event_id, offset in offsets.items():
-        ledger.sql(
+        ledger.edit_sent(
             """WITH moved AS (DELETE FROM {schema}.pending WHERE event_id = %s RETURNING event_id, stamp)
-               INSERT INTO {schema}.sent (event_id, stamp, kafka_partition, kafka_offset) SELECT *, 0, %s FROM moved""",
+               INSERT INTO sent (event_id, stamp, kafka_partition, kafka_offset) SELECT *, 0, %s FROM moved""",
             [event_id, offset],
         )
 
@@ -59,7 +59,7 @@ def delete_records(topics, topic, before, partition=0):
 def backdate(ledger, age, ids, *, sent=True):
     ledger.sql("UPDATE {schema}.events SET recorded_at = recorded_at - %s WHERE id = ANY (%s::uuid[])", [age, ids])
     if sent:
-        ledger.sql("UPDATE {schema}.sent SET sent_at = sent_at - %s WHERE event_id = ANY (%s::uuid[])", [age, ids])
+        ledger.edit_sent("UPDATE sent SET sent_at = sent_at - %s WHERE event_id = ANY (%s::uuid[])", [age, ids])
 
 
 def found(report, kind):
@@ -110,7 +110,7 @@ def test_a_deleted_or_recreated_topic_is_loss_unless_it_has_a_copy(settings, led
     deleted = ledger.record(gone, "a")
     topics.send(topic, [{"value": b"foreign", "headers": {"ce_sequence": "9" * 19}}] * 2 + [message_of(ledger, copied)])
     mark_sent(ledger, {replaced: 0, copied: 1, beyond: 3, elsewhere: 4, deleted: 0})
-    ledger.sql("UPDATE {schema}.sent SET kafka_partition = 5 WHERE event_id = %s", [elsewhere])
+    ledger.edit_sent("UPDATE sent SET kafka_partition = 5 WHERE event_id = %s", [elsewhere])
 
     assert {finding.id: finding.detail.split(":")[0] for finding in audit(settings).findings} == {
         replaced: "another message has its offset",
@@ -226,7 +226,7 @@ def test_an_event_that_moves_during_the_audit_is_no_finding(settings, ledger, to
 
     def copy_and_prune(*arguments):
         copy_sent(*arguments)
-        ledger.sql("DELETE FROM {schema}.sent; DELETE FROM {schema}.events WHERE key = 'a'")
+        ledger.sql("DELETE FROM {schema}.sent_batches; DELETE FROM {schema}.events WHERE key = 'a'")
 
     monkeypatch.setattr(copies, "copy_sent", copy_and_prune)
     report = audit(settings)

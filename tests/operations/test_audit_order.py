@@ -35,7 +35,7 @@ def test_a_swap_is_found_when_the_commits_cannot_have_overlapped(settings, ledge
     first, second = together(ledger, topic, 2)
     arrive(ledger, topics, topic, [now, hour_ago, second, first, second])
     backdate(ledger, timedelta(hours=1), [hour_ago], sent=False)
-    ledger.sql("UPDATE {schema}.sent SET overtaken = true")
+    ledger.edit_sent("UPDATE sent SET overtaken = true")
     report = audit(settings)
     assert found(report, "out_of_order") == [hour_ago, first]
     assert report.findings[1].detail == f"after {second}"
@@ -80,7 +80,7 @@ def test_what_the_guarantees_allow_is_in_order(settings, ledger, topics, topic):
     ledger.sql("""UPDATE {schema}.events SET headers = '{"ce_scheduledfor":"x"}' WHERE key = 'r'""")
     ledger.sql("UPDATE {schema}.events SET due_at = recorded_at WHERE id = %s", [delayed])
     arrive(ledger, topics, topic, [*copied[:2], *copied, copied[0], next_run, run, undelayed, delayed, *keyless[::-1]])
-    ledger.sql("UPDATE {schema}.sent SET overtaken = true WHERE event_id = %s", [delayed])
+    ledger.edit_sent("UPDATE sent SET overtaken = true WHERE event_id = %s", [delayed])
     theirs = [{"ce_id": f"theirs-{n}", "ce_source": "outbox", "ce_sequence": f"{n:019}"} for n in (900, 0)]
     topics.send(topic, [{"key": b"k", "value": b"x", "headers": each, "partition": 0} for each in theirs])
     assert_clean(audit(settings, strict_order=True))

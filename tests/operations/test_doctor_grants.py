@@ -112,7 +112,7 @@ def test_each_role_does_all_of_its_work_with_only_its_grants(monkeypatch, rig, r
     assert {finding.status for finding in examine(roles["operator"], role=Role.OPERATOR)} == {"ok", "warning"}
     age(sql, "sent", "sent_at", "1 year", f"event_id = '{ids[1]}'")
     assert json.loads(operate("prune", "--json"))["sent events"] == 1
-    sql("DELETE FROM outbox.sent WHERE event_id = %s", ids[2])
+    sql("SELECT outbox.unmark(ARRAY(SELECT it FROM outbox.sent_as(%s) AS it))", ids[2])
     outbox_command(roles["operator"], "audit", "--repair")
     assert sql("SELECT 1 FROM outbox.pending WHERE event_id = %s", ids[2])
     operate("schedules", "tick", "--forget")

@@ -101,7 +101,8 @@ def test_sequences_left_behind_by_logical_replication_are_moved_past_the_rows(se
     sql(
         """SET search_path = "My Box";
         WITH first AS (DELETE FROM pending WHERE stamp = 1 RETURNING *)
-        INSERT INTO sent SELECT event_id, stamp, now(), 0, 0 FROM first;
+        INSERT INTO sent_batches SELECT now(), event_id, event_id, ARRAY[event_id], ARRAY[stamp], '{0}', '{0}', '{f}'
+        FROM first;
         SELECT setval('read_up_to', 3), setval('pruning_up_to', 1700000000123);
         INSERT INTO consumers VALUES ('billing', '30 days', to_timestamp(1700000000.123)), ('new', NULL, DEFAULT);
         INSERT INTO calls (id) VALUES (nextval('call_ids'));

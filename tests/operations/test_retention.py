@@ -266,8 +266,8 @@ def test_a_schedule_is_not_overdue_for_having_been_pruned(rig):
 
 def test_a_long_history_goes_in_bounded_batches_that_wait_for_no_writer(settings, ledger, sql):
     ledger.fill("history", 30_000)
-    sql("""WITH gone AS (DELETE FROM outbox.pending RETURNING *)
-           INSERT INTO outbox.sent SELECT event_id, stamp, now() - interval '8 days', stamp, 0 FROM gone""")
+    ledger.edit_sent("""WITH gone AS (DELETE FROM outbox.pending RETURNING *)
+           INSERT INTO sent SELECT event_id, stamp, now() - interval '8 days', stamp, 0 FROM gone""")
     for number in range(3):
         ledger.record("forms", "k", dedup_key=number)
     age(sql, "dedup_keys", "expires_at", "8 days")
@@ -307,7 +307,7 @@ def test_under_steady_load_the_tables_level_off_and_every_event_has_one_effect(r
         rig.wait_for_effects(len(recorded))
         for column in ("processed_at", "event_time"):
             age(rig.sql, "processed_events", column, "1 hour")
-        tables = ("events", "sent", "processed_events", "calls", "progress")
+        tables = ("events", "sent_batches", "processed_events", "calls", "progress")
         wait_until(lambda: not any(map(rig.count, tables)), what="every table to empty")
     assert sorted(map(int, rig.effects())) == list(range(len(recorded)))
 
@@ -334,7 +334,8 @@ def test_each_batch_reads_its_own_rows_and_not_the_history(settings, ledger, sta
         CREATE TEMP TABLE old AS
         SELECT *, gen_random_uuid() AS id, now() - interval '99 days' - stamp * interval '1 s' AS at
         FROM outbox.pending;
-        INSERT INTO outbox.sent SELECT event_id, stamp, at, 0, 0 FROM old;
+        INSERT INTO outbox.sent_batches
+        SELECT at, event_id, event_id, ARRAY[event_id], ARRAY[stamp], ARRAY[0], ARRAY[0], ARRAY[false] FROM old;
         INSERT INTO outbox.schedule_runs SELECT 's', at, at, at, id, 0 FROM old;
         INSERT INTO outbox.dedup_keys SELECT id::text::bytea, id, at FROM old;
         INSERT INTO outbox.cancellations SELECT id, at, mod(stamp, 2) = 0, false FROM old;

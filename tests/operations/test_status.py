@@ -57,8 +57,8 @@ def test_the_backlog_counts_what_is_due_and_not_what_is_delayed(settings, ledger
 @pytest.mark.parametrize("statistics", ["none", "fresh"])
 def test_the_figures_read_neither_the_history_nor_all_of_a_long_backlog(settings, ledger, monkeypatch, statistics):
     ledger.fill("history", 10_000)
-    ledger.sql("""WITH gone AS (DELETE FROM outbox.pending RETURNING *)
-                  INSERT INTO outbox.sent SELECT event_id, stamp, now(), stamp, 0 FROM gone""")
+    ledger.edit_sent("""WITH gone AS (DELETE FROM outbox.pending RETURNING *)
+                  INSERT INTO sent SELECT event_id, stamp, now(), stamp, 0 FROM gone""")
     for _ in range(10):
         ledger.fill("a", 1000)
         ledger.fill("b", 1000)

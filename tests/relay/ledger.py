@@ -9,12 +9,16 @@ from sqlalchemy import make_url
 
 import outbox
 from tests.support.proxy import Proxy
+from tests.support.sent import editing_sent
 from tests.support.waiting import wait_until
 
+# The ids begin with the time, as record()'s do, and are otherwise random.
 FILL = """
 WITH made AS (
     INSERT INTO {schema}.events (id, topic, key, type, source, payload)
-    SELECT gen_random_uuid(), %(topic)s, convert_to('k' || n %% %(keys)s, 'UTF8'), 'filler', 'test',
+    SELECT overlay(gen_random_uuid()::text PLACING lpad(to_hex(floor(date_part('epoch', now()) / 65.536)::int), 8, '0')
+                   FROM 1)::uuid,
+           %(topic)s, convert_to('k' || n %% %(keys)s, 'UTF8'), 'filler', 'test',
            convert_to(repeat('x', %(size)s), 'UTF8')
     FROM generate_series(0, %(count)s - 1) AS n
     RETURNING key, id::text
@@ -35,6 +39,10 @@ class Ledger:
             cursor = connection.execute(self.settings.qualify(statement), parameters)
             return cursor.fetchall() if cursor.description else None
 
+    def edit_sent(self, statement, parameters=None):
+        with self.connect(autocommit=True, cursor_factory=psycopg.ClientCursor) as connection:
+            connection.execute(self.settings.qualify(editing_sent(statement, "{schema}")), parameters)
+
     def record(self, topic, key, data=b"small", **options):
         with self.connect() as connection:
             event_id = str(outbox.record(connection, topic, data, key=key, **options))
@@ -54,7 +62,7 @@ class Ledger:
         return self.sql(f"SELECT count(*) FROM {{schema}}.{table} WHERE {where}")[0][0]
 
     def is_sent(self, event_id):
-        return self.count("sent", f"event_id = '{event_id}'") == 1
+        return self.count(f"sent_as('{event_id}')") == 1
 
     def held(self):
         return dict(self.sql("SELECT event_id::text, state FROM {schema}.held"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from outbox.relay import Relay, clock, holds, marker, pending, shared
+from outbox.relay import Relay, clock, holds, pending, sent, shared
 from outbox.relay.lease import Lease
 from outbox.relay.link import Link
 from outbox.relay.topic import Topic
@@ -73,8 +73,8 @@ def test_each_query_scans_its_batch_and_not_the_backlog(settings, ledger, statis
         assert max(map(buffers, link.plans)) < FEW_BUFFERS
 
         requests = [Request(Topic(name), 0, cursor, BATCH, 10**6, []) for name, cursor in (("a", 20_000), ("b", 0))]
-        sent, refused = pending.pages(link, lease, requests)
-        marker.mark(link, sent)
+        delivered, refused = pending.pages(link, lease, requests)
+        sent.mark(link, delivered)
         holds.hold(link, lease, refused[:1], [("REFUSED", "why")])
         [waiting] = pending.pages(link, lease, requests[1:])
         holds.hold(link, lease, waiting)
@@ -105,6 +105,8 @@ def cost_of_an_event(ledger, monkeypatch):
     monkeypatch.setattr(clock, "RESCAN_EVERY", 3600)
 
     def measure(topic):
+        first = ledger.record(topic, "ready")  # a connection's first statements also read the catalogue
+        wait_until(lambda: ledger.is_sent(first))
         wait_until(ledger.is_asleep)
         monkeypatch.setattr(ExplainingLink, "plans", plans := [])
         event_id = ledger.record(topic, "ready")
@@ -134,4 +136,4 @@ def test_100_000_events_behind_a_held_key_cost_a_ready_one_nothing(settings, led
     with running(Relay(settings)):
         wait_until(lambda: ledger.count("held") == 100_001)
         assert cost_of_an_event(topic) < FEW_BUFFERS
-    assert ledger.count("sent") == 1
+    assert ledger.count("sent") == 2

@@ -131,7 +131,7 @@ def test_it_is_too_late_for_an_event_that_a_killed_relay_sent_and_did_not_mark(l
     topic, relay = topics.create(), spawn("relay")
     wait_until(ledger.leader)
     with ledger.connect() as blocker:
-        blocker.execute("LOCK outbox.sent IN SHARE MODE")
+        blocker.execute("LOCK outbox.sent_batches IN SHARE MODE")
         event_id = ledger.record(topic, "k")
         wait_until(lambda: topics.read(topic))
         relay.end()
