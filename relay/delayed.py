@@ -16,11 +16,16 @@ RESCAN_EVERY = 30.0  # finds rows from a restore into a live database, or from b
 _EPOCH, _TICK = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
 _AHEAD = "{schema}.scheduled WHERE (due_at, stamp) >= (%(due_at)s::timestamptz, %(stamp)s::bigint)"
 
+_LOOK = f"""
+SELECT now() AT TIME ZONE 'UTC', first.due_at AT TIME ZONE 'UTC', first.stamp, (
+    SELECT date_part('epoch', due_at - now()) FROM {{schema}}.scheduled WHERE due_at > now() ORDER BY due_at LIMIT 1
+)
+FROM (SELECT) AS always
+LEFT JOIN (SELECT due_at, stamp FROM {_AHEAD} ORDER BY due_at, stamp LIMIT 1) AS first ON true"""
+
 # The lock keeps two relays' batches in order. A locked row is being cancelled.
 _PROMOTE = f"""
-SELECT now() AT TIME ZONE 'UTC' FROM pg_advisory_xact_lock(hashtext('outbox scheduled {{schema}}'));
-SELECT due_at AT TIME ZONE 'UTC', stamp FROM {_AHEAD} ORDER BY due_at, stamp LIMIT 1;
-SELECT date_part('epoch', due_at - now()) FROM {{schema}}.scheduled WHERE due_at > now() ORDER BY due_at LIMIT 1;
+SELECT pg_advisory_xact_lock(hashtext('outbox scheduled {{schema}}'));
 WITH due AS (
     DELETE FROM {{schema}}.scheduled WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM {_AHEAD} AND due_at <= now() ORDER BY due_at, stamp LIMIT {BATCH} FOR UPDATE SKIP LOCKED
@@ -54,10 +59,13 @@ class Promoter:
         started = time.monotonic()
         with self._rescan.timed() as full:
             due_at, stamp = (_EPOCH, 0) if full else self._floor
-            [(now,)], first, soonest, [(moved,)] = self._link.run(_PROMOTE, durable=False, due_at=due_at, stamp=stamp)
+            [(now, first_due, first_stamp, seconds_to_next)] = self._link.often(_LOOK, due_at=due_at, stamp=stamp)
         now, settled = now.replace(tzinfo=UTC), _EPOCH + self._horizon.settled * _TICK
-        self._floor = min([(min(settled, now), 0), *((due.replace(tzinfo=UTC), stamp) for due, stamp in first)])
+        self._floor, moved = (min(settled, now), 0), 0
+        if first_due and (first_due := first_due.replace(tzinfo=UTC)) <= now:
+            self._floor = min(self._floor, (first_due, first_stamp))
+            _, [(moved,)] = self._link.run(_PROMOTE, durable=False, due_at=due_at, stamp=stamp)
         if started > self._sample_at:
-            self._horizon.observe((now - _EPOCH) // _TICK, pending.sample(self._link)[1])
+            self._horizon.observe((now - _EPOCH) // _TICK, pending.committing(self._link))
             self._sample_at = started + SAMPLE_EVERY
-        return Promotion(now, moved, 0 if moved == BATCH else soonest[0][0] if soonest else float("inf"))
+        return Promotion(now, moved, 0 if moved == BATCH else seconds_to_next or float("inf"))

@@ -85,4 +85,4 @@ def release(link: Link, lease: Lease) -> dict[str, int]:
 
 
 def any_due(link: Link) -> bool:
-    return bool(link.scalar(_ANY_DUE))
+    return link.often(_ANY_DUE) == [(True,)]

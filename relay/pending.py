@@ -14,7 +14,6 @@ from outbox.relay.window import Request
 _DRAWN = "SELECT CASE WHEN is_called THEN last_value ELSE last_value - 1 END FROM {schema}.stamps"
 LAST_STAMP = f"{_DRAWN};"
 
-# Two statements, in this order: whoever drew a stamp up to the first's answer is either in the second's, or has ended.
 _COMMITTING = """
 SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END
 FROM pg_locks
@@ -95,10 +94,9 @@ def read_up_to(link: Link) -> int:
     return int(link.scalar("SELECT last_value FROM {schema}.read_up_to"))
 
 
-def sample(link: Link) -> tuple[int, frozenset[str]]:
-    """The last stamp drawn, and then the transactions that have drawn one and not ended."""
-    last, committing = link.run(LAST_STAMP + _COMMITTING)
-    return last[0][0], frozenset(row[0] for row in committing)
+def committing(link: Link) -> frozenset[str]:
+    """Whoever drew a stamp before this call is one of these transactions, or has ended."""
+    return frozenset(name for (name,) in link.often(_COMMITTING))
 
 
 def topics(link: Link, above: int) -> tuple[list[str], int]:

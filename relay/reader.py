@@ -17,7 +17,7 @@ log = logging.getLogger("outbox.relay")
 SAMPLE_EVERY = 0.05  # reading pg_locks briefly locks every backend's own table of locks
 RELEASE_EVERY = 0.5
 AWAKE_FOR = 0.02  # after the last commit seen
-FASTEST_POLL, SLOWEST_POLL = 0.002, 0.05
+FASTEST_POLL, SLOWEST_POLL = 0.0005, 0.05
 
 
 class Reader:
@@ -32,7 +32,7 @@ class Reader:
     def run(self) -> None:
         shared = self._shared
         shared.window.highest = pending.read_up_to(self._link)
-        self._sample()
+        self._sample(pending.last_stamp(self._link))
         while not (shared.draining.is_set() or shared.crew.ended.is_set()):
             shared.progress.vitals.beat()
             shared.wake_reader.clear()
@@ -47,8 +47,8 @@ class Reader:
         floor = self._shared.window.floor
         return floor == self._last_stamp and self._doorbell.arm(self._link, floor)
 
-    def _sample(self) -> None:
-        self._horizon.observe(*pending.sample(self._link))
+    def _sample(self, last_stamp: int) -> None:
+        self._horizon.observe(last_stamp, pending.committing(self._link))
         self._sampled_at = time.monotonic()
 
     def _read(self) -> bool:
@@ -80,7 +80,7 @@ class Reader:
         if self._last_stamp > floor:  # a delayed event draws a stamp too
             shared.wake_clock.set()
         if self._last_stamp > self._horizon.settled and time.monotonic() - self._sampled_at > SAMPLE_EVERY:
-            self._sample()
+            self._sample(self._last_stamp)
         return self._release_held() or unfinished or len(requests) == TOPICS_PER_PAGE
 
     def _discover(self) -> None:
