@@ -16,7 +16,7 @@ from outbox.settings import Settings
 DEFAULTS = {
     "client.id": "outbox-relay",
     "partitioner": placement.DEFAULT,
-    "linger.ms": 0,
+    "linger.ms": 5,  # only within a backlog, where small requests would cost the broker more than the events do
     "batch.size": 1_000_000,
     "message.max.bytes": 100_000_000,  # the broker judges sizes; above this it would only hang up
     "topic.metadata.propagation.max.ms": 3000,
@@ -63,18 +63,19 @@ class Producer:
             try:
                 # Positional, because naming the arguments costs a tenth of the relay's time.
                 produce(topic, row.payload, row.key, -1, MethodType(report, row), None, 0, row.headers(with_id))
-                row.payload = None  # the producer has a copy, and a retry reads it again
+                row.shed()
             except KafkaException as error:
                 self._fail(topic, row, error.args[0])
             except (ValueError, TypeError) as error:
                 self._fail(topic, row, KafkaError(KafkaError.INVALID_RECORD, f"The event is malformed: {error}"))
 
+    def hurry(self) -> None:
+        """Send without lingering. librdkafka does that only during a flush, and this is the shortest."""
+        self._serve(self._client.flush, 0.001)
+
     def reports(self, wait: float = 0) -> tuple[dict[str, list[Row]], list[tuple[str, Row, KafkaError]]]:
         """The rows delivered since the last call, by topic, and those that failed."""
-        try:
-            self._client.poll(wait)
-        except KafkaException as error:  # how a fatal error is told
-            self.broken = error.args[0]
+        self._serve(self._client.poll, wait)
         delivered = {topic: rows.copy() for topic, rows in self._delivered.items() if rows}
         for topic in delivered:
             self._delivered[topic].clear()
@@ -104,6 +105,12 @@ class Producer:
         for _ in range(3):  # frees the rows, which the callbacks hold; a fatal error cuts a poll short
             with suppress(KafkaException):
                 client.poll(0)
+
+    def _serve(self, call: Callable[[float], object], wait: float) -> None:
+        try:
+            call(wait)
+        except KafkaException as error:  # how a fatal error is told
+            self.broken = error.args[0]
 
     def _reporter(self, topic: str) -> Callable[[Row, KafkaError | None, Message], None]:
         deliver = self._delivered.setdefault(topic, []).append

@@ -78,11 +78,12 @@ class Publisher:
     def _send(self) -> bool:
         now = time.monotonic()
         with self._shared.lock:
-            waiting = len(self._window.expired)
+            waiting, was_ahead = len(self._window.expired), self._window.is_ahead()
             batches = self._window.take(now)
             expired = len(self._window.expired) > waiting
-            has_more = any(topic.has_more_to_take() for topic in self._window.topics.values())
-        if expired:
+            left, has_caught_up = self._window.untaken(), was_ahead and not self._window.is_ahead()
+            is_last = not (left or self._window.has_more_to_read())
+        if expired or has_caught_up:
             self._shared.wake_reader.set()
         for topic, rows in sorted(batches, key=lambda batch: len(batch[1])):
             if rows[0].careful:
@@ -91,7 +92,9 @@ class Publisher:
             else:
                 self._fast.send(topic.name, rows)
             self._active_at = now
-        return expired or has_more or bool(batches)
+        if batches and is_last:
+            self._fast.hurry()
+        return expired or bool(left or batches)
 
     def _collect(self, wait: float = 0) -> None:
         shared = self._shared

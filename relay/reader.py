@@ -17,7 +17,7 @@ log = logging.getLogger("outbox.relay")
 SAMPLE_EVERY = 0.05  # reading pg_locks briefly locks every backend's own table of locks
 RELEASE_EVERY = 0.5
 AWAKE_FOR = 0.02  # after the last commit seen
-FASTEST_POLL, SLOWEST_POLL = 0.0005, 0.05
+FASTEST_POLL, BACKLOG_POLL, SLOWEST_POLL = 0.0005, 0.005, 0.05
 
 
 class Reader:
@@ -36,11 +36,20 @@ class Reader:
         while not (shared.draining.is_set() or shared.crew.ended.is_set()):
             shared.progress.vitals.beat()
             shared.wake_reader.clear()
-            if self._read():
-                continue
-            idle = time.monotonic() - self._active_at
-            asleep = idle > AWAKE_FOR and self._fall_asleep()
-            shared.wake_reader.wait(NAP_SECONDS if asleep else min(max(idle / 10, FASTEST_POLL), SLOWEST_POLL))
+            with shared.lock:
+                is_ahead = shared.window.is_ahead()
+            if is_ahead:
+                shared.wake_reader.wait(SLOWEST_POLL)
+            elif not self._read():
+                shared.wake_reader.wait(self._rest())
+
+    def _rest(self) -> float:
+        idle = time.monotonic() - self._active_at
+        if idle > AWAKE_FOR and self._fall_asleep():
+            return NAP_SECONDS
+        with self._shared.lock:
+            shortest = BACKLOG_POLL if self._shared.window.has_more_to_read() else FASTEST_POLL
+        return min(max(idle / 10, shortest), SLOWEST_POLL)
 
     def _fall_asleep(self) -> bool:
         """Only once every stamp drawn has been looked for. Whoever draws the next one then sees that we sleep."""

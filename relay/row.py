@@ -41,6 +41,11 @@ class Row(msgspec.Struct, gc=False):
         """When it was recorded or due, whichever is later."""
         return datetime.fromisoformat(max(self.time, self.due or "")).timestamp()
 
+    def shed(self) -> None:
+        """Once a producer has a copy. A retry reads it again."""
+        self.payload = self.type = self.content_type = self.extra_headers = None
+        self.source = ""
+
     def headers(self, with_debezium_id: bool = False) -> dict[str, str | bytes | None]:
         """Raises ValueError for a row that `record()` cannot have written."""
         if self.type is None:

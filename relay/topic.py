@@ -106,8 +106,8 @@ class Topic:
         self.flying += len(batch)
         return batch
 
-    def has_more_to_take(self) -> bool:
-        return bool(self._inbox)
+    def untaken(self) -> int:
+        return len(self._inbox)
 
     def acknowledge(self, rows: list[Row]) -> None:
         """Kafka has these. They stay loaded, so that they are not read again, until they are marked."""
@@ -115,7 +115,7 @@ class Topic:
         for row in rows:
             if row.size > LARGE:  # its room need not wait for the mark
                 self.bytes -= row.size
-                row.size, row.payload, row.key, row.extra_headers = 0, None, None, None
+                row.size, row.key = 0, None
         self.failures = 0
         if not self.stuck:
             self.trouble = None
@@ -158,7 +158,9 @@ class Topic:
     def known(self, cursor: int) -> list[str]:
         """The events above the cursor that need not be read again."""
         self.skipped = {event_id: stamp for event_id, stamp in self.skipped.items() if stamp > cursor}
-        return [*self.skipped, *[row.id for row in self.loaded.values() if row.stamp > cursor]]
+        # A row that was not overtaken has a higher stamp than all those loaded before it.
+        latest = takewhile(lambda row: row.stamp > cursor or row.overtaken, reversed(self.loaded.values()))
+        return [*self.skipped, *[row.id for row in latest if row.stamp > cursor]]
 
     def in_flight(self, *, before: float = float("inf")) -> list[Row]:
         return [row for row in self.loaded.values() if 0 < row.sent_at < before] if self.flying else []

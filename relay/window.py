@@ -6,7 +6,8 @@ from outbox.relay.row import DOUBTFUL, Row
 from outbox.relay.topic import Topic
 
 WINDOW_ROWS, WINDOW_BYTES = 12_000, 12_000_000  # shared equally by the topics that have work
-PAGE_ROWS, PAGE_BYTES = 2_000, 3_000_000  # the most that one query returns, so that a fresh event never waits long
+PAGE_ROWS, PAGE_BYTES = 1_000, 3_000_000  # the most that one query returns, so that a fresh event never waits long
+READ_AHEAD = 1_000  # rows that wait for the publisher leave the processor's cache, and then cost twice as much
 TOPICS_PER_PAGE = 32  # each may bring one event however large
 # A stuck topic keeps what it loaded when its share was larger. Reading stops when that adds up to this many windows.
 HARD_LIMIT = 6
@@ -111,6 +112,12 @@ class Window:
 
     def rows(self) -> int:
         return sum(len(topic.loaded) for topic in self.topics.values())
+
+    def untaken(self) -> int:
+        return sum(topic.untaken() for topic in self.topics.values())
+
+    def is_ahead(self) -> bool:
+        return self.untaken() > READ_AHEAD
 
     def has_more_to_read(self) -> bool:
         return any(topic.cursor is not None for topic in self.topics.values())
