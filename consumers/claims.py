@@ -17,7 +17,7 @@ Subject = tuple[Delivery, Name | None]  # an event, and its business id if it ha
 
 SERVER_MARGIN_SECONDS = 1  # so that our own clock, which knows whom to blame, is the first to see a timeout
 
-_CLAIM = "SELECT {schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s, %(oldest)s)"
+_CLAIM = "SELECT {schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s, %(oldest)s, %(any_parked)s)"
 _MARK = """
 WITH given AS MATERIALIZED (
     SELECT *, CASE WHEN seconds IS NOT NULL THEN nextval('{schema}.call_ids') END AS call_id
@@ -85,6 +85,7 @@ class Claims:
             events=msgspec.json.encode(asked).decode(),
             take=handler.is_transactional,
             oldest=min([each.at for each in asked]),
+            any_parked=any(each.parked for each in asked),
             timeout_ms=int((handler.timeout + SERVER_MARGIN_SECONDS) * 1000),
         )[0][0]
         return _without_repeats(asked, verdicts) if handler.kind == "batch" else verdicts

@@ -470,6 +470,11 @@ CREATE INDEX parked_by_state ON {schema}.parked (state, place) INCLUDE (consumer
 CREATE INDEX parked_abandoned ON {schema}.parked (consumer, greatest(changed_at, event_time))
 WHERE state IN ('discarded', 'expired');
 
+-- Whether the row may run once it heads its lane. It has no SET clause, so that the planner can inline it.
+CREATE FUNCTION {schema}.is_due(it {schema}.parked) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT it.state <> 'dead' AND (it.next_attempt_at > now() OR it.deadline <= now()) IS NOT TRUE
+$$;
+
 -- One row for each lane with parked work: its lock, and when it next needs attention (never, for a dead letter).
 CREATE TABLE {schema}.parked_keys (
     lane bigint NOT NULL,
@@ -509,9 +514,10 @@ CREATE TABLE {schema}.unfinished_calls (
 --   held       it must wait for an earlier event of its key or for its next attempt, or its row may have been pruned
 --   expired    its deadline has passed
 -- It soon gives up on an event that another process has claimed, so that the caller can turn to other keys.
--- `oldest` is the earliest of the events' times.
-CREATE FUNCTION {schema}.claim(who text, given json, take boolean, timeout_ms integer, oldest timestamptz)
-RETURNS text[] LANGUAGE plpgsql
+-- `oldest` is the earliest of the events' times, and `any_parked` says whether any of them comes from the parked table.
+CREATE FUNCTION {schema}.claim(
+    who text, given json, take boolean, timeout_ms integer, oldest timestamptz, any_parked boolean
+) RETURNS text[] LANGUAGE plpgsql
 SET lock_timeout = '250ms' SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off
 AS $$
 DECLARE
@@ -539,19 +545,20 @@ BEGIN
         setting := set_config('client_connection_check_interval', '500', true);
     END IF;
 
-    FOR retry IN
-        SELECT * FROM json_to_recordset(given) AS (n bigint, lane bigint, id text, source text, parked boolean)
-        WHERE parked
-    LOOP
-        SELECT event_id, source,
-               state <> 'dead' AND (next_attempt_at > now() OR deadline <= now()) IS NOT TRUE AS is_due
-        INTO head FROM {schema}.parked WHERE lane = retry.lane AND consumer = who AND holds
-        ORDER BY place LIMIT 1 FOR UPDATE;
-        IF head.event_id = retry.id AND head.source = retry.source AND head.is_due THEN
-            released := released || retry.n;
-            DELETE FROM {schema}.parked WHERE take AND event_id = retry.id AND consumer = who AND source = retry.source;
-        END IF;
-    END LOOP;
+    IF any_parked THEN
+        FOR retry IN
+            SELECT * FROM json_to_recordset(given) AS (n bigint, lane bigint, id text, source text, parked boolean)
+            WHERE parked
+        LOOP
+            SELECT ctid, event_id, source, {schema}.is_due(parked) AS is_due
+            INTO head FROM {schema}.parked WHERE lane = retry.lane AND consumer = who AND holds
+            ORDER BY place LIMIT 1 FOR UPDATE;
+            IF head.event_id = retry.id AND head.source = retry.source AND head.is_due THEN
+                released := released || retry.n;
+                DELETE FROM {schema}.parked WHERE take AND ctid = head.ctid;
+            END IF;
+        END LOOP;
+    END IF;
 
     -- An insert succeeds where a row has just been pruned. So an old event is judged first, on one snapshot: that shows
     -- either its row or the horizon that replaced it. Newer events are spared the read, on which SERIALIZABLE handlers

@@ -79,7 +79,7 @@ _CONSUMER = _SURVEY.union(
     _on("TABLE", "SELECT INSERT UPDATE DELETE", "parked_keys partition_owners unfinished_calls"),
     _on("SEQUENCE", "USAGE", "call_ids"),
     _on("SEQUENCE", "SELECT", "pruning_up_to"),
-    _on("FUNCTION", "EXECUTE", "claim"),
+    _on("FUNCTION", "EXECUTE", "claim is_due"),
 )
 _OPERATOR = _SURVEY.union(
     _PRUNE_ALL,
