@@ -23,12 +23,15 @@ def latency(count: int, rate: float, stage: Stage) -> Iterator[Figures]:
         with stage.database() as settings, background(settings, "relay"), Probe(stage, settings) as writer:
             writer.warm_up()
             ours = writer.measure(count, rate, run)
+        floor = _dual_write(stage, count, rate, run)
         yield {
             "ours": percentile(ours, 99),
             "peer": percentile(tuned, 99),
             "debezium_defaults": percentile(_debezium(stage, peer.DEFAULTS, fewer, rate, run), 99),
             "our_median": percentile(ours, 50),
             "peer_median": percentile(tuned, 50),
+            "dual_write": percentile(floor, 99),
+            "dual_write_median": percentile(floor, 50),
             "our_events_per_second": _rate(ours),
             "peer_events_per_second": _rate(tuned),
         }
@@ -84,6 +87,13 @@ def _debezium(stage: Stage, tuning: peer.Tuning, count: int, rate: float, seed: 
         Probe(stage, settings, probe.debeziums) as writer,
     ):
         writer.warm_up(3000 if tuning is peer.LATENCY else 100)
+        return writer.measure(count, rate, seed)
+
+
+def _dual_write(stage: Stage, count: int, rate: float, seed: int) -> list[Sample]:
+    write = partial(probe.dual_write, stage.services.bootstrap_servers)
+    with peer.database(stage) as settings, Probe(stage, settings, write) as writer:
+        writer.warm_up()
         return writer.measure(count, rate, seed)
 
 

@@ -5,13 +5,14 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import cache, partial
 from itertools import accumulate
 from multiprocessing import get_context
 from statistics import quantiles
 from typing import NamedTuple
 
 import psycopg
-from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka import Consumer, Producer, TopicPartition
 
 import outbox
 from benchmarks import events
@@ -21,7 +22,7 @@ from outbox.settings import Settings
 from tests.support import debezium
 
 WRITERS = 4  # so that one slow commit does not hold up the next event
-Write = Callable[[psycopg.Connection, str, str, bytes], object]
+Write = Callable[[psycopg.Connection, str, str, bytes], Callable[[], object] | None]  # returns what follows the COMMIT
 
 
 class Sample(NamedTuple):
@@ -36,6 +37,21 @@ def ours(connection: psycopg.Connection, topic: str, key: str, payload: bytes) -
 def debeziums(connection: psycopg.Connection, topic: str, key: str, payload: bytes) -> None:
     row = (uuid.uuid4(), topic, key, topic, payload.decode())
     connection.execute(f"INSERT INTO {debezium.TABLE} VALUES (%s, %s, %s, %s, %s)", row)
+
+
+def dual_write(
+    servers: str, connection: psycopg.Connection, topic: str, key: str, payload: bytes
+) -> Callable[[], None]:
+    """The writer publishes by itself after its COMMIT. That can lose events, and no outbox can be quicker."""
+    debeziums(connection, topic, key, payload)
+    producer = _producer(servers)
+    producer.poll(0)
+    return partial(producer.produce, topic, payload, key)
+
+
+@cache
+def _producer(servers: str) -> Producer:
+    return Producer({"bootstrap.servers": servers, "linger.ms": 0, "enable.idempotence": True, "log_level": 3})
 
 
 def percentile(samples: list[Sample], rank: int) -> float:
@@ -92,9 +108,11 @@ def _commit(url: str, write: Write, topic: str, offsets: list[float]) -> list[fl
         with psycopg.connect(url, prepare_threshold=None) as connection:
             for number in range(writer, len(offsets), WRITERS):
                 time.sleep(max(0, start + offsets[number] - time.time()))
-                write(connection, topic, f"key-{number % 1000}", payloads[number])
+                afterwards = write(connection, topic, f"key-{number % 1000}", payloads[number])
                 committed[number] = time.time()
                 connection.commit()
+                if afterwards:
+                    afterwards()
 
     with ThreadPoolExecutor(WRITERS) as pool:
         list(pool.map(work, range(WRITERS)))

@@ -5,7 +5,6 @@ from itertools import chain
 from outbox.relay.link import Link
 from outbox.relay.sent import mark
 from outbox.relay.shared import Shared
-from outbox.relay.window import Window
 
 GATHER_SECONDS = 0.02  # nobody waits for a mark, so under light load a few share one statement
 PLENTY = 1000
@@ -16,7 +15,7 @@ def run(shared: Shared, link: Link) -> None:
     while not shared.crew.ended.is_set():
         shared.wake_marker.clear()
         with shared.lock:
-            is_urgent = _is_urgent(window)
+            is_urgent = sum(len(rows) for _, rows in window.acknowledged) >= PLENTY or window.waits_for_marks()
         if window.acknowledged and not is_urgent:
             shared.draining.wait(GATHER_SECONDS)
         with shared.lock:
@@ -34,9 +33,3 @@ def run(shared: Shared, link: Link) -> None:
             shared.progress.marked(topic.name, batch)
         if more_to_read:
             shared.wake_reader.set()
-
-
-def _is_urgent(window: Window) -> bool:
-    if sum(len(rows) for _, rows in window.acknowledged) >= PLENTY:
-        return True
-    return window.has_more_to_read() and any(rows[0].size for _, rows in window.acknowledged)

@@ -122,6 +122,10 @@ class Window:
     def has_more_to_read(self) -> bool:
         return any(topic.cursor is not None for topic in self.topics.values())
 
+    def waits_for_marks(self) -> bool:
+        """Whether there is more to read, and acknowledged rows take room. `Topic.acknowledge` frees a large one's."""
+        return self.has_more_to_read() and any(rows[0].size for _, rows in self.acknowledged)
+
     def troubles(self) -> dict[str, str]:
         return {name: topic.trouble for name, topic in self.topics.items() if topic.trouble}
 
