@@ -112,13 +112,14 @@ class Runner:
         board.vitals.beat()
         board.wake_clock.wait(min(max(board.wake_at - time.monotonic(), 0), TICK_SECONDS))
         board.wake_clock.clear()
+        self._attempts.watchdog.cut_overdue()
         if time.monotonic() >= board.wake_at:
             with board.lock:
                 board.dispatch()
 
     def _stuck(self) -> list[Call]:
         now = time.monotonic()
-        return [call for call in self._attempts.watchdog.check() if now > call.deadline + self._plan.stuck_after]
+        return [call for call in self._attempts.watchdog.running() if now > call.deadline + self._plan.stuck_after]
 
     def _drain(self) -> None:
         """Wait for the handlers that are running, and briefly for the database to take their results."""
@@ -129,7 +130,8 @@ class Runner:
         log.info("Stopping, once the calls that are running have ended.")
         active_at = time.monotonic()
         while time.monotonic() - active_at < SILENCE_SECONDS:
-            calls, stuck = self._attempts.watchdog.check(), self._stuck()
+            self._attempts.watchdog.cut_overdue()
+            calls, stuck = self._attempts.watchdog.running(), self._stuck()
             if len(calls) > len(stuck):
                 active_at = time.monotonic()
             with board.lock:

@@ -66,8 +66,7 @@ class Watchdog:
         with self._lock:
             return list(self._calls)
 
-    def check(self) -> list[Call]:
-        """Cut off the calls whose time has run out, and return all that are running."""
+    def cut_overdue(self) -> None:
         with self._lock:
             now = time.monotonic()
             for call in self._calls:
@@ -80,4 +79,3 @@ class Watchdog:
                         call.job.handler.name,
                         call.job.deliveries[0].envelope.id,
                     )
-            return list(self._calls)
