@@ -80,7 +80,7 @@ class Link:
         with self._busy():
             if self._is_direct:
                 if query not in self._prepared:
-                    self._prepared[query] = Prepared(connection, f"outbox_{len(self._prepared)}", query, values)
+                    self._prepared[query] = Prepared(connection, f"outbox_{len(self._prepared)}", query)
                 return self._prepared[query].rows(values)
             with connection.pipeline():
                 for step in ("BEGIN", *_FOR_TRANSACTION):
