@@ -9,7 +9,6 @@ from typing import Any
 from uuid import UUID
 
 import msgspec
-from sqlalchemy import exc
 
 from outbox import backoff, tracing
 from outbox.consumers import sessions
@@ -25,7 +24,7 @@ from outbox.consumers.hotline import Hotline
 from outbox.consumers.parking import Parking
 from outbox.consumers.scheduler import Job
 from outbox.consumers.shuttle import Shuttle
-from outbox.consumers.store import Store, dropped_if_read_only, is_outage
+from outbox.consumers.store import Store, dropped_if_read_only, end_autocommit, is_outage
 from outbox.consumers.watchdog import Watchdog
 
 RESERVE_SECONDS = 0.25  # after which other keys get the thread
@@ -81,11 +80,12 @@ class Attempts:
     def _in_transaction(self, job: Job, events: list[Event[Any]], aliases: list[Name | None]) -> list[Verdict]:
         connection = HandlerConnection(self._store.engine)
         with connection, dropped_if_read_only(connection):
+            end_autocommit(connection)
             transaction = connection.begin()
             verdicts = self._claims.ask(connection, list(zip(job.deliveries, aliases, strict=True)))
             events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
             if not events:
-                transaction.commit()
+                connection.conclude(transaction)
                 return verdicts
             connection.guard()
             job.called, driver = len(events), connection.driver
@@ -97,15 +97,11 @@ class Attempts:
                 ):
                     _refuse_lazy(job.handler.function(events if job.handler.kind == "batch" else events[0], session))
                 try:
-                    connection.conclude()
-                    transaction.commit()
-                except exc.SQLAlchemyError as error:  # such as a deferred constraint
+                    connection.conclude(transaction)
+                except Exception as error:  # such as a deferred constraint, or the application's commit listener
                     raise HandlerFailed(error) from None
             except HandlerFailed as failed:
-                try:
-                    transaction.rollback()
-                except exc.SQLAlchemyError:
-                    connection.invalidate()
+                connection.abandon()
                 failed.lost_database = bool(driver.closed)
                 raise
             return verdicts

@@ -1,26 +1,31 @@
 """The connection of a handler's transaction, which only we can end.
 
-A savepoint follows the claim, and is released only with the COMMIT. That fails if the handler has ended the claim's
-transaction and begun another. It also serves as the session's first savepoint, so that on psycopg 3 the transaction
-costs two round trips besides the handler's own.
+The claim is followed by a guard: a cursor WITH HOLD, whose query PostgreSQL runs at COMMIT, and which then fails. Only
+our own COMMIT closes it first, and that fails in any transaction but the claim's, and in one that an error has aborted.
+
+The session's first savepoint is set with the guard, and released only if more statements follow. So on psycopg 3 the
+transaction costs two round trips besides the handler's own.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, cast
 
+import psycopg
 from psycopg.pq import TransactionStatus
-from sqlalchemy import Connection, PoolProxiedConnection
+from sqlalchemy import Connection, PoolProxiedConnection, RootTransaction, exc
 from sqlalchemy.sql.expression import ReleaseSavepointClause, RollbackToSavepointClause, SavepointClause
 
 from outbox.consumers import pipeline
 from outbox.errors import TransactionError
 
-T = TypeVar("T")
-
-_GUARD = "outbox_claimed"
-_SET_GUARD, _RELEASE_GUARD = f"SAVEPOINT {_GUARD}", f"RELEASE SAVEPOINT {_GUARD}"
-_SAVEPOINT_VERBS = {
+# No setting has this name, and the error quotes it.
+_SET_GUARD = """DECLARE outbox_guard CURSOR WITH HOLD FOR
+SELECT current_setting('A handler cannot COMMIT by itself. Use session.commit(), or nothing')"""
+_LIFT_GUARD = "CLOSE outbox_guard"
+_FIRST = "outbox_first"
+_AFTER_CLAIM = (_SET_GUARD, f"SAVEPOINT {_FIRST}")
+_SAVEPOINT_VERBS: dict[type, str] = {
     SavepointClause: "SAVEPOINT",
     ReleaseSavepointClause: "RELEASE SAVEPOINT",
     RollbackToSavepointClause: "ROLLBACK TO SAVEPOINT",
@@ -29,8 +34,10 @@ _SAVEPOINT_VERBS = {
 
 class HandlerConnection(Connection):
     _guarded = False
-    _untouched = False  # nothing can have run since the guard was set
-    _stands_for: str | None = None  # the savepoint of SQLAlchemy's that the guard serves as
+    _concluding = False
+    _first_is_free = False  # our savepoint is set, and nothing can have run since
+    _first_stands_for: str | None = None  # the savepoint of SQLAlchemy's that it serves as
+    _owes_release = False
 
     @property
     def driver(self) -> Any:
@@ -41,24 +48,44 @@ class HandlerConnection(Connection):
         return bool(self.driver.info.transaction_status == TransactionStatus.INTRANS)
 
     def claim(self, statement: str, values: Mapping[str, object]) -> list[Any]:
-        if not pipeline.suits(self.driver):
+        driver = self.driver
+        if not pipeline.suits(driver):
             return list(self.exec_driver_sql(statement, values))
-        rows = self._directly(lambda driver: pipeline.query(driver, statement, values, then=_SET_GUARD))
-        self._guarded = True
+        try:
+            rows = pipeline.query(driver, statement, values, then=_AFTER_CLAIM)
+        except psycopg.Error as error:
+            if driver.closed:
+                with suppress(exc.DBAPIError):  # SQLAlchemy renews its pool when it sees the loss for itself
+                    self.exec_driver_sql("SELECT 1")
+            lost = self.invalidated
+            raise exc.DBAPIError.instance(None, None, error, psycopg.Error, connection_invalidated=lost) from error
+        self._guarded = self._first_is_free = True
         return rows
 
     def guard(self) -> None:
         """Call it between the claim and the handler."""
         if not self._guarded:
-            self._command(_SET_GUARD)
-        self._untouched = True
+            for command in ["; ".join(_AFTER_CLAIM)] if self.dialect.driver == "psycopg2" else _AFTER_CLAIM:
+                self._command(command)
+            self._guarded = self._first_is_free = True
 
-    def conclude(self) -> None:
-        """Call it just before the transaction's own commit, which may then find that nothing is left to send."""
-        if pipeline.suits(self.driver) and not self.dispatch.commit:  # a listener must run before the COMMIT
-            self._directly(lambda driver: pipeline.script(driver, f"{_RELEASE_GUARD}; COMMIT"))
-        else:
-            self._command(_RELEASE_GUARD)
+    def conclude(self, transaction: RootTransaction) -> None:
+        """Commit the claim's transaction, or roll it back and raise."""
+        self._concluding = self._guarded
+        try:
+            transaction.commit()
+        except BaseException:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        self._guarded = self._concluding = self._owes_release = False
+        try:
+            super().rollback()
+            if not (self.closed or self.invalidated):  # after a commit that failed, SQLAlchemy sends no ROLLBACK
+                self.driver.rollback()
+        except Exception:
+            self.invalidate()
 
     def commit(self) -> NoReturn:
         raise TransactionError("A handler's connection commits when it returns. Use session.commit(), or nothing.")
@@ -69,30 +96,47 @@ class HandlerConnection(Connection):
     # The ways to the server. What takes one before the session's savepoint must survive a rollback to it.
 
     def execute(self, statement: Any, *arguments: Any, **keywords: Any) -> Any:
-        untouched, self._untouched = self._untouched, False
-        kind = type(statement)
-        if kind not in _SAVEPOINT_VERBS:
-            return super().execute(statement, *arguments, **keywords)
-        if kind is SavepointClause and untouched:
-            self._stands_for = statement.ident
-        elif statement.ident != self._stands_for:
-            self._command(f"{_SAVEPOINT_VERBS[kind]} {self.dialect.identifier_preparer.quote(statement.ident)}")
-        elif kind is RollbackToSavepointClause or not self.is_sound():  # then a RELEASE fails, as the handler expects
-            self._command(f"{_SAVEPOINT_VERBS[kind]} {_GUARD}")
-        return None
+        if type(statement) in _SAVEPOINT_VERBS:
+            return self._savepoint_command(type(statement), statement.ident)
+        self._before_statement()
+        return super().execute(statement, *arguments, **keywords)
 
     def scalar(self, *arguments: Any, **keywords: Any) -> Any:
-        self._untouched = False
+        self._before_statement()
         return super().scalar(*arguments, **keywords)
 
     def exec_driver_sql(self, *arguments: Any, **keywords: Any) -> Any:
-        self._untouched = False
+        self._before_statement()
         return super().exec_driver_sql(*arguments, **keywords)
 
     @property
     def connection(self) -> PoolProxiedConnection:
-        self._untouched = False
+        if self._concluding:  # SQLAlchemy commits on this, after its listeners, and handles the errors
+            return cast(PoolProxiedConnection, _Concluding(super().connection))
+        self._before_statement()
         return super().connection
+
+    def _has_ended(self) -> bool:
+        return self._guarded and bool(self.driver.info.transaction_status == TransactionStatus.IDLE)
+
+    def _before_statement(self) -> None:
+        if self._has_ended():  # psycopg2 would not begin another, so each statement would commit by itself
+            raise TransactionError("The handler ended its transaction. Use session.commit() or session.rollback().")
+        self._first_is_free = False
+        if self._owes_release:
+            self._owes_release = False
+            self._command(f"RELEASE SAVEPOINT {_FIRST}")
+
+    def _savepoint_command(self, kind: type, name: str) -> None:
+        is_first = name == self._first_stands_for
+        if kind is SavepointClause and self._first_is_free:
+            self._first_is_free, self._first_stands_for = False, name
+        elif kind is ReleaseSavepointClause and is_first and self.is_sound():  # otherwise it must fail now
+            self._owes_release = True
+        elif not (kind is RollbackToSavepointClause and self._has_ended()):  # so that the session can still close
+            self._before_statement()
+            quoted = _FIRST if is_first else self.dialect.identifier_preparer.quote(name)
+            self._command(f"{_SAVEPOINT_VERBS[kind]} {quoted}")
 
     def _command(self, command: str) -> None:
         """SQLAlchemy compiles every savepoint anew, which would be a fifth of a small handler's time."""
@@ -102,10 +146,21 @@ class HandlerConnection(Connection):
             return
         self.exec_driver_sql(command)
 
-    def _directly(self, work: Callable[[Any], T]) -> T:
-        """SQLAlchemy still wraps an error, and renews its pool after a lost connection."""
-        driver = self.driver
-        try:
-            return work(driver)
-        except Exception as error:
-            self._handle_dbapi_exception(error, None, None, None, None)
+
+class _Concluding:
+    """A pooled connection whose commit lifts the guard."""
+
+    def __init__(self, pooled: PoolProxiedConnection) -> None:
+        self._pooled = pooled
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pooled, name)
+
+    def commit(self) -> None:
+        driver: Any = self._pooled.dbapi_connection
+        if pipeline.suits(driver):
+            pipeline.script(driver, f"{_LIFT_GUARD}; COMMIT")
+            return
+        with closing(driver.cursor()) as cursor:
+            cursor.execute(_LIFT_GUARD)
+        driver.commit()

@@ -50,6 +50,7 @@ class Store:
     def connection(self) -> Iterator[Connection]:
         """Whatever is done on it is rolled back."""
         with self._connections, self.engine.connect() as connection, dropped_if_read_only(connection):
+            end_autocommit(connection)
             yield connection
 
     @contextmanager
@@ -81,6 +82,13 @@ class Store:
         if len(text) > limit:
             text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
         return text.replace("\0", "\\x00").encode(self._encoding, "backslashreplace").decode()
+
+
+def end_autocommit(connection: Connection) -> None:
+    """The pool does not undo what the application has set on a driver's connection, as it might for a VACUUM."""
+    driver: Any = connection.connection.dbapi_connection
+    if driver.autocommit:
+        driver.autocommit = False
 
 
 @contextmanager
