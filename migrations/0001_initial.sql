@@ -101,10 +101,12 @@ CREATE FUNCTION {schema}.batch_floor(id uuid) RETURNS uuid LANGUAGE sql IMMUTABL
     SELECT (left(id::text, 10) || '000-0000-0000-000000000000')::uuid
 $$;
 
+-- The order keeps the planner from a skip scan of the primary key.
 CREATE FUNCTION {schema}.sent_as(wanted uuid) RETURNS SETOF {schema}.sent LANGUAGE sql STABLE AS $$
     SELECT wanted, stamps[n], sent_at, kafka_offsets[n], kafka_partitions[n], overtakings[n], first_id
     FROM {schema}.sent_batches, LATERAL (SELECT array_position(event_ids, wanted) AS n) AS place
     WHERE first_id BETWEEN {schema}.batch_floor(wanted) AND wanted AND last_id >= wanted AND n IS NOT NULL
+    ORDER BY first_id, last_id
 $$;
 
 -- Takes these rows out of the sent view, and returns those that nobody else had taken first.

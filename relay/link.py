@@ -1,5 +1,6 @@
 """One relay thread's connection to PostgreSQL."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -78,6 +79,8 @@ class Link:
         """Run a query that returns payloads, which are twice the size as text."""
         connection, query = self.connection, self._settings.qualify(query)
         with self._busy():
+            if self._is_direct and threading.current_thread() is threading.main_thread():  # Ctrl-C must get through
+                return _rows(connection.execute(query, values, binary=True))
             if self._is_direct:
                 if query not in self._prepared:
                     self._prepared[query] = Prepared(connection, f"outbox_{len(self._prepared)}", query)

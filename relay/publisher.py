@@ -82,7 +82,7 @@ class Publisher:
             batches = self._window.take(now)
             expired = len(self._window.expired) > waiting
             left, has_caught_up = self._window.untaken(), was_ahead and not self._window.is_ahead()
-            is_last = not (left or self._window.has_more_to_read())
+            is_urgent = any(topic.cursor is None and not topic.untaken() for topic, _ in batches)  # none will follow
         if expired or has_caught_up:
             self._shared.wake_reader.set()
         for topic, rows in sorted(batches, key=lambda batch: len(batch[1])):
@@ -92,7 +92,7 @@ class Publisher:
             else:
                 self._fast.send(topic.name, rows)
             self._active_at = now
-        if batches and is_last:
+        if is_urgent:
             self._fast.hurry()
         return expired or bool(left or batches)
 

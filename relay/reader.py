@@ -16,6 +16,7 @@ log = logging.getLogger("outbox.relay")
 
 SAMPLE_EVERY = 0.05  # reading pg_locks briefly locks every backend's own table of locks
 RELEASE_EVERY = 0.5
+BACKLOG_LOOK = 0.02  # how long pages may follow each other without a look for other topics
 AWAKE_FOR = 0.02  # after the last commit seen
 FASTEST_POLL, BACKLOG_POLL, SLOWEST_POLL = 0.0005, 0.005, 0.05
 
@@ -26,7 +27,8 @@ class Reader:
         self._horizon = Horizon()
         self._last_stamp = 0
         self._on_disk = 0  # every event up to this stamp is, so a backlog's pages need not each wait for the disk
-        self._sampled_at = self._released_at = float("-inf")
+        self._unfinished = False  # the last pass left rows unread
+        self._behind_at = self._looked_at = self._sampled_at = self._released_at = float("-inf")
         self._active_at = time.monotonic()
 
     def run(self) -> None:
@@ -47,8 +49,7 @@ class Reader:
         idle = time.monotonic() - self._active_at
         if idle > AWAKE_FOR and self._fall_asleep():
             return NAP_SECONDS
-        with self._shared.lock:
-            shortest = BACKLOG_POLL if self._shared.window.has_more_to_read() else FASTEST_POLL
+        shortest = BACKLOG_POLL if time.monotonic() - self._behind_at < BACKLOG_LOOK else FASTEST_POLL
         return min(max(idle / 10, shortest), SLOWEST_POLL)
 
     def _fall_asleep(self) -> bool:
@@ -67,7 +68,8 @@ class Reader:
         self._hold_expired()
         self._examine_doubts()
         floor = window.floor
-        self._discover()
+        if not self._unfinished or time.monotonic() - self._looked_at > BACKLOG_LOOK:
+            self._discover()
         with shared.lock:
             requests = window.plan(time.monotonic())
         pages = pending.pages(self._link, shared.lease, requests, self._on_disk) if requests else []
@@ -80,9 +82,11 @@ class Reader:
         with shared.lock:
             for request, rows in zip(requests, pages, strict=True):
                 window.receive(request, rows, time.monotonic())
-            unfinished = any(request.topic.cursor is not None for request in requests)
+            self._unfinished = any(request.topic.cursor is not None for request in requests)
         if any(pages):
             shared.wake_publisher.set()
+        if self._unfinished:
+            self._behind_at = time.monotonic()
         if unsendable := [row for rows in pages for row in rows if row.hold and row.hold != DOUBTFUL]:
             holds.hold(self._link, shared.lease, unsendable)
         # The rest comes after the publishing, which would otherwise wait for it.
@@ -90,11 +94,12 @@ class Reader:
             shared.wake_clock.set()
         if self._last_stamp > self._horizon.settled and time.monotonic() - self._sampled_at > SAMPLE_EVERY:
             self._sample(self._last_stamp)
-        return self._release_held() or unfinished or len(requests) == TOPICS_PER_PAGE
+        return self._release_held() or self._unfinished or len(requests) == TOPICS_PER_PAGE
 
     def _discover(self) -> None:
         now, window = time.monotonic(), self._shared.window
         names, last_stamp = pending.topics(self._link, window.floor)
+        self._looked_at = time.monotonic()
         if last_stamp < window.floor:  # the sequence was set back, so this is not the database that we have read
             raise LeaseLost
         if last_stamp != self._last_stamp:

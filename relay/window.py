@@ -8,7 +8,7 @@ from outbox.relay.topic import Topic
 WINDOW_ROWS, WINDOW_BYTES = 12_000, 12_000_000  # shared equally by the topics that have work
 PAGE_ROWS, PAGE_BYTES = 1_000, 3_000_000  # the most that one query returns, so that a fresh event never waits long
 READ_AHEAD = 1_000  # rows that wait for the publisher leave the processor's cache, and then cost twice as much
-TOPICS_PER_PAGE = 32  # each may bring one event however large
+TOPICS_PER_PAGE = 16  # each may bring one event however large. More would make each one's request to Kafka too small
 # A stuck topic keeps what it loaded when its share was larger. Reading stops when that adds up to this many windows.
 HARD_LIMIT = 6
 

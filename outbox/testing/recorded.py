@@ -21,11 +21,12 @@ from outbox.testing import binds
 _AS_IF_COMMITTED = "SET CONSTRAINTS {schema}.stamp_at_commit, {schema}.withdraw_at_commit IMMEDIATE"
 
 _QUEUED_AFTER = """
-SELECT event_id, min(stamp) AS stamp FROM (
+SELECT event_id, min(stamp) AS stamp FROM (SELECT %s::bigint AS above) AS given, LATERAL (
     SELECT event_id, stamp FROM {schema}.pending UNION ALL SELECT event_id, stamp FROM {schema}.scheduled
-    UNION ALL SELECT event_id, stamp FROM {schema}.held UNION ALL SELECT event_id, stamp FROM {schema}.sent
+    UNION ALL SELECT event_id, stamp FROM {schema}.held
+    UNION ALL SELECT unnest(event_ids), unnest(stamps) FROM {schema}.sent_batches WHERE above < ANY (stamps)
 ) AS anywhere
-WHERE stamp > %s::bigint GROUP BY event_id"""
+WHERE stamp > above AND event_id IS NOT NULL GROUP BY event_id"""
 
 _EVENTS = f"""
 SELECT stamp, id::text, topic, key, payload, type, source, content_type, headers::text, recorded_at, due_at, deadline,

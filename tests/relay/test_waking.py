@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import outbox
-from outbox.relay import Relay, reader, wake
+from outbox.relay import Relay, producer, reader, wake
 from tests.support.running import running
 from tests.support.waiting import wait_until
 
@@ -93,3 +93,16 @@ def test_polling_covers_a_lost_listening_connection_and_the_relay_listens_again(
         ledger.drained()
     assert "The listening connection was lost" in caplog.text
     assert len(ledger.check(topics, topic)) == 2
+
+
+def test_a_fresh_event_does_not_linger_beside_a_stuck_topics_backlog(settings, ledger, topics, monkeypatch):
+    hurried, hurry = [], producer.Producer.hurry
+    monkeypatch.setattr(producer.Producer, "hurry", lambda self: hurried.append(1) or hurry(self))
+    topic = topics.create()
+    ledger.fill("not a legal name", 20_000, keys=100)
+    with running(Relay(settings)):
+        wait_until(ledger.stuck)
+        assert not hurried
+        event_id = ledger.record(topic, "k")
+        wait_until(lambda: ledger.is_sent(event_id))
+    assert hurried
