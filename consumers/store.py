@@ -56,7 +56,10 @@ class Store:
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
         with self.connection() as connection, connection.begin():
-            connection.exec_driver_sql(_PRELUDE)
+            # Statements that travel together cannot be prepared.
+            prepares_all = getattr(connection.connection.dbapi_connection, "prepare_threshold", None) == 0
+            for statements in _PRELUDE.split(";") if prepares_all else [_PRELUDE]:
+                connection.exec_driver_sql(statements)
             yield connection
 
     def answers_promptly(self) -> bool:

@@ -207,3 +207,13 @@ def test_other_threads_run_while_a_claim_waits_for_a_lock(rig, make_engine, engi
             rig.send("b")
             wait_until(lambda: rig.sql(f"SELECT 1 {OTHERS} AND wait_event_type = 'Lock' AND query LIKE '%.claim(%'"))
         assert rig.wait_for_effects(2) == ["a", "b"]
+
+
+def test_an_engine_that_prepares_every_statement_handles_and_retries(rig, make_engine):
+    def handle(event, session):
+        write(session, f"{event.data} {event.attempt}")
+        if (event.data, event.attempt) == ("shaky", 1):
+            raise RuntimeError("once")
+
+    consume(rig, sessionmaker(make_engine(prepare_threshold=0)), handle, "good", "shaky", retry=QUICK)
+    assert sorted(rig.wait_for_effects(2)) == ["good 1", "shaky 2"]
