@@ -20,9 +20,9 @@ PAGES = ("/", "/dead", "/keys", "/events", "/events?q=key-42", "/events/{id}", "
 # Many rows share one time, and --since leaves out the instant itself.
 NEWEST_SINCE = """
 SELECT min(sent_at) - interval '1 ms' FROM (SELECT sent_at FROM outbox.sent ORDER BY sent_at DESC LIMIT %s) AS newest"""
-AGE_AT = """
-SELECT floor(date_part('epoch', now() - max(sent_at)))::int
-FROM (SELECT sent_at FROM outbox.sent ORDER BY sent_at LIMIT %s) AS oldest"""
+AGE_OLDEST = """
+UPDATE outbox.sent_batches SET sent_at = sent_at - interval '1 year'
+WHERE sent_at <= (SELECT max(sent_at) FROM (SELECT sent_at FROM outbox.sent ORDER BY sent_at LIMIT %s) AS oldest)"""
 
 
 def status(stage: Stage) -> Iterator[Figures]:
@@ -50,12 +50,12 @@ def _audited(settings: Settings, *flags: str) -> Figures:
 
 
 def prune(stage: Stage) -> Iterator[Figures]:
-    """Each run is given a retention that only the oldest events have passed. It rests as it does in production."""
+    """Before each run, the oldest events are made older than the retention. It rests as it does in production."""
     stored = history(stage).settings
     for _ in range(stage.runs):
-        age = sql(stored, AGE_AT, stage.scaled(PRUNED))
-        require(age is not None, "nothing is left to prune; use a larger --scale")
-        seconds, deleted = _timed(stored, "prune", OUTBOX_KEEP_SENT=f"{max(age, 1)}s")
+        require(sql(stored, "SELECT count(*) FROM outbox.sent_batches"), "nothing to prune; use a larger --scale")
+        sql(stored, AGE_OLDEST, stage.scaled(PRUNED))
+        seconds, deleted = _timed(stored, "prune")
         yield {"ours": deleted["sent events"] / seconds}
 
 

@@ -18,7 +18,7 @@ SAMPLE_EVERY = 0.05  # reading pg_locks briefly locks every backend's own table 
 RELEASE_EVERY = 0.5
 BACKLOG_LOOK = 0.02  # how long pages may follow each other without a look for other topics
 AWAKE_FOR = 0.02  # after the last commit seen
-FASTEST_POLL, BACKLOG_POLL, SLOWEST_POLL = 0.0005, 0.005, 0.05
+FASTEST_POLL, BACKLOG_POLL, SLOWEST_POLL = 0.002, 0.005, 0.05  # faster polls take time from busy writers
 
 
 class Reader:
