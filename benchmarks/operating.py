@@ -70,9 +70,9 @@ def dashboard(stage: Stage) -> Iterator[Figures]:
         yield {"ours": max(pages.values())} | pages
 
 
-def _timed(settings: Settings, *command: str, **variables: str) -> tuple[float, dict]:
+def _timed(settings: Settings, *command: str) -> tuple[float, dict]:
     started = time.monotonic()
-    output = python(settings, "outbox", *command, "--json", **variables)
+    output = python(settings, "outbox", *command, "--json")
     return time.monotonic() - started, json.loads(output)
 
 

@@ -4,7 +4,7 @@ Two rules keep a key's order:
 
 - A key has one run of events in flight at a time, and the first run is a single event. A broker checks a producer's
   sequence numbers only once it has accepted something from it on that partition. After that acknowledgement a whole
-  run is safe: it lands in order or stops at the first gap.
+  run is safe, and may grow while it is in flight: it lands in order or stops at the first gap.
 - When an event has to be dropped from memory, so is every unsent event of its topic, and reading starts again below
   it. The pending table is the only queue that retries.
 """
@@ -20,7 +20,7 @@ from outbox.relay.row import Row
 CAREFUL_SECONDS = 5.0
 DOUBT_SECONDS = 0.5
 LARGE = 10_000
-TAKE_ROWS = 500  # of those newly read. Between takes the publisher hears reports, and lets the other threads run
+TAKE_ROWS = 250  # of those newly read. Between takes the publisher hears reports, and lets the other threads run
 _HOLD = attrgetter("hold")
 
 
@@ -85,7 +85,8 @@ class Topic:
         careful, lanes = now < self.careful_until, self._lanes
         batch: list[Row] = []
         for run in self._freed:
-            run.flying = len(run.waiting) if run.warm and not careful else 1
+            run.warm = run.warm and not careful
+            run.flying = len(run.waiting) if run.warm else 1
             batch += run.waiting[: run.flying]
             del run.waiting[: run.flying]
         for row in self._inbox[:TAKE_ROWS]:
@@ -95,10 +96,13 @@ class Topic:
             elif key not in lanes:
                 lanes[key] = None
                 batch.append(row)
-            elif lane := lanes[key]:
-                lane.waiting.append(row)
-            else:
+            elif not (lane := lanes[key]):
                 lanes[key] = Lane(1, [row])
+            elif lane.warm and not (lane.waiting or careful):
+                lane.flying += 1
+                batch.append(row)
+            else:
+                lane.waiting.append(row)
         del self._inbox[:TAKE_ROWS]
         self._freed = []
         for row in batch:

@@ -222,6 +222,35 @@ def test_a_key_sends_one_event_and_then_a_whole_run():
     assert [each.stamp for each in taken(state)] == [2, 3]
 
 
+def arrives(state, stamp, now=1):
+    state.topics["a"].admit([row(stamp, b"k")], now)
+    return [each.stamp for each in taken(state, now)]
+
+
+def test_a_run_grows_in_flight_only_after_its_keys_first_acknowledgement():
+    state, topic = loaded_window([row(1, b"k")])
+    first = taken(state)
+    assert arrives(state, 2) == arrives(state, 3) == []
+    topic.acknowledge(first)
+    assert (arrives(state, 4), arrives(state, 5)) == ([2, 3, 4], [5])
+    topic.cool()
+    assert arrives(state, 6) == []
+
+
+def test_nothing_joins_a_run_across_a_change_between_the_two_producers():
+    state, topic = loaded_window([row(1, b"k"), row(2, b"k")])
+    topic.acknowledge(taken(state))
+    topic.careful_until = 2
+    assert [(each.stamp, each.careful) for each in taken(state)] == [(2, True)]
+    assert arrives(state, 3, now=3) == []
+
+    state, topic = loaded_window([row(1, b"k"), row(2, b"k")])
+    topic.acknowledge(taken(state))
+    assert [(each.stamp, each.careful) for each in taken(state)] == [(2, False)]
+    topic.careful_until = 2
+    assert arrives(state, 3) == arrives(state, 4, now=3) == []
+
+
 def test_a_new_producer_starts_each_key_with_a_single_event():
     state, topic = loaded_window([row(stamp, b"k") for stamp in (1, 2, 3)])
     topic.acknowledge(taken(state))
