@@ -84,10 +84,10 @@ class Attempts:
             transaction = connection.begin()
             verdicts = self._claims.ask(connection, list(zip(job.deliveries, aliases, strict=True)))
             events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
+            connection.guard()
             if not events:
                 connection.conclude(transaction)
                 return verdicts
-            connection.guard()
             job.called, driver = len(events), connection.driver
             try:
                 with (

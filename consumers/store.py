@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Engine, exc
 
 from outbox import migrations, transactions
@@ -90,6 +91,8 @@ class Store:
 def end_autocommit(connection: Connection) -> None:
     """The pool does not undo what the application has set on a driver's connection, as it might for a VACUUM."""
     driver: Any = connection.connection.dbapi_connection
+    if driver.info.transaction_status == TransactionStatus.IDLE:
+        driver.rollback()  # after a COMMIT as text, psycopg2 believes that it is in a transaction, and sends no BEGIN
     if driver.autocommit:
         driver.autocommit = False
 

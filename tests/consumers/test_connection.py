@@ -217,3 +217,15 @@ def test_an_engine_that_prepares_every_statement_handles_and_retries(rig, make_e
 
     consume(rig, sessionmaker(make_engine(prepare_threshold=0)), handle, "good", "shaky", retry=QUICK)
     assert sorted(rig.wait_for_effects(2)) == ["good 1", "shaky 2"]
+
+
+def test_a_checkout_listener_that_commits_as_text_does_not_let_the_claim_commit_alone(rig, make_engine):
+    engine = make_engine()
+
+    @event.listens_for(engine, "checkout")
+    def set_up(driver, *_):
+        with driver.cursor() as cursor:
+            cursor.execute("SET application_name = 'shop'; COMMIT")
+
+    consume(rig, sessionmaker(engine), lambda event, session: write(session, event.data), "a", "b")
+    assert (sorted(rig.effects()), rig.count("processed_events")) == (["a", "b"], 2)
