@@ -55,6 +55,7 @@ class Producer:
     def send(self, topic: str, rows: list[Row]) -> None:
         if self._starting_until is None:
             self._starting_until = time.monotonic() + ID_RETRY_SECONDS
+        self._serve(self._client.poll, 0)  # these rows may follow one that has failed since the last reports
         produce, report = self._client.produce, self._reporter(topic)
         with_id = self._with_debezium_id
         for row in rows:
