@@ -50,7 +50,7 @@ SELECT page.* FROM {_ASKED}, LATERAL (
     ) AS due
     LEFT JOIN LATERAL (
         SELECT place, topic, kafka_partition, kafka_offset, key, message, attempts, size,
-               error_class || ': ' || error AS error, {{schema}}.is_due(parked)
+               error_class || ': ' || error AS error, {{schema}}.is_due(state, next_attempt_at, deadline)
         FROM {{schema}}.parked WHERE lane = due.lane AND consumer = %(consumer)s AND holds
         ORDER BY place LIMIT {ROWS_PER_LANE}
     ) AS p ON true

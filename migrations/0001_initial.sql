@@ -472,9 +472,10 @@ CREATE INDEX parked_by_state ON {schema}.parked (state, place) INCLUDE (consumer
 CREATE INDEX parked_abandoned ON {schema}.parked (consumer, greatest(changed_at, event_time))
 WHERE state IN ('discarded', 'expired');
 
--- Whether the row may run once it heads its lane. It has no SET clause, so that the planner can inline it.
-CREATE FUNCTION {schema}.is_due(it {schema}.parked) RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT it.state <> 'dead' AND (it.next_attempt_at > now() OR it.deadline <= now()) IS NOT TRUE
+-- Whether a parked row may run once it heads its lane. It has no SET clause, so that the planner can inline it.
+CREATE FUNCTION {schema}.is_due(state text, next_attempt_at timestamptz, deadline timestamptz) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT state <> 'dead' AND (next_attempt_at > now() OR deadline <= now()) IS NOT TRUE
 $$;
 
 -- One row for each lane with parked work: its lock, and when it next needs attention (never, for a dead letter).
@@ -552,7 +553,7 @@ BEGIN
             SELECT * FROM json_to_recordset(given) AS (n bigint, lane bigint, id text, source text, parked boolean)
             WHERE parked
         LOOP
-            SELECT ctid, event_id, source, {schema}.is_due(parked) AS is_due
+            SELECT ctid, event_id, source, {schema}.is_due(state, next_attempt_at, deadline) AS is_due
             INTO head FROM {schema}.parked WHERE lane = retry.lane AND consumer = who AND holds
             ORDER BY place LIMIT 1 FOR UPDATE;
             IF head.event_id = retry.id AND head.source = retry.source AND head.is_due THEN
