@@ -131,7 +131,8 @@ def test_memory_is_bounded_whatever_the_backlog(settings, ledger, topics, monkey
     def measured(self, *page):
         receive(self, *page)
         loaded = [row for topic in self.topics.values() for row in topic.loaded.values()]
-        peaks.append((len(loaded), sum(len(row.payload or b"") for row in loaded)))
+        payloads = sum(row.payload is not None or row.offset < 0 for row in loaded)  # ours, or the producer's copies
+        peaks.append((len(loaded), payloads * size))
 
     monkeypatch.setattr(window.Window, "receive", measured)
     topic = topics.create()
