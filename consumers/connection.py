@@ -2,6 +2,7 @@
 
 The claim is followed by a guard: a cursor WITH HOLD, whose query PostgreSQL runs at COMMIT, and which then fails. Only
 our own COMMIT closes it first, and that fails in any transaction but the claim's, and in one that an error has aborted.
+The guard cannot stop a ROLLBACK, or what follows one. That is the fence's work.
 
 The session's first savepoint is set with the guard, and released only if more statements follow. So on psycopg 3 the
 transaction costs two round trips besides the handler's own.
@@ -17,6 +18,7 @@ from sqlalchemy import Connection, PoolProxiedConnection, RootTransaction, exc
 from sqlalchemy.sql.expression import ReleaseSavepointClause, RollbackToSavepointClause, SavepointClause
 
 from outbox.consumers import pipeline
+from outbox.consumers.fence import Fence
 from outbox.errors import TransactionError
 
 # No setting has this name, and the error quotes it.
@@ -34,6 +36,7 @@ _SAVEPOINT_VERBS: dict[type, str] = {
 
 class HandlerConnection(Connection):
     _guarded = False
+    _fence: Fence | None = None
     _concluding = False
     _first_is_free = False  # our savepoint is set, and nothing can have run since
     _first_stands_for: str | None = None  # the savepoint of SQLAlchemy's that it serves as
@@ -44,8 +47,8 @@ class HandlerConnection(Connection):
         return super().connection.dbapi_connection
 
     def is_sound(self) -> bool:
-        """Whether a transaction is open, and no error has aborted it."""
-        return bool(self.driver.info.transaction_status == TransactionStatus.INTRANS)
+        """Whether the claim's transaction is open, and neither an error nor a refusal has spoilt it."""
+        return self.driver.info.transaction_status == TransactionStatus.INTRANS and not self._is_shut()
 
     def claim(self, statement: str, values: Mapping[str, object]) -> list[Any]:
         driver = self.driver
@@ -68,10 +71,11 @@ class HandlerConnection(Connection):
             for command in ["; ".join(_AFTER_CLAIM)] if self.dialect.driver == "psycopg2" else _AFTER_CLAIM:
                 self._command(command)
             self._guarded = self._first_is_free = True
+        self._fence = Fence(self.driver)
 
     def conclude(self, transaction: RootTransaction) -> None:
         """Commit the claim's transaction, or roll it back and raise."""
-        self._concluding = self._guarded
+        self._concluding = True
         try:
             transaction.commit()
         except BaseException:
@@ -80,12 +84,17 @@ class HandlerConnection(Connection):
 
     def abandon(self) -> None:
         self._guarded = self._concluding = self._owes_release = False
+        self._remove_fence()
         try:
             super().rollback()
             if not (self.closed or self.invalidated):  # after a commit that failed, SQLAlchemy sends no ROLLBACK
                 self.driver.rollback()
         except Exception:
             self.invalidate()
+
+    def close(self) -> None:
+        self._remove_fence()
+        super().close()
 
     def commit(self) -> NoReturn:
         raise TransactionError("A handler's connection commits when it returns. Use session.commit(), or nothing.")
@@ -111,17 +120,20 @@ class HandlerConnection(Connection):
 
     @property
     def connection(self) -> PoolProxiedConnection:
-        if self._concluding:  # SQLAlchemy commits on this, after its listeners, and handles the errors
-            return cast(PoolProxiedConnection, _Concluding(super().connection))
-        self._before_statement()
-        return super().connection
+        if not self._concluding:
+            self._before_statement()
+        pooled = super().connection
+        return cast(PoolProxiedConnection, _Lent(pooled, self, self._fence)) if self._fence else pooled
 
-    def _has_ended(self) -> bool:
-        return self._guarded and bool(self.driver.info.transaction_status == TransactionStatus.IDLE)
+    def _is_shut(self) -> bool:
+        return self._fence is not None and self._fence.is_shut
+
+    def _remove_fence(self) -> None:
+        if self._fence:
+            self._fence.remove()
+            self._fence = None
 
     def _before_statement(self) -> None:
-        if self._has_ended():  # psycopg2 would not begin another, so each statement would commit by itself
-            raise TransactionError("The handler ended its transaction. Use session.commit() or session.rollback().")
         self._first_is_free = False
         if self._owes_release:
             self._owes_release = False
@@ -133,7 +145,7 @@ class HandlerConnection(Connection):
             self._first_is_free, self._first_stands_for = False, name
         elif kind is ReleaseSavepointClause and is_first and self.is_sound():  # otherwise it must fail now
             self._owes_release = True
-        elif not (kind is RollbackToSavepointClause and self._has_ended()):  # so that the session can still close
+        elif not (kind is RollbackToSavepointClause and self._is_shut()):  # so that the session can still close
             self._before_statement()
             quoted = _FIRST if is_first else self.dialect.identifier_preparer.quote(name)
             self._command(f"{_SAVEPOINT_VERBS[kind]} {quoted}")
@@ -147,16 +159,27 @@ class HandlerConnection(Connection):
         self.exec_driver_sql(command)
 
 
-class _Concluding:
-    """A pooled connection whose commit lifts the guard."""
+class _Lent:
+    """The pooled connection, while the fence stands."""
 
-    def __init__(self, pooled: PoolProxiedConnection) -> None:
-        self._pooled = pooled
+    def __init__(self, pooled: PoolProxiedConnection, lender: HandlerConnection, fence: Fence) -> None:
+        self._pooled, self._lender, self._fence = pooled, lender, fence
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pooled, name)
 
+    def cursor(self, *arguments: Any, **keywords: Any) -> Any:
+        if kind := keywords.get("cursor_factory"):  # psycopg2's way to ask for rows of another shape
+            keywords["cursor_factory"] = self._fence.around(kind)
+        return self._pooled.cursor(*arguments, **keywords)
+
+    def close(self) -> None:
+        self._lender.close()
+
     def commit(self) -> None:
+        """SQLAlchemy concludes with this, after its listeners, and handles the errors."""
+        self._fence.check("" if self._lender._concluding else "COMMIT")
+        self._lender._remove_fence()
         driver: Any = self._pooled.dbapi_connection
         if pipeline.suits(driver):
             pipeline.script(driver, f"{_LIFT_GUARD}; COMMIT")

@@ -72,6 +72,7 @@ class _Loan:
     """A driver's connection, as SQLAlchemy sees it. Its transaction is a savepoint, and closing it closes nothing."""
 
     closed = False
+    cursor_factory = None  # the test's connection keeps its own
 
     def __init__(self, driver: Any, savepoint: str, before_commit: list[str]) -> None:
         self._driver, self._savepoint, self._before_commit = driver, savepoint, before_commit

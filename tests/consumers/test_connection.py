@@ -1,12 +1,20 @@
 """Only we end a handler's transaction, its savepoints are true ones, and the pool gets back a clean connection."""
 
+import importlib
+import io
 import threading
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 
+import psycopg
+import psycopg2
 import pytest
+from psycopg.rows import dict_row
+from psycopg2.extras import RealDictCursor
 from sqlalchemy import create_engine, event, exc, make_url, text
 from sqlalchemy.orm import scoped_session, sessionmaker
 
+from outbox.consumers.fence import ends_transaction
+from outbox.errors import TransactionError
 from tests.consumers.rig import ONCE, QUICK, write
 from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
@@ -85,6 +93,160 @@ def test_a_handler_that_ends_its_transaction_commits_nothing_before_or_after(rig
     assert rig.effects() == ["before good"]
     assert {letter.data for letter in rig.letters()} == set(ENDINGS)
     assert rig.count("processed_events") == 1
+
+
+def run_each(*statements):
+    def escape(connection, insert):
+        for statement in statements:
+            with suppress(Exception):
+                connection.exec_driver_sql(statement.format(insert))
+
+    return escape
+
+
+def with_a_held_cursor(end, make=lambda pooled: pooled.cursor()):
+    def escape(connection, insert):
+        driver, cursor = connection.connection.driver_connection, make(connection.connection)
+        with suppress(Exception):
+            end(connection, cursor)
+        with suppress(Exception):
+            cursor.execute(insert)
+        driver.commit()
+
+    return escape
+
+
+def of_another_class(pooled):
+    is_psycopg2 = isinstance(pooled.driver_connection, psycopg2.extensions.connection)
+    return pooled.cursor(cursor_factory=RealDictCursor) if is_psycopg2 else pooled.cursor(row_factory=dict_row)
+
+
+def in_the_drivers_own_block(connection, insert):
+    driver = connection.connection.driver_connection
+    with suppress(Exception):
+        driver.rollback()
+    with getattr(driver, "transaction", lambda: driver)():
+        driver.cursor().execute(insert)
+
+
+def by_copy(connection, insert):
+    cursor, statement = connection.connection.cursor(), "COPY effects (name) FROM STDIN"
+    with suppress(Exception):
+        cursor.connection.commit()
+    if hasattr(cursor, "copy_expert"):
+        cursor.copy_expert(statement, io.StringIO("by_copy"))
+    else:
+        with cursor.copy(statement) as copy:
+            copy.write("by_copy")
+    cursor.connection.commit()
+
+
+def composed(connection, insert):
+    sql = importlib.import_module(f"{connection.dialect.driver}.sql")
+    connection.connection.cursor().execute(sql.SQL("; ").join(map(sql.SQL, ["ROLLBACK", insert])))
+
+
+ESCAPES = {
+    "held_cursor": with_a_held_cursor(lambda connection, _: connection.exec_driver_sql("ROLLBACK")),
+    "cursors_own_rollback": with_a_held_cursor(lambda _, cursor: cursor.execute(query=b"rollback and chain")),
+    "drivers_rollback": with_a_held_cursor(lambda _, cursor: cursor.connection.rollback()),
+    "drivers_failed_commit": with_a_held_cursor(lambda _, cursor: cursor.connection.commit()),
+    "another_class": with_a_held_cursor(lambda _, cursor: cursor.connection.rollback(), of_another_class),
+    "drivers_block": in_the_drivers_own_block,
+    "by_copy": by_copy,
+    "composed": composed,
+    "same_string": run_each("ROLLBACK; {}"),
+    "amid_a_string": run_each("SELECT ';'; -- undo\n /* it */ abort work; {}"),
+    "own_transaction": run_each("ROLLBACK; BEGIN", "{}", "COMMIT"),
+    "chained": run_each("ROLLBACK AND CHAIN", "{}", "COMMIT"),
+    "commit_after_an_error": run_each("SELECT 1 / 0", "END; {}"),
+}
+
+
+@pytest.mark.parametrize("pooler", [False, True], ids=["direct", "pgbouncer"])
+def test_a_handler_cannot_write_in_a_transaction_after_the_claims(rig, make_engine, pooler):
+    def handle(event, session):
+        insert = f"INSERT INTO effects (name) VALUES ('{event.data}')"
+        with suppress(Exception):
+            ESCAPES.get(event.data, run_each("{}"))(session.connection(), insert)
+        with suppress(Exception):
+            session.rollback() if event.data in ESCAPES else session.commit()
+
+    with pgbouncer(rig.settings.database_url) if pooler else nullcontext(rig.settings.database_url) as url:
+        consume(rig, sessionmaker(make_engine(url, prepare_threshold=None)), handle, *ESCAPES, "good")
+    assert rig.effects() == ["good"]
+    assert {letter.data for letter in rig.letters()} == set(ESCAPES)
+    assert rig.count("processed_events") == 1
+
+
+def test_sql_that_only_mentions_an_ending_runs_and_raw_cursors_keep_their_ways(rig, make_engine):
+    def handle(event, session):
+        connection = session.connection()
+        connection.exec_driver_sql("SAVEPOINT mine; INSERT INTO effects (name) VALUES ('undone'); ROLLBACK TO mine")
+        connection.exec_driver_sql("DO $$ BEGIN INSERT INTO effects (name) VALUES ('; rollback'); END $$")
+        with of_another_class(connection.connection) as cursor:
+            cursor.execute("SELECT %s AS name", ["; commit"])
+            write(session, cursor.fetchone()["name"])
+        write(session, session.scalar(text("SELECT 'streamed'").execution_options(stream_results=True)))
+
+    consume(rig, sessionmaker(make_engine()), handle, "a")
+    assert (rig.effects(), rig.letters()) == (["; rollback", "; commit", "streamed"], [])
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "ROLLBACK",
+        "rollback transaction and no chain;",
+        "/* a */ -- b\n Abort",
+        "SELECT 1;END",
+        "SELECT 'it''s', '\\'; COMMIT; SELECT ''",
+        "SELECT E'\\''; ROLLBACK; SELECT ''",
+        "SELECT 1 AS a$b$; ROLLBACK; SELECT 1 AS c$b$",
+        "SELECT '--', $$'$$; ROLLBACK",
+        "SAVEPOINT a; ROLLBACK WORK TO SAVEPOINT a; ROLLBACK /* only */ TO a",
+        "SELECT '; ROLLBACK', E'a''\\'; ROLLBACK', 1 AS \"; END\" -- ; COMMIT",
+        "SELECT $a$ $$; ROLLBACK $a$, CASE WHEN true THEN 1 END;",
+        "CREATE FUNCTION pg_temp.f() RETURNS int BEGIN ATOMIC SELECT 1; END",
+        "CREATE FUNCTION pg_temp.f() RETURNS int BEGIN ATOMIC SELECT 1; END; END",
+        "CREATE TEMP TABLE t () ON COMMIT DROP",
+    ],
+)
+def test_the_fence_and_the_server_agree_on_what_ends_a_transaction(services, statements):
+    with closing(psycopg.connect(services.database_url)) as connection:
+        before = connection.execute("SELECT pg_current_xact_id()").fetchone()
+        connection.execute(statements)
+        assert ends_transaction(statements) == (connection.execute("SELECT pg_current_xact_id()").fetchone() != before)
+
+
+LEAVINGS = {
+    "returns": lambda connection: None,
+    "raises": lambda connection: 1 / 0,
+    "is_refused": as_text("ROLLBACK"),
+    "closes": lambda connection: connection.close(),
+    "closes_the_pooled_one": lambda connection: connection.connection.close(),
+}
+
+
+def test_the_pool_gets_its_connection_back_as_it_was_and_a_kept_cursor_is_of_no_use(rig, make_engine):
+    engine, states, kept = make_engine(pool_size=1, max_overflow=0), set(), []
+
+    @event.listens_for(engine, "reset")
+    def note(driver, *_):
+        states.add((id(driver), driver.cursor_factory, driver.commit, driver.rollback))
+
+    def handle(event, session):
+        kept.append(session.connection().connection.cursor())
+        write(session, event.data)
+        LEAVINGS[event.data](session.connection())
+
+    consume(rig, sessionmaker(engine), handle, *LEAVINGS)
+    assert (len(states), rig.effects(), len(rig.letters())) == (1, ["returns"], len(LEAVINGS) - 1)
+    with engine.begin() as connection:
+        write(connection, "the application's")
+        for cursor in kept:
+            with pytest.raises(TransactionError):
+                cursor.execute("SELECT 1")
 
 
 def test_the_error_says_that_the_handler_ended_its_transaction(rig, make_engine):

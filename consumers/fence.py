@@ -1,0 +1,103 @@
+"""Keep a handler inside the claim's transaction, from the driver's side.
+
+PostgreSQL cannot refuse a ROLLBACK, and the next transaction would be free to commit without the claim. So while a
+handler has the connection, its cursors send nothing that would end the transaction, and nothing at all once it has
+ended. The server is told nothing of this, so a pooler has nothing to pass on.
+
+It is a fence against mistakes. Code that is set on committing can always open another connection.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import closing
+from functools import cache, wraps
+from typing import Any, NoReturn
+
+from psycopg.pq import TransactionStatus
+
+from outbox.errors import TransactionError
+
+_REFUSAL = "The handler ended its transaction, or tried to. Use session.commit() or session.rollback()."
+_SENDING = ("execute", "executemany", "callproc", "stream", "copy", "copy_expert", "copy_from", "copy_to")
+
+_ORDINARY = re.compile(r"\s*(?:SELECT|INSERT|UPDATE|DELETE|WITH)\b", re.IGNORECASE)
+# Where neither a semicolon nor a word starts a statement: comments, strings, quoted names and functions' bodies.
+_INERT = re.compile(
+    r"""--[^\n\r]* | /\*.*?\*/ | \bE'(?:[^'\\]|\\.|'')*+' | '[^']*' | "[^"]*" | (?<![\w$])(\$\w*\$).*?\1
+    | \bBEGIN\s+ATOMIC\b.*?;\s*END\b""",
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
+# In a transaction that an error has aborted, each of these is a ROLLBACK.
+_ENDING = re.compile(
+    r";\s*(?:COMMIT|END|ABORT|PREPARE\s+TRANSACTION|ROLLBACK(?!\s+(?:(?:WORK|TRANSACTION)\s+)?TO\b))\b", re.IGNORECASE
+)
+
+
+class Fence:
+    """It stands from its making until `remove`, which must come before the pool has the connection again."""
+
+    def __init__(self, driver: Any) -> None:
+        self._driver, self._own_factory = driver, driver.cursor_factory
+        self._is_shut = False  # for good, so that a handler gains nothing by swallowing the refusal
+        with closing(driver.cursor()) as usual:
+            driver.cursor_factory = self.around(usual.__class__)
+        # psycopg2's connection takes no attributes. There the guard stops a commit, and a rollback shuts the fence.
+        self._attributes: dict[str, Any] = getattr(driver, "__dict__", {})
+        self._attributes.update(commit=self._refuse, rollback=self._refuse)
+
+    def remove(self) -> None:
+        """Cursors that the handler has kept stay shut, since the connection will be somebody else's."""
+        self._is_shut = True
+        self._driver.cursor_factory = self._own_factory
+        del self._attributes["commit"], self._attributes["rollback"]
+
+    @property
+    def is_shut(self) -> bool:
+        return self._is_shut or self._driver.info.transaction_status == TransactionStatus.IDLE
+
+    def check(self, sql: str = "") -> None:
+        if self.is_shut or ends_transaction(sql):
+            self._refuse()
+
+    def around(self, kind: type) -> Callable[..., Any]:
+        """A factory of cursors of that class. They are no proxies, because the drivers' helpers insist on real ones."""
+
+        def make(*arguments: Any, **keywords: Any) -> Any:
+            cursor = _fenced(kind)(*arguments, **keywords)
+            cursor.outbox_fence = self
+            return cursor
+
+        return make
+
+    def _refuse(self) -> NoReturn:
+        self._is_shut = True
+        raise TransactionError(_REFUSAL)
+
+
+def ends_transaction(sql: str) -> bool:
+    if ";" not in sql and _ORDINARY.match(sql):  # which spares nearly every statement the reading
+        return False
+    return bool(_ENDING.search(";" + _INERT.sub(" ", sql)))
+
+
+@cache
+def _fenced(kind: type) -> type:
+    methods = {name: _checked(getattr(kind, name)) for name in _SENDING if hasattr(kind, name)}
+    return type(kind.__name__, (kind,), methods)
+
+
+def _checked(send: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(send)
+    def checked(cursor: Any, *arguments: Any, **keywords: Any) -> Any:
+        cursor.outbox_fence.check(_text(arguments[0] if arguments else keywords.get("query"), cursor))
+        return send(cursor, *arguments, **keywords)
+
+    return checked
+
+
+def _text(query: Any, cursor: Any) -> str:
+    if isinstance(query, str):
+        return query
+    if isinstance(query, bytes):
+        return query.decode("latin-1")
+    return query.as_string(cursor) if hasattr(query, "as_string") else ""
