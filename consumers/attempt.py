@@ -82,7 +82,7 @@ class Attempts:
         with connection, dropped_if_read_only(connection):
             end_autocommit(connection)
             transaction = connection.begin()
-            verdicts = self._claims.ask(connection, list(zip(job.deliveries, aliases, strict=True)))
+            verdicts = self._claims.take(connection, list(zip(job.deliveries, aliases, strict=True)))
             events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
             connection.guard()
             if not events:

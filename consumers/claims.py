@@ -1,13 +1,16 @@
 """Ask the database whether events may run, and note that they have. The verdicts are listed with the SQL function."""
 
+from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from itertools import starmap
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from outbox.consumers.connection import HandlerConnection
 from outbox.consumers.delivery import Delivery
 from outbox.consumers.store import Store
 
@@ -75,15 +78,19 @@ class Claims:
         self._store, self._consumer = store, consumer
 
     def ask(self, connection: Connection, subjects: list[Subject]) -> list[Verdict]:
-        """For a transactional handler this also claims the events that may run, until the transaction ends."""
+        return self._verdicts(partial(self._store.run, connection, take=False), subjects)
+
+    def take(self, connection: HandlerConnection, subjects: list[Subject]) -> list[Verdict]:
+        """Ask, and claim the events that may run until the transaction ends."""
+        return self._verdicts(partial(self._store.claim, connection, take=True), subjects)
+
+    def _verdicts(self, run: Callable[..., list[Any]], subjects: list[Subject]) -> list[Verdict]:
         handler = subjects[0][0].handler
         asked = list(starmap(_Asked.of, enumerate(subjects)))
-        verdicts: list[Verdict] = self._store.run(
-            connection,
+        verdicts: list[Verdict] = run(
             _CLAIM,
             consumer=self._consumer,
             events=msgspec.json.encode(asked).decode(),
-            take=handler.is_transactional,
             oldest=min([each.at for each in asked]),
             any_parked=any(each.parked for each in asked),
             timeout_ms=int((handler.timeout + SERVER_MARGIN_SECONDS) * 1000),

@@ -34,6 +34,10 @@ _SAVEPOINT_VERBS: dict[type, str] = {
 }
 
 
+def driver_of(connection: Connection) -> Any:
+    return connection.connection.dbapi_connection
+
+
 class HandlerConnection(Connection):
     _guarded = False
     _fence: Fence | None = None
@@ -44,7 +48,7 @@ class HandlerConnection(Connection):
 
     @property
     def driver(self) -> Any:
-        return super().connection.dbapi_connection
+        return driver_of(cast(Connection, super()))  # our own `connection` counts as a statement
 
     def is_sound(self) -> bool:
         """Whether the claim's transaction is open, and neither an error nor a refusal has spoilt it."""

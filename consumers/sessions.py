@@ -92,7 +92,3 @@ def _bound(session: Session, connection: Connection) -> Iterator[None]:
             session.close()
         del vars(session)["get_bind"]
         session.bind, session.join_transaction_mode = own_bind, own_mode
-
-
-def driver_connection(connection: Connection) -> Any:
-    return connection.connection.dbapi_connection

@@ -10,7 +10,7 @@ from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Engine, exc
 
 from outbox import migrations, transactions
-from outbox.consumers.connection import HandlerConnection
+from outbox.consumers.connection import HandlerConnection, driver_of
 from outbox.errors import ConfigurationError, sqlstate
 from outbox.settings import Settings
 
@@ -58,7 +58,7 @@ class Store:
     def transaction(self) -> Iterator[Connection]:
         with self.connection() as connection, connection.begin():
             # Statements that travel together cannot be prepared.
-            prepares_all = getattr(connection.connection.dbapi_connection, "prepare_threshold", None) == 0
+            prepares_all = getattr(driver_of(connection), "prepare_threshold", None) == 0
             for statements in _PRELUDE.split(";") if prepares_all else [_PRELUDE]:
                 connection.exec_driver_sql(statements)
             yield connection
@@ -71,11 +71,12 @@ class Store:
         return False
 
     def run(self, connection: Connection, statement: str, /, **values: object) -> list[Any]:
-        statement = self._settings.qualify(statement)
-        if isinstance(connection, HandlerConnection):  # where we run nothing else
-            return connection.claim(statement, values)
-        result = connection.exec_driver_sql(statement, values)
+        result = connection.exec_driver_sql(self._settings.qualify(statement), values)
         return list(result) if result.returns_rows else []
+
+    def claim(self, connection: HandlerConnection, statement: str, /, **values: object) -> list[Any]:
+        """Run the statement that opens a handler's transaction."""
+        return connection.claim(self._settings.qualify(statement), values)
 
     def rows(self, statement: str, /, **values: object) -> list[Any]:
         with self.transaction() as connection:
@@ -90,7 +91,7 @@ class Store:
 
 def end_autocommit(connection: Connection) -> None:
     """The pool does not undo what the application has set on a driver's connection, as it might for a VACUUM."""
-    driver: Any = connection.connection.dbapi_connection
+    driver = driver_of(connection)
     if driver.info.transaction_status == TransactionStatus.IDLE:
         driver.rollback()  # after a COMMIT as text, psycopg2 believes that it is in a transaction, and sends no BEGIN
     if driver.autocommit:

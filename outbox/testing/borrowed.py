@@ -1,7 +1,6 @@
 """An engine whose transactions are savepoints in the test's own, so that consumers run unchanged inside it."""
 
 import asyncio
-import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -13,8 +12,8 @@ from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Engine, NullPool, create_engine, exc
 from sqlalchemy.util import greenlet_spawn
 
-from outbox import statements
-from outbox.consumers import sessions
+from outbox import libpq, statements
+from outbox.consumers.connection import driver_of
 from outbox.consumers.store import Store
 from outbox.settings import Settings
 
@@ -41,7 +40,7 @@ class BorrowedStore(Store):
         super().__init__(create_engine("postgresql+psycopg://"), settings)  # it never connects
         [(restoring,), (checking,)] = statements.run(lender, [(_RESTORING, ()), (_CHECKING, ())])
         checks = ["SAVEPOINT outbox_check", checking, "ROLLBACK TO outbox_check"] if checking else []
-        driver, numbers = sessions.driver_connection(lender), count()
+        driver, numbers = driver_of(lender), count()
         driver = _OnLoop(driver, loop) if loop else driver
         pool = NullPool(lambda: _Loan(driver, f"outbox_{next(numbers)}", [*checks, restoring]))
         schemas = {name: value for name, value in lender.get_execution_options().items() if name.startswith("schema_")}
@@ -63,9 +62,10 @@ class BorrowedStore(Store):
             values["timeout_ms"] = 0
         if connection.dialect.driver != "asyncpg":
             return super().run(connection, statement, **values)
-        names = re.findall(r"%\((\w+)\)s", statement)
-        positional = re.sub(r"%\(\w+\)s", "%s", statement)
-        return statements.run(connection, [(positional, tuple(values[name] for name in names))])
+        numbered, names = libpq.numbered(statement)
+        return statements.run(connection, [(numbered, tuple(values[name] for name in names))])
+
+    claim = run  # a loan has no pipeline
 
 
 class _Loan:

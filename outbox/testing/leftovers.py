@@ -6,7 +6,7 @@ from uuid import UUID
 from sqlalchemy import Connection, Engine, event
 
 from outbox import recording, statements
-from outbox.consumers import sessions
+from outbox.consumers.connection import driver_of
 
 _PATIENCE = "SET LOCAL lock_timeout = '5s'"
 _BEGAN = "SELECT extract(epoch FROM now())::text"
@@ -65,7 +65,7 @@ def _note_transaction(connection: Connection) -> None:
     if not _noting or connection.dialect.name != "postgresql":
         return
     # On the driver's cursor, so that the test's query counters hear nothing. If this fails, so will the commit.
-    with suppress(Exception), closing(sessions.driver_connection(connection).cursor()) as cursor:
+    with suppress(Exception), closing(driver_of(connection).cursor()) as cursor:
         cursor.execute(_BEGAN)
         [(began,)] = cursor.fetchall()
         for leftovers in _noting:
