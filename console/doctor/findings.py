@@ -43,6 +43,7 @@ def unchecked(error: BaseException, subject: str = "") -> Finding:
     fixes = {
         "42501": "Run the doctor as the operator's role. `outbox grants --operator ROLE` prints what that needs.",
         "42P01": "Mend the schema first.",
+        "42883": "Mend the schema first.",
         "3F000": "Mend the schema first.",
         "57014": "Try again, or give a longer --timeout.",
     }

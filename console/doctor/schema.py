@@ -9,13 +9,19 @@ from outbox.console.doctor.findings import Finding, Findings, Unchecked, failure
 from outbox.errors import SchemaError
 from outbox.migrations.runner import available, check
 
-_RELATION = r"^CREATE (UNLOGGED )?(TABLE|VIEW|SEQUENCE|INDEX) (?:\{schema\}\.)?(\w+).*?;$"
+# A function's body has semicolons of its own, and the function must not come back without its REVOKE.
+_OBJECT = (
+    r"^CREATE (?:OR REPLACE )?(?P<unlogged>UNLOGGED )?(?P<kind>TABLE|VIEW|SEQUENCE|INDEX|(?P<function>FUNCTION)) "
+    r"(?:\{schema\}\.)?(?P<name>\w+).*?(?(function)\$\$;(?:\nREVOKE [^;]+;)?|;)$"
+)
 _TRIGGER = r"^CREATE (?:CONSTRAINT )?TRIGGER (\w+) [\w ]+ ON \{schema\}\.(\w+).*?;$"
 
 # The catalogue answers even a role that may not use the schema.
 _RELATIONS = """
 SELECT relname AS name, relpersistence = 'u' AS is_unlogged FROM pg_class
 WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s)"""
+_FUNCTIONS = """
+SELECT proname AS name FROM pg_proc WHERE pronamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s)"""
 _TRIGGERS = """
 SELECT tgname AS name, relname AS table, tgenabled AS state, tginitdeferred AS is_deferred
 FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid
@@ -38,10 +44,12 @@ def version(case: Case) -> Findings:
         command = shlex.join(["outbox", "migrate", "--schema", case.settings.schema])
         yield failure(problem, "Migrate it, unless the database or the schema setting is wrong.", command)
         return
-    for made in _definitions(_RELATION):
-        unlogged, kind, name = bool(made[1]), made[2].lower(), made[3]
-        if name not in found:
-            fix = "Make it again." if kind in ("index", "view") else "Restore it from a backup, or make it empty."
+    functions = {row.name for row in case.database.rows(_FUNCTIONS, schema=case.settings.schema)}
+    # The latest definition of each, in the order of the first, so that the fixes can be run from the top.
+    for (kind, name), made in {(each["kind"].lower(), each["name"]): each for each in _definitions(_OBJECT)}.items():
+        unlogged = bool(made["unlogged"])
+        if name not in (functions if kind == "function" else found):
+            fix = "Restore it from a backup, or make it empty." if kind in ("table", "sequence") else "Make it again."
             yield failure(f"The {kind} {name} is missing.", fix, case.settings.qualify(made[0]))
         elif kind == "table" and found[name].is_unlogged != unlogged:
             yield _wrongly_logged(case, name, unlogged)

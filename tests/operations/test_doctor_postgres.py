@@ -21,6 +21,10 @@ from tests.support.running import outbox_command
 from tests.support.waiting import wait_until
 
 TRIGGERS = "SELECT tgname, tgenabled, pg_get_triggerdef(oid) FROM pg_trigger WHERE NOT tgisinternal ORDER BY 1"
+FUNCTIONS_AND_VIEWS = """
+SELECT 'function', proname, pg_get_functiondef(oid), proacl::text FROM pg_proc
+WHERE pronamespace = '"My Box"'::regnamespace
+UNION ALL SELECT 'view', viewname, definition, NULL FROM pg_views WHERE schemaname = 'My Box' ORDER BY 1, 2"""
 
 
 @pytest.fixture
@@ -62,6 +66,23 @@ def test_what_was_dropped_from_the_schema_or_made_unlogged_is_put_back(settings,
     assert {finding.status for finding in found} == {"failure"}
     for finding in found:
         run_sql(finding, sql)
+    assert statuses(settings, "schema") == ["ok"]
+
+
+def test_every_function_and_view_is_missed_and_put_back_as_it_was(settings, sql):
+    healthy = sql(FUNCTIONS_AND_VIEWS)
+    assert {kind for kind, *_ in healthy} == {"function", "view"}
+    for dropped in ([("view", "sent")], healthy):
+        for kind, name, *_ in dropped:
+            sql(f'DROP {kind} IF EXISTS "My Box".{name} CASCADE')
+        missing = set(healthy) - set(sql(FUNCTIONS_AND_VIEWS))
+        found = findings(settings, "schema")
+        assert {(it.status, it.message) for it in found} == {
+            ("failure", f"The {kind} {name} is missing.") for kind, name, *_ in missing
+        }
+        for finding in found:
+            run_sql(finding, sql)
+        assert sql(FUNCTIONS_AND_VIEWS) == healthy
     assert statuses(settings, "schema") == ["ok"]
 
 
