@@ -13,8 +13,10 @@ from psycopg2.extras import RealDictCursor
 from sqlalchemy import create_engine, event, exc, make_url, text
 from sqlalchemy.orm import scoped_session, sessionmaker
 
+from outbox.consumers.connection import HandlerConnection
 from outbox.consumers.fence import ends_transaction
 from outbox.errors import TransactionError
+from outbox.lifecycle import in_background
 from tests.consumers.rig import ONCE, QUICK, write
 from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
@@ -319,6 +321,63 @@ def test_a_failure_in_a_commit_listener_fails_the_attempt_and_leaves_no_transact
     consume(rig, sessionmaker(engine), handle, "a", retry=QUICK)
     assert (rig.effects(), rig.count("processed_events")) == (["2"], 1)
     assert rig.sql(f"SELECT query {OTHERS} AND state LIKE 'idle in%'") == []
+
+
+def test_a_claim_that_calls_no_handler_moves_no_offset_if_its_commit_would_roll_back(rig, make_engine):
+    engine = make_engine()
+
+    @event.listens_for(engine, "commit")
+    def swallow_an_error(connection):
+        if isinstance(connection, HandlerConnection):
+            with suppress(exc.DBAPIError):
+                connection.exec_driver_sql("SELECT 1 / 0")
+
+    def handle(event, session):
+        write(session, event.data)
+
+    rig.sql("INSERT INTO outbox.cancellations (event_id, withdrawn, own) VALUES ('unwanted', false, false)")
+    rig.send("a", id="unwanted")
+    consumer = rig.consumer(session_factory=sessionmaker(engine))
+    consumer.handler(rig.topic)(handle)
+    ended = in_background(consumer.run)
+    try:
+        wait_until(lambda: ended.done() or any(rig.offsets()))
+    finally:
+        consumer.stop()
+    assert "transaction is aborted" in str(ended.exception(30))
+    assert not any(rig.offsets())
+
+    consumer = rig.consumer()
+    consumer.handler(rig.topic)(handle)
+    with running(consumer):
+        rig.wait_for_offset(1)
+    assert (rig.effects(), rig.sql("SELECT cancelled FROM outbox.processed_events")) == ([], [(True,)])
+
+
+def test_an_index_built_concurrently_waits_for_a_running_handler_that_never_touched_its_table(rig, make_engine):
+    rig.sql("CREATE TABLE unrelated (n int)")
+    called, may_return = threading.Event(), threading.Event()
+    consumer = rig.consumer(session_factory=sessionmaker(make_engine()))
+
+    @consumer.handler(rig.topic, retry=ONCE)
+    def handle(event, session):
+        write(session, event.data)
+        called.set()
+        assert may_return.wait(30)
+
+    rig.send("a")
+    with running(consumer):
+        assert called.wait(30)
+        built = in_background(lambda: rig.sql("CREATE INDEX CONCURRENTLY ON unrelated (n)"))
+        waiting = """SELECT 1 FROM pg_stat_progress_create_index JOIN pg_stat_activity AS holder
+            ON holder.pid = current_locker_pid WHERE phase = 'waiting for old snapshots' AND query LIKE '%effects%'"""
+        try:
+            wait_until(lambda: built.done() or rig.sql(waiting))
+            assert not built.done()
+        finally:
+            may_return.set()
+        built.result(30)
+        assert rig.wait_for_effects(1) == ["a"]
 
 
 def test_a_connection_that_the_application_left_in_autocommit_does_not_commit_the_claim_alone(rig, make_engine):
