@@ -169,23 +169,26 @@ CREATE UNLOGGED TABLE {schema}.lease (
 CREATE FUNCTION {schema}.stamp_event() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    drawn bigint := nextval('{schema}.stamps');
     bytes integer := coalesce(octet_length(NEW.payload), 0) + coalesce(octet_length(NEW.key), 0)
         + coalesce(octet_length(NEW.headers::text), 0) + octet_length(NEW.type);
 BEGIN
     IF NEW.due_at IS NULL THEN
-        INSERT INTO {schema}.pending (stamp, event_id, size, topic) VALUES (drawn, NEW.id, bytes, NEW.topic);
+        INSERT INTO {schema}.pending (stamp, event_id, size, topic)
+        VALUES (nextval('{schema}.stamps'), NEW.id, bytes, NEW.topic);
     ELSE
         INSERT INTO {schema}.scheduled (stamp, event_id, size, topic, due_at)
-        VALUES (drawn, NEW.id, bytes, NEW.topic, greatest(NEW.due_at, clock_timestamp()));
+        VALUES (nextval('{schema}.stamps'), NEW.id, bytes, NEW.topic, greatest(NEW.due_at, clock_timestamp()));
     END IF;
     -- Notifying commits queue on one server-wide lock, so notify only a sleeping relay. NOTIFY also forbids PREPARE.
-    IF pg_sequence_last_value('{schema}.asleep_until') > date_part('epoch', clock_timestamp()) * 1000
-        AND current_setting('max_prepared_transactions') = '0'
-    THEN
-        PERFORM pg_notify(TG_TABLE_SCHEMA, '');
+    -- Each transaction sets up anew every expression that it reaches, so a relay that is awake costs only the short one.
+    IF pg_sequence_last_value('{schema}.asleep_until') > 0 THEN
+        IF pg_sequence_last_value('{schema}.asleep_until') > date_part('epoch', clock_timestamp()) * 1000
+            AND current_setting('max_prepared_transactions') = '0'
+        THEN
+            PERFORM pg_notify(TG_TABLE_SCHEMA, '');
+        END IF;
     END IF;
-    RETURN NULL;
+    RETURN NEW;  -- ignored, and needs no expression as NULL would
 END
 $$;
 REVOKE ALL ON FUNCTION {schema}.stamp_event() FROM PUBLIC;
