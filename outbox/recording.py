@@ -12,7 +12,7 @@ from outbox import statements, timing, tracing
 from outbox.errors import InvalidEventError
 from outbox.message import EventRow, Headers, Key, Message, is_topic, prepare
 from outbox.settings import current
-from outbox.statements import Statement
+from outbox.statements import PlainInsert, Statement
 from outbox.transactions import AsyncTarget, SyncTarget
 
 _BYTES_PER_STATEMENT = 16_000_000
@@ -27,16 +27,15 @@ _TIMES = """
 coalesce({due_at}, clock_timestamp() + make_interval(secs => {due_in})),
 coalesce({deadline_at}, clock_timestamp() + make_interval(secs => {deadline_in}))"""
 _FIRST_TIME = EventRow._fields.index("due_at")
+_PLACES = dict.fromkeys(EventRow._fields, "%s")
 _COLUMNS = f"{_CONTENT}, {_TIMES}".format_map({name: name for name in EventRow._fields})
 _TYPES = ("text", "text", "bytea", "text", "text", "text", "text", "bytea", *("timestamptz", "float8") * 2, "bytea")
 _ARRAYS = ", ".join(f"%b::{kind}[]" for kind in _TYPES)
 _GIVEN = f"unnest({_ARRAYS}) WITH ORDINALITY AS given ({', '.join(EventRow._fields)}, place)"
 
 # Where statements are not prepared, as on psycopg2, planning the times would be a tenth of an event's cost.
-_TIMED, _UNTIMED = (
-    f"{_INSERT} VALUES ({f'{_CONTENT}, {times}'.format_map(dict.fromkeys(EventRow._fields, '%s'))})"
-    for times in (_TIMES, "NULL, NULL")
-)
+_UNTIMED = PlainInsert(f"{_INSERT} VALUES ({_CONTENT.format_map(_PLACES)}, NULL, NULL)")
+_TIMED = f"{_INSERT} VALUES ({_CONTENT.format_map(_PLACES)}, {_TIMES.format_map(_PLACES)})"
 _MANY = f"{_INSERT} SELECT {_COLUMNS} FROM {_GIVEN} ORDER BY place"
 # DO UPDATE, because DO NOTHING would not return a row that committed while we waited for it.
 _GUARDED = f"""
@@ -77,11 +76,10 @@ def record(
     message = Message(
         topic, data, key=key, type=type, headers=headers, delay=delay, at=at, deadline=deadline, dedup_key=dedup_key
     )
-    if dedup_key is not None or tracing.is_on():
+    event_id, insert = _unplanned(message)
+    if event_id is None:
         return record_many(session, [message])[0]
-    # Most calls need no plan, which would be a good part of their time in Python.
-    event_id, row, _ = prepare(message, current())
-    statements.run(session, [_single(row)])
+    statements.run(session, insert)
     return event_id
 
 
@@ -108,10 +106,10 @@ async def arecord(
     message = Message(
         topic, data, key=key, type=type, headers=headers, delay=delay, at=at, deadline=deadline, dedup_key=dedup_key
     )
-    if dedup_key is not None or tracing.is_on():
+    event_id, insert = _unplanned(message)
+    if event_id is None:
         return (await arecord_many(session, [message]))[0]
-    event_id, row, _ = prepare(message, current())
-    await statements.arun(session, [_single(row)])
+    await statements.arun(session, insert)
     return event_id
 
 
@@ -119,6 +117,14 @@ async def arecord_many(session: AsyncTarget, messages: Iterable[Message]) -> lis
     """`record_many`, for an asynchronous session or connection."""
     with _planned(messages) as plan:
         return plan.ids(await statements.arun(session, plan.statements()))
+
+
+def _unplanned(message: Message) -> tuple[UUID | None, list[Statement]]:
+    """The id and INSERT of an event that needs no plan, as most do. A plan would be a good part of their time."""
+    if message.dedup_key is not None or tracing.is_on():
+        return None, []
+    event_id, row, _ = prepare(message, current())
+    return event_id, [_single(row)]
 
 
 def _planned(messages: Iterable[Message]) -> "AbstractContextManager[_Plan]":

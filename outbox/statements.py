@@ -1,7 +1,7 @@
 """Run our statements in the caller's transaction, on any of the drivers, synchronously or not."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import count
 from typing import Any
@@ -18,6 +18,10 @@ Statement = tuple[str, tuple[Any, ...]]  # with psycopg's placeholders: %s, or %
 _MISSING_OBJECT = {"3F000", "42P01", "42703", "42883"}  # schema, table, column, function
 
 
+class PlainInsert(str):
+    """A template that returns no rows, and whose values are all bytes, None or text with no NUL."""
+
+
 def run(target: object, statements: Iterable[Statement], *, writes: bool = True) -> list[Any]:
     """Return the rows of them all."""
     connection = transactions.connection_of(target, writes=writes)
@@ -25,12 +29,15 @@ def run(target: object, statements: Iterable[Statement], *, writes: bool = True)
     rows: list[Any] = []
     try:
         for template, values in statements:
-            if isinstance(connection, Connection):
-                result = connection.exec_driver_sql(_sql(template, connection.dialect.driver, schema), values)
-                rows += result if result.returns_rows else ()
-            else:
+            if not isinstance(connection, Connection):
                 cursor = connection.cursor(row_factory=_tuples).execute(_sql(template, "psycopg", schema), values)
                 rows += cursor if cursor.description else ()
+                continue
+            driver = connection.dialect.driver
+            is_plain = driver == "psycopg" and isinstance(template, PlainInsert)
+            if not (is_plain and _shortcut()(connection, _sql(template, "libpq", schema), values)):
+                result = connection.exec_driver_sql(_sql(template, driver, schema), values)
+                rows += result if result.returns_rows else ()
     except Exception as error:
         _explain(error)
         raise
@@ -53,6 +60,13 @@ async def arun(target: Any, statements: Iterable[Statement], *, writes: bool = T
     return rows
 
 
+@cache
+def _shortcut() -> Callable[[Connection, str, tuple[Any, ...]], bool]:
+    from outbox import shortcut  # imports psycopg, which an application on another driver is spared
+
+    return shortcut.ran
+
+
 def _tuples(cursor: object) -> Any:
     """Whatever row factory the application has chosen."""
     return tuple
@@ -62,7 +76,7 @@ def _tuples(cursor: object) -> Any:
 def _sql(template: str, driver: str, schema: str) -> str:
     if driver != "psycopg":
         numbers = count(1)
-        template = re.sub("%[sb]", lambda _: f"${next(numbers)}" if driver == "asyncpg" else "%s", template)
+        template = re.sub("%[sb]", lambda _: f"${next(numbers)}" if driver in ("asyncpg", "libpq") else "%s", template)
     return Settings.model_construct(schema=schema).qualify(template)
 
 
