@@ -29,6 +29,8 @@ def relay(
     # Rows are short-lived and form no cycles, so the collector would only walk them again and again.
     gc.freeze()
     gc.set_threshold(100_000)
+    # Once glibc has freed a block this large, it stops returning each page's memory, only to fault it in for the next.
+    bytes(16_000_000)
     if not once:
         service.run()
         return
