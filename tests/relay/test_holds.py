@@ -9,6 +9,8 @@ import outbox
 from outbox.relay import Relay, holds, pending
 from outbox.relay.lease import Lease, LeaseLost
 from outbox.relay.link import Link
+from outbox.relay.producer import Producer
+from outbox.relay.row import Row
 from outbox.relay.topic import Topic
 from outbox.relay.window import Request
 from tests.relay.ledger import id_of, unreachable_kafka
@@ -181,3 +183,15 @@ def test_a_deposed_relay_can_neither_hold_nor_release(settings, ledger):
         assert ledger.held() == {first: "replaying"}
         assert ledger.sql("SELECT event_id::text FROM outbox.pending") == [(second,)]
         assert holds.release(link, new) == {"t": rows[0].stamp}
+
+
+def test_a_producer_hears_of_a_refusal_before_it_takes_more(settings, topic):
+    def row(payload):
+        return Row(0, 1, "id", 0, b"key", payload, "type", "source", "", None, None, None, None, None, None)
+
+    producer, later = Producer(settings, careful=False), row(b"later")
+    producer.send(topic, [row(BIG)])
+    wait_until(lambda: producer.send(topic, []) or producer.broken, 20)  # nobody asks for its reports
+    producer.send(topic, [later])
+    producer.discard()
+    assert later.payload == b"later"  # a producer that had taken it would have shed it
