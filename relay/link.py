@@ -32,6 +32,7 @@ _FOR_SESSION = "".join(f"SET {name} = '{value}';" for name, value in _SETTINGS.i
     "SET default_transaction_isolation = 'read committed'; SET plan_cache_mode = force_generic_plan"
 )
 LAZY = "set_config('synchronous_commit', 'off', true)"  # the commit does not wait for the disk
+NEAR_SECONDS = 0.001
 
 
 class Link:
@@ -42,6 +43,7 @@ class Link:
         self.connection = database.connect(settings, autocommit=True)
         self.busy_since: float | None = None
         self._is_direct: bool | None = None
+        self._quickest = float("inf")
         self._prepared: dict[str, Prepared] = {}
 
     def __enter__(self) -> Self:
@@ -49,6 +51,10 @@ class Link:
 
     def __exit__(self, *_: object) -> None:
         self.connection.close()
+
+    def is_costly(self) -> bool:
+        """Whether any statement takes a while, because the server is far or it has to be planned each time."""
+        return not self._is_direct or self._quickest > NEAR_SECONDS
 
     def run(self, statements: str, *, durable: bool = True, **values: object) -> list[list[Any]]:
         """Run statements as one transaction, and return the rows of each.
@@ -106,11 +112,12 @@ class Link:
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
-        self.busy_since = time.monotonic()
+        self.busy_since = started = time.monotonic()
         try:
             if self._is_direct is None:
                 self._meet_server()
             yield
+            self._quickest = min(self._quickest, time.monotonic() - started)
         finally:
             self.busy_since = None
 

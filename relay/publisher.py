@@ -81,7 +81,8 @@ class Publisher:
             waiting, was_ahead = len(self._window.expired), self._window.is_ahead()
             batches = self._window.take(now)
             expired = len(self._window.expired) > waiting
-            left, has_caught_up = self._window.untaken(), was_ahead and not self._window.is_ahead()
+            has_caught_up = was_ahead and not self._window.is_ahead()
+            has_more = bool(batches) or self._window.untaken() > 0
             is_urgent = any(topic.cursor is None and not topic.untaken() for topic, _ in batches)  # none will follow
         if expired or has_caught_up:
             self._shared.wake_reader.set()
@@ -94,7 +95,7 @@ class Publisher:
             self._active_at = now
         if is_urgent:
             self._fast.hurry()
-        return expired or bool(left or batches)
+        return expired or has_more
 
     def _collect(self, wait: float = 0) -> None:
         shared = self._shared

@@ -18,7 +18,7 @@ SAMPLE_EVERY = 0.05  # reading pg_locks briefly locks every backend's own table 
 RELEASE_EVERY = 0.5
 BACKLOG_LOOK = 0.02  # how long pages may follow each other without a look for other topics
 AWAKE_FOR = 0.02  # after the last commit seen
-FASTEST_POLL, BACKLOG_POLL, SLOWEST_POLL = 0.002, 0.005, 0.05  # faster polls take time from busy writers
+FASTEST_POLL, SLOWEST_POLL = 0.002, 0.05  # faster polls take time from busy writers
 
 
 class Reader:
@@ -28,7 +28,7 @@ class Reader:
         self._last_stamp = 0
         self._on_disk = 0  # every event up to this stamp is, so a backlog's pages need not each wait for the disk
         self._unfinished = False  # the last pass left rows unread
-        self._behind_at = self._looked_at = self._sampled_at = self._released_at = float("-inf")
+        self._looked_at = self._sampled_at = self._released_at = float("-inf")
         self._active_at = time.monotonic()
 
     def run(self) -> None:
@@ -49,8 +49,7 @@ class Reader:
         idle = time.monotonic() - self._active_at
         if idle > AWAKE_FOR and self._fall_asleep():
             return NAP_SECONDS
-        shortest = BACKLOG_POLL if time.monotonic() - self._behind_at < BACKLOG_LOOK else FASTEST_POLL
-        return min(max(idle / 10, shortest), SLOWEST_POLL)
+        return min(max(idle / 10, FASTEST_POLL), SLOWEST_POLL)
 
     def _fall_asleep(self) -> bool:
         """Only once every stamp drawn has been looked for. Whoever draws the next one then sees that we sleep."""
@@ -71,6 +70,7 @@ class Reader:
         if not self._unfinished or time.monotonic() - self._looked_at > BACKLOG_LOOK:
             self._discover()
         with shared.lock:
+            window.has_long_pages = self._link.is_costly()
             requests = window.plan(time.monotonic())
         pages = pending.pages(self._link, shared.lease, requests, self._on_disk) if requests else []
         if any(pages):
@@ -85,8 +85,6 @@ class Reader:
             self._unfinished = any(request.topic.cursor is not None for request in requests)
         if any(pages):
             shared.wake_publisher.set()
-        if self._unfinished:
-            self._behind_at = time.monotonic()
         if unsendable := [row for rows in pages for row in rows if row.hold and row.hold != DOUBTFUL]:
             holds.hold(self._link, shared.lease, unsendable)
         # The rest comes after the publishing, which would otherwise wait for it.

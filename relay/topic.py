@@ -25,7 +25,7 @@ _HOLD = attrgetter("hold")
 
 
 class Lane(msgspec.Struct, gc=False):
-    """The events of a key that has more than a single one in flight."""
+    """A key with more than one event in flight or waiting."""
 
     flying: int
     waiting: list[Row]

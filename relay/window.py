@@ -7,7 +7,7 @@ from outbox.relay.topic import Topic
 
 WINDOW_ROWS, WINDOW_BYTES = 12_000, 12_000_000  # shared equally by the topics that have work
 PAGE_ROWS, PAGE_BYTES = 1_000, 3_000_000  # the most that one query returns, so that a fresh event never waits long
-READ_AHEAD = 1_000  # rows that wait for the publisher leave the processor's cache, and then cost twice as much
+LONG_PAGE_ROWS = 3_000  # where each query is costly whatever it returns
 TOPICS_PER_PAGE = 16  # each may bring one event however large. More would make each one's request to Kafka too small
 # A stuck topic keeps what it loaded when its share was larger. Reading stops when that adds up to this many windows.
 HARD_LIMIT = 6
@@ -34,6 +34,7 @@ class Window:
         self.topics: dict[str, Topic] = {}
         self.floor = 0  # every pending row up to this stamp is loaded, or above its topic's cursor
         self.highest = 0  # no relay has read a higher stamp
+        self.has_long_pages = False
         self.acknowledged: list[tuple[Topic, list[Row]]] = []  # for the marker
         self.refused: list[Refusal] = []  # for the reader to hold; their keys stay in flight until it has
         self.expired: list[tuple[Topic, list[Row]]] = []  # for the reader to hold
@@ -67,7 +68,7 @@ class Window:
         for topic, (cursor, rows, size) in rooms:
             cursor = min(cursor, self.floor)  # above the floor, a lower stamp may yet appear
             self.topics[topic.name] = self.topics.pop(topic.name)
-            rows, size = min(rows, PAGE_ROWS // len(rooms)), min(size, PAGE_BYTES // len(rooms))
+            rows, size = min(rows, self._page_rows() // len(rooms)), min(size, PAGE_BYTES // len(rooms))
             requests.append(Request(topic, topic.generation, cursor, rows, size, topic.known(cursor)))
         return requests
 
@@ -117,7 +118,8 @@ class Window:
         return sum(topic.untaken() for topic in self.topics.values())
 
     def is_ahead(self) -> bool:
-        return self.untaken() > READ_AHEAD
+        """Rows that wait long for the publisher leave the processor's cache, and then cost twice as much."""
+        return self.untaken() > self._page_rows()
 
     def has_more_to_read(self) -> bool:
         return any(topic.cursor is not None for topic in self.topics.values())
@@ -128,6 +130,9 @@ class Window:
 
     def troubles(self) -> dict[str, str]:
         return {name: topic.trouble for name, topic in self.topics.items() if topic.trouble}
+
+    def _page_rows(self) -> int:
+        return LONG_PAGE_ROWS if self.has_long_pages else PAGE_ROWS
 
     def _room(self, topic: Topic, busy: int, now: float) -> tuple[int, int, int] | None:
         """From where, and how many rows and bytes, the topic may read. It waits until that is worth a query."""

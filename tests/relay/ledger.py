@@ -104,10 +104,10 @@ def warnings(caplog):
 
 
 @contextmanager
-def database_proxy(settings):
+def database_proxy(settings, round_trip=None):
     """Yield a proxy, and settings that reach PostgreSQL through it."""
     url = make_url(settings.database_url)
-    with Proxy(url.port) as proxy:
+    with Proxy(url.port, round_trip) as proxy:
         yield proxy, changed(settings, database_url=url.set(port=proxy.port).render_as_string(hide_password=False))
 
 
