@@ -46,6 +46,10 @@ def publish(settings: Settings, arrivals: Arrivals, count: int) -> float:
 @cache
 def drain(stage: Stage, load: Load, run: int) -> Drained:
     """`run` only tells one run from another, for the cases that share them."""
+    return drain_afresh(stage, load)
+
+
+def drain_afresh(stage: Stage, load: Load) -> Drained:
     original, arrivals = backlog(stage, load)
     with stage.database(copy_of=original) as settings:
         megabytes = publish(settings, arrivals, load.count)

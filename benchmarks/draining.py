@@ -35,8 +35,8 @@ def memory(stage: Stage) -> Iterator[Figures]:
 
 
 def drain_textbook(stage: Stage) -> Iterator[Figures]:
-    for run in range(stage.runs):
-        ours = backlogs.drain(stage, scaled(stage, MILLION), run).rate
+    for _ in range(stage.runs):
+        ours = backlogs.drain_afresh(stage, scaled(stage, MILLION)).rate  # in turn with the peer
         yield {"ours": ours, "peer": _textbook(stage, scaled(stage, MILLION, SLOW_SHARE))}
 
 

@@ -1,7 +1,11 @@
-"""One long backlog, drained in stretches: first with about 10M waiting, and last with over 10M sent."""
+"""One long backlog, drained in stretches: first with about 10M waiting, and last with over 10M sent.
+
+The machine's speed drifts from minute to minute, so each stretch is compared with a drain of 1M that follows it.
+"""
 
 from collections.abc import Iterator
 from functools import cache
+from statistics import median
 from typing import NamedTuple
 
 from benchmarks import backlogs, events
@@ -17,10 +21,15 @@ STRETCH = 500_000
 FLAT = 1.25  # times the memory at 1M
 
 
+class Pair(NamedTuple):
+    stretch: Drained
+    million: Drained
+
+
 class History(NamedTuple):
     settings: Settings  # every event in it has been sent, and is still in Kafka
-    deep: list[Drained]
-    kept: list[Drained]
+    deep: list[Pair]
+    kept: list[Pair]
     megabytes: float  # the most that any of its relays used
 
 
@@ -37,11 +46,14 @@ def history(stage: Stage) -> History:
         megabytes = backlogs.publish(settings, arrivals, count)
         return Drained(arrivals.read(ordered=False).rate, megabytes)
 
-    deep = [publish(stretch) for _ in range(stage.runs)]
+    def paired(drained: Drained) -> Pair:
+        return Pair(drained, backlogs.drain_afresh(stage, scaled(stage, MILLION)))
+
+    deep = [paired(publish(stretch)) for _ in range(stage.runs)]
     middle = publish(arrivals.missing())
     arrivals.require_all()
-    kept = [_on_top(stage, settings, Load(stretch)) for _ in range(stage.runs)]
-    return History(settings, deep, kept, max(each.megabytes for each in (*deep, middle, *kept)))
+    kept = [paired(_on_top(stage, settings, Load(stretch))) for _ in range(stage.runs)]
+    return History(settings, deep, kept, max(middle.megabytes, *(pair.stretch.megabytes for pair in deep + kept)))
 
 
 def _on_top(stage: Stage, settings: Settings, load: Load) -> Drained:
@@ -55,17 +67,22 @@ def _on_top(stage: Stage, settings: Settings, load: Load) -> Drained:
 
 
 def scale(stage: Stage) -> Iterator[Figures]:
-    usual = [backlogs.drain(stage, scaled(stage, MILLION), run) for run in range(stage.runs)]
     long = history(stage)
-    for deep, kept, million in zip(long.deep, long.kept, usual, strict=True):
+    for deep, kept, worse in zip(long.deep, long.kept, min(long.deep, long.kept, key=_ratio), strict=True):
         yield {
-            "ours": min(deep.rate, kept.rate),
-            "peer": million.rate,
-            "with_10m_waiting": deep.rate,
-            "with_10m_sent": kept.rate,
+            "ours": worse.stretch.rate,
+            "peer": worse.million.rate,
+            "with_10m_waiting": deep.stretch.rate,
+            "beside_10m_waiting": deep.million.rate,
+            "with_10m_sent": kept.stretch.rate,
+            "beside_10m_sent": kept.million.rate,
             "megabytes": long.megabytes,
-            "megabytes_at_1m": million.megabytes,
+            "megabytes_at_1m": worse.million.megabytes,
         }
+
+
+def _ratio(pairs: list[Pair]) -> float:
+    return median(pair.stretch.rate for pair in pairs) / median(pair.million.rate for pair in pairs)
 
 
 def _holds(figures: Figures) -> bool:
