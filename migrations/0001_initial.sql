@@ -123,6 +123,12 @@ BEGIN
     LOOP
         SELECT ctid, event_ids INTO place, had FROM {schema}.sent_batches
         WHERE sent_at = given.sent_at AND first_id = given.first_id FOR UPDATE;
+        -- Pruning mostly takes a whole batch, in its order. Comparing each id with every other would be most of the work.
+        IF had = given.ids THEN
+            DELETE FROM {schema}.sent_batches WHERE ctid = place;
+            RETURN QUERY SELECT unnest(had), given.sent_at;
+            CONTINUE;
+        END IF;
         kept := ARRAY(SELECT CASE WHEN id <> ALL (given.ids) THEN id END FROM unnest(had) AS id);
         IF array_remove(kept, NULL) = '{}' THEN
             DELETE FROM {schema}.sent_batches WHERE ctid = place;

@@ -17,13 +17,13 @@ _OLD = "now() - %(keep)s::interval"
 _IS_PARKED = """EXISTS (
             SELECT FROM {{schema}}.parked WHERE event_id = {id} AND state NOT IN ('discarded', 'expired') OFFSET 0
         )"""
-_WATCHED = "(SELECT event_id::text FROM {schema}.watched_runs WHERE event_id IS NOT NULL)"
+_WATCHED = "{schema}.watched_runs WHERE event_id IS NOT NULL"
 _WITH_EVENTS = "DELETE FROM {schema}.events WHERE id = ANY (ARRAY(SELECT event_id::uuid FROM old))"
 
 
-def _oldest(columns: str, table: str, age: str, where: str) -> str:
+def _oldest(columns: str, source: str, age: str, where: str) -> str:
     return f"""
-        SELECT {columns} FROM {{schema}}.{table} AS it WHERE {age} >= %(after)s AND {age} < {_OLD} AND {where}
+        SELECT {columns} FROM {source} WHERE {age} >= %(after)s AND {age} < {_OLD} AND {where}
         ORDER BY {age} LIMIT %(limit)s"""
 
 
@@ -39,7 +39,7 @@ def _timed(removal: str, *also: str) -> str:
 
 def _deleting(table: str, *, age: str, where: str = "true", lock: bool = True, also: tuple[str, ...] = ()) -> str:
     """A row that `lock` finds taken is left for the next sweep, so that no writer ever waits behind a wait of ours."""
-    oldest = _oldest("ctid", table, age, where) + (" FOR UPDATE SKIP LOCKED" if lock else "")
+    oldest = _oldest("ctid", f"{{schema}}.{table} AS it", age, where) + (" FOR UPDATE SKIP LOCKED" if lock else "")
     return _timed(f"DELETE FROM {{schema}}.{table} WHERE ctid = ANY (ARRAY({oldest})) RETURNING *, {age} AS age", *also)
 
 
@@ -57,11 +57,17 @@ def _forgetting(table: str, *, age: str, where: str, also: tuple[str, ...] = ())
     return _deleting(table, age=age, where=f"{ours} AND {where}", lock=False, also=(horizon, progress, *also))
 
 
-_UNNEEDED = f"event_id::text NOT IN {_WATCHED} AND NOT {_IS_PARKED.format(id='it.event_id::text')}"
-_SENT = _timed(
-    f"SELECT event_id, sent_at AS age FROM {{schema}}.unmark(ARRAY({_oldest('it', 'sent', 'sent_at', _UNNEEDED)}))",
-    _WITH_EVENTS,
+# Rows of the sent view, with only what unmark() reads. One look-up clears a batch that has no parked id in its range.
+_UNNEEDED = _oldest(
+    "(it.event_id, NULL, sent_at, NULL, NULL, NULL, first_id)::{schema}.sent",
+    """{schema}.sent_batches, LATERAL (
+            SELECT EXISTS (SELECT FROM {schema}.parked WHERE event_id BETWEEN first_id::text AND last_id::text) OFFSET 0
+        ) AS batch (is_suspect), LATERAL (SELECT unnest(event_ids)) AS it (event_id)""",
+    "sent_at",
+    f"""it.event_id IS NOT NULL AND it.event_id NOT IN (SELECT event_id FROM {_WATCHED})
+        AND NOT (is_suspect AND {_IS_PARKED.format(id="it.event_id::text")})""",
 )
+_SENT = _timed(f"SELECT event_id, sent_at AS age FROM {{schema}}.unmark(ARRAY({_UNNEEDED}))", _WITH_EVENTS)
 _EVENT_IS_GONE = "NOT EXISTS (SELECT FROM {schema}.events WHERE id = it.event_id::uuid OFFSET 0)"
 _RUNS = _deleting(
     "schedule_runs",
@@ -82,7 +88,7 @@ _HELD = _deleting("held", age="held_at", where="NOT holds AND state IN ('discard
 _PROCESSED = _forgetting(
     "processed_events",
     age="greatest(processed_at, event_time)",
-    where=f"""event_time IS NOT NULL AND event_id NOT IN {_WATCHED} AND NOT EXISTS (
+    where=f"""event_time IS NOT NULL AND event_id NOT IN (SELECT event_id::text FROM {_WATCHED}) AND NOT EXISTS (
         SELECT FROM {{schema}}.parked
         WHERE event_id = it.event_id AND consumer = it.consumer AND source = it.source
           AND state NOT IN ('discarded', 'expired') OFFSET 0

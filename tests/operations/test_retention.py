@@ -4,6 +4,7 @@ import json
 import threading
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from uuid import UUID
 
 import psycopg
 import pytest
@@ -36,6 +37,12 @@ def prune(settings, **changes):
     settings = changed(settings, **changes)
     with Link(settings) as link:
         return list(sweeping.sweep(link.rows, retention.everything(link.rows, settings)))
+
+
+def sent_long_ago(ledger, count):
+    ledger.fill("history", count)
+    ledger.edit_sent("""WITH gone AS (DELETE FROM outbox.pending RETURNING *)
+           INSERT INTO sent SELECT event_id, stamp, now() - interval '8 days', stamp, 0 FROM gone""")
 
 
 def writer(rig, kind="handler", **options):
@@ -265,9 +272,7 @@ def test_a_schedule_is_not_overdue_for_having_been_pruned(rig):
 
 
 def test_a_long_history_goes_in_bounded_batches_that_wait_for_no_writer(settings, ledger, sql):
-    ledger.fill("history", 30_000)
-    ledger.edit_sent("""WITH gone AS (DELETE FROM outbox.pending RETURNING *)
-           INSERT INTO sent SELECT event_id, stamp, now() - interval '8 days', stamp, 0 FROM gone""")
+    sent_long_ago(ledger, 30_000)
     for number in range(3):
         ledger.record("forms", "k", dedup_key=number)
     age(sql, "dedup_keys", "expires_at", "8 days")
@@ -276,6 +281,41 @@ def test_a_long_history_goes_in_bounded_batches_that_wait_for_no_writer(settings
         batches = prune(settings)
     assert max(batch.rows for batch in batches) <= sweeping.MOST_ROWS
     assert (ledger.count("sent"), ledger.count("events"), ledger.count("dedup_keys")) == (0, 4, 1)
+
+
+def test_batches_are_paced_by_a_time_that_includes_deleting_the_payloads(settings, ledger, sql):
+    """The server's clock is replaced by one that only a deleted event moves, by 3 ms."""
+    sent_long_ago(ledger, 100)
+    sql(f"""
+        CREATE SEQUENCE ticks;
+        CREATE FUNCTION tick() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN PERFORM nextval('ticks'); RETURN OLD; END $$;
+        CREATE TRIGGER tick BEFORE DELETE ON outbox.events FOR EACH ROW EXECUTE FUNCTION tick();
+        CREATE FUNCTION public.clock_timestamp() RETURNS timestamptz LANGUAGE plpgsql AS $$
+        DECLARE
+            passed interval := (nextval('ticks') - 1) * interval '3 ms';
+        BEGIN
+            PERFORM setval('ticks', 1, false);
+            RETURN statement_timestamp() + passed;
+        END $$;
+        ALTER DATABASE {make_url(settings.database_url).database} SET search_path = public, pg_catalog""")
+    batches = [(batch.rows, round(batch.seconds * 1000)) for batch in prune(settings) if batch.what == "sent events"]
+    assert batches == [(10, 30), *[(16, 48)] * 5, (10, 30)]
+
+
+@pytest.mark.parametrize("parked", [0, 25, 49], ids=["first", "middle", "last"])
+def test_of_events_marked_together_only_the_parked_one_stays(settings, ledger, sql, parked):
+    ids = [UUID(int=number << 32) for number in range(50)]
+    sql("INSERT INTO outbox.events (id, topic, type, source) SELECT unnest(%s), 't', 't', 's'", ids)
+    sent_long_ago(ledger, 0)
+    assert ledger.count("sent_batches") == 1
+    sql(
+        """INSERT INTO outbox.parked (lane, kafka_offset, kafka_partition, event_id, consumer, source, topic, type)
+           VALUES (0, 0, 0, %s, 'c', 's', 't', 't')""",
+        str(ids[parked]),
+    )
+    prune(settings)
+    assert sql("SELECT id FROM outbox.events") == sql("SELECT event_id FROM outbox.sent") == [(ids[parked],)]
 
 
 def test_under_steady_load_the_tables_level_off_and_every_event_has_one_effect(rig, ledger):
