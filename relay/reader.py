@@ -17,8 +17,8 @@ log = logging.getLogger("outbox.relay")
 SAMPLE_EVERY = 0.05  # reading pg_locks briefly locks every backend's own table of locks
 RELEASE_EVERY = 0.5
 BACKLOG_LOOK = 0.02  # how long pages may follow each other without a look for other topics
-AWAKE_FOR = 0.02  # after the last commit seen
-FASTEST_POLL, SLOWEST_POLL = 0.002, 0.05  # faster polls take time from busy writers
+AWAKE_FOR = 0.01  # after the last commit seen
+FASTEST_POLL, SLOWEST_POLL = 0.001, 0.05  # faster polls take time from busy writers
 
 
 class Reader:
@@ -56,6 +56,11 @@ class Reader:
         floor = self._shared.window.floor
         return floor == self._last_stamp and self._doorbell.arm(self._link, floor)
 
+    def _is_time_to_sample(self) -> bool:
+        """Also once at the start of a lull, so that the relay can sleep instead of polling ever more slowly."""
+        now = time.monotonic()
+        return now - self._sampled_at > SAMPLE_EVERY or self._sampled_at < self._active_at + AWAKE_FOR < now
+
     def _sample(self, last_stamp: int) -> None:
         self._horizon.observe(last_stamp, pending.committing(self._link))
         self._sampled_at = time.monotonic()
@@ -90,7 +95,7 @@ class Reader:
         # The rest comes after the publishing, which would otherwise wait for it.
         if self._last_stamp > floor:  # a delayed event draws a stamp too
             shared.wake_clock.set()
-        if self._last_stamp > self._horizon.settled and time.monotonic() - self._sampled_at > SAMPLE_EVERY:
+        if self._last_stamp > self._horizon.settled and self._is_time_to_sample():
             self._sample(self._last_stamp)
         return self._release_held() or self._unfinished or len(requests) == TOPICS_PER_PAGE
 

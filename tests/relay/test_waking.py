@@ -1,13 +1,14 @@
 """The relay sleeps when idle, wakes at once, and does not make busy writers notify."""
 
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import outbox
-from outbox.relay import Relay, producer, reader, wake
+from outbox.relay import Relay, pending, producer, reader, wake
 from tests.support.running import running
 from tests.support.waiting import wait_until
 
@@ -46,6 +47,23 @@ def test_a_commit_that_races_the_relay_falling_asleep_is_not_missed(settings, le
                 time.sleep(pauses.uniform(0, 0.008))  # spreads the second commit over the steps of falling asleep
                 connection.commit()
             wait_until(lambda turn=turn: relay.progress.sent == 2 * turn, 20)
+
+
+def test_a_lull_lets_the_relay_sleep_without_waiting_for_the_next_sample(settings, ledger, topics, monkeypatch):
+    writing, committing = threading.Lock(), pending.committing
+
+    def between_commits(link):
+        with writing:
+            return committing(link)
+
+    monkeypatch.setattr(pending, "committing", between_commits)
+    monkeypatch.setattr(reader, "SAMPLE_EVERY", 3600)
+    with running(Relay(settings)):
+        wait_until(ledger.is_asleep)
+        with writing:
+            ledger.record(topics.create(), "a")
+        ledger.drained()
+        wait_until(ledger.is_asleep, 20)
 
 
 def test_32_busy_writers_never_take_the_notify_lock(settings, ledger, topics, monkeypatch):
