@@ -11,6 +11,8 @@ from outbox.console.audit.report import Finding
 from outbox.console.audit.scratch import SHORT_KEY, instant, shown
 from outbox.relay.link import array
 
+_HIGHEST = UUID(int=(1 << 128) - 1)
+
 # Conditions on an event `e`. OFFSET 0 keeps each a look-up.
 _NOT_SET_ASIDE = """
 NOT EXISTS (SELECT FROM {schema}.scheduled WHERE event_id = e.id OFFSET 0)
@@ -25,22 +27,31 @@ SELECT e.* FROM unnest(%(ids)s::uuid[]) AS given (id),
 WHERE NOT EXISTS (SELECT FROM {{schema}}.sent_as(e.id) OFFSET 0)
   AND e.id <> ALL (ARRAY(SELECT event_id FROM {{schema}}.pending WHERE event_id = ANY (%(ids)s::uuid[])))"""
 
-# Events have no index on their time, and a writer in plain SQL may use any UUID, so even `since` walks all of them.
+# Events have no index on their time, a writer in plain SQL may use any UUID, and a delayed event falls due under an old
+# one. So even `since` walks all of them, but it opens only the batches that could hold those of a page that are recent.
 _PAGE = f"""
 WITH page AS MATERIALIZED (
-    SELECT id, recorded_at, due_at FROM {{schema}}.events WHERE id >= %(start)s::uuid ORDER BY id LIMIT {copies.PAGE}
+    SELECT coalesce(
+        (SELECT id FROM {{schema}}.events WHERE id >= %(start)s::uuid ORDER BY id OFFSET %(size)s - 1 LIMIT 1),
+        '{_HIGHEST}'
+    ) AS last
+), recent AS MATERIALIZED (
+    SELECT last, ARRAY(
+        SELECT id FROM {{schema}}.events
+        WHERE id BETWEEN %(start)s::uuid AND last
+          AND greatest(recorded_at, due_at) > (SELECT {instant("since")}) AND recorded_at <= (SELECT {instant("began")})
+        ORDER BY id
+    ) AS ids FROM page
 )
-SELECT count(*), max(id::text COLLATE "C"), ARRAY(
+SELECT last, ARRAY(
     SELECT id::text FROM (
-        SELECT id FROM page
-        WHERE greatest(recorded_at, due_at) > {instant("since")} AND recorded_at <= {instant("began")}
+        SELECT unnest(ids) AS id
         EXCEPT
         SELECT unnest(event_ids) FROM {{schema}}.sent_batches
-        WHERE first_id >= {{schema}}.batch_floor(%(start)s::uuid) AND last_id >= %(start)s::uuid
-          AND first_id <= (SELECT max(id::text COLLATE "C")::uuid FROM page)
+        WHERE first_id BETWEEN {{schema}}.batch_floor(ids[1]) AND ids[cardinality(ids)] AND last_id >= ids[1]
     ) AS e
     WHERE {_NOT_SET_ASIDE}
-) FROM page"""
+) FROM recent"""
 
 _CONFIRM = f"SELECT e.id::text, e.topic, {SHORT_KEY}, {copies.EVENT_TIME} FROM ({IN_NO_STATE}) AS e"
 _ESTIMATE = "SELECT reltuples::bigint FROM pg_class WHERE oid = '{schema}.events'::regclass"
@@ -51,16 +62,14 @@ def find(case: Case, progress: Progress) -> None:
     """A backlog is ruled out by a copy of its ids. Whatever is left is judged in one snapshot of every table."""
     for rows in copies.pending_pages(case.link):
         case.scratch.insert("pending", [row[1:2] for row in rows])
-    expected, done, start = case.link.scalar(_ESTIMATE), 0, 0
-    while start < 1 << 128:
-        [(count, last, ids)] = case.link.read(_PAGE, start=UUID(int=start), since=case.since, began=case.began)
-        if not count:
-            break
+    expected, done, last = case.link.scalar(_ESTIMATE), 0, -1
+    while last < _HIGHEST.int:
+        progress(done, max(expected, done))
+        start = UUID(int=last + 1)
+        [(end, ids)] = case.link.read(_PAGE, start=start, size=copies.PAGE, since=case.since, began=case.began)
         if suspects := [row[0] for row in case.scratch.run(_NOT_PENDING, ids=msgspec.json.encode(ids).decode())]:
             _report(case, case.link.run(_CONFIRM, ids=array(suspects))[0])
-        done, start = done + count, UUID(last).int + 1
-        progress(done, max(expected, done))
-    progress(done, done)
+        done, last = done + copies.PAGE, end.int
 
 
 def _report(case: Case, rows: list[Any]) -> None:

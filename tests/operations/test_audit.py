@@ -5,6 +5,7 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from uuid import UUID
 
 import pytest
 from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
@@ -199,6 +200,25 @@ def test_only_events_that_no_table_accounts_for_are_in_no_state(settings, ledger
     assert report.repair.keys == [{"topic": topic, "key": "k"}]
     assert {row[0] for row in ledger.sql("SELECT event_id::text FROM {schema}.scheduled")} == {delayed, undelayed}
     assert_clean(audit(settings))
+
+
+@pytest.mark.parametrize("page", [1, 3, 100])
+def test_since_finds_each_recent_event_in_no_state_once_whatever_its_id(settings, ledger, topics, monkeypatch, page):
+    monkeypatch.setattr(copies, "PAGE", page)
+    topic, ids = topics.create(), [str(UUID(digit * 32)) for digit in "012345789abf"]
+    lowest, old, sent, delayed, *rest = ids
+    ledger.sql(
+        "INSERT INTO {schema}.events (id, topic, type, source) SELECT unnest(%s::uuid[]), %s, 't', 'outbox'",
+        [ids, topic],
+    )
+    arrive(ledger, topics, topic, [sent, *rest[::2]])
+    ledger.sql("DELETE FROM {schema}.pending")
+    backdate(ledger, timedelta(days=1), [old, delayed])
+    ledger.sql("UPDATE {schema}.events SET due_at = now() WHERE id = %s", [delayed])
+
+    recent = [lowest, delayed, *rest[1::2]]
+    assert sorted(found(audit(settings, since=timedelta(hours=1)), "no_state")) == recent
+    assert sorted(found(audit(settings), "no_state")) == sorted([old, *recent])
 
 
 def test_a_repair_names_the_keys_whose_later_events_are_ahead(settings, ledger, topics):
