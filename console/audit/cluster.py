@@ -15,7 +15,8 @@ from outbox.errors import OutboxError
 from outbox.settings import Settings
 
 POLL_SECONDS = 0.2
-MESSAGES_PER_POLL = 5000
+MESSAGES_PER_POLL = 500  # few enough to be opened while they are in the processor's cache
+PAGE_MESSAGES, PAGE_BYTES = 5000, 4_000_000  # each page costs a query for each consumer
 _BUFFER = {"queued.max.messages.kbytes": 16_384, "fetch.max.bytes": 16_000_000}
 
 
@@ -104,8 +105,7 @@ class Cluster:
             positions, heard_at = {number: span.start for number, span in left.items()}, time.monotonic()
             while left:
                 if (first := self._reader.poll(POLL_SECONDS)) is not None:
-                    messages = [first, *self._reader.consume(MESSAGES_PER_POLL, 0)]
-                    yield _within(messages, left, positions)
+                    yield self._page(first, left, positions)
                     if finished := [number for number, span in left.items() if positions[number] >= span.stop]:
                         self._reader.incremental_unassign([TopicPartition(topic, number) for number in finished])
                         left = {number: span for number, span in left.items() if number not in finished}
@@ -116,6 +116,18 @@ class Cluster:
                         f"Partition {number} gives nothing from offset {positions[number]} on, and ends at "
                         f"{left[number].stop}. Its broker is down, or a producer has left a transaction open"
                     )
+
+    def _page(self, first: Any, spans: dict[int, range], positions: dict[int, int]) -> list[Envelope]:
+        """It never waits, so what has arrived is checked even if the rest cannot be read."""
+        page, size = _within([first], spans, positions), 0
+        for _ in range(PAGE_MESSAGES // MESSAGES_PER_POLL):
+            messages = self._reader.consume(MESSAGES_PER_POLL, 0)
+            found = _within(messages, spans, positions)
+            page += found
+            size += sum(it.size for it in found)
+            if len(messages) < MESSAGES_PER_POLL or size > PAGE_BYTES:
+                break
+        return page
 
 
 def _within(messages: list[Any], spans: dict[int, range], positions: dict[int, int]) -> list[Envelope]:

@@ -55,9 +55,7 @@ class Log:
         """Copy the messages to the scratch file, and yield them."""
         expected = {number: span.start for number, span in spans.items()}
         for envelopes in self._cluster.read(self.topic, spans):
-            self._measure(envelopes, expected)
-            rows = [(it.id, it.partition, it.offset, short(it.key), _stamp(it)) for it in envelopes]
-            self._scratch.insert("messages", rows)
+            self._scratch.insert("messages", [self._note(it, expected) for it in envelopes])
             yield envelopes
         self._scratch.run("CREATE INDEX IF NOT EXISTS messages_by_id ON messages (id, part, place)")
         for number, start in self._cluster.starts(self.topic, spans).items():
@@ -79,22 +77,23 @@ class Log:
         ends = self._cluster.ends(self.topic, self.partitions)
         return {number for number, end in ends.items() if end > self.partitions[number].end}
 
-    def _measure(self, envelopes: list[Envelope], expected: dict[int, int]) -> None:
-        for envelope in envelopes:
-            it, time = self.partitions[envelope.partition], envelope.timestamp * 1000
-            it.count += 1
-            headers = envelope.headers or {}
-            it.size += envelope.size + _FRAMING + wire.FRAMING_PER_HEADER * len(headers)
-            it.is_after_gap |= envelope.offset > expected[envelope.partition]
-            expected[envelope.partition] = envelope.offset + 1
-            if headers.get(wire.SEQUENCE):
-                if it.oldest_at is None or time < it.oldest_at:
-                    it.oldest_at = time
-                if it.is_after_gap:
-                    it.whole_since, it.is_after_gap = max(it.whole_since, time), False
+    def _note(self, envelope: Envelope, expected: dict[int, int]) -> tuple[object, ...]:
+        """Add the message to what is known of its partition, and return its row."""
+        number, offset, headers = envelope.partition, envelope.offset, envelope.headers or {}
+        it = self.partitions[number]
+        it.count += 1
+        it.size += envelope.size + _FRAMING + wire.FRAMING_PER_HEADER * len(headers)
+        it.is_after_gap |= offset > expected[number]
+        expected[number] = offset + 1
+        if sequence := headers.get(wire.SEQUENCE):
+            time = envelope.timestamp * 1000
+            if it.oldest_at is None or time < it.oldest_at:
+                it.oldest_at = time
+            if it.is_after_gap:
+                it.whole_since, it.is_after_gap = max(it.whole_since, time), False
+        return envelope.id, number, offset, short(envelope.key), _stamp(sequence)
 
 
-def _stamp(envelope: Envelope) -> int | None:
+def _stamp(given: bytes | None) -> int | None:
     """Another producer's `ce_sequence` can be any text."""
-    given = envelope.header(wire.SEQUENCE)
-    return int(given) if given and given.isdigit() and len(given) <= 19 and int(given) < 1 << 63 else None
+    return stamp if given and given.isdigit() and len(given) <= 19 and (stamp := int(given)) < 1 << 63 else None

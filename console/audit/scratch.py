@@ -6,6 +6,7 @@ Times are microseconds since 1970. A key is in its `short` form.
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
+from itertools import chain
 from typing import Any
 
 from outbox.consumers.envelope import text
@@ -13,6 +14,7 @@ from outbox.consumers.envelope import text
 SECOND = 1_000_000
 PAGE = 5000
 _WHOLE_KEY = 64
+_ROWS_PER_INSERT = 50  # a statement for each row takes nearly twice as long
 
 SHORT_KEY = f"""
 CASE WHEN length(e.key) <= {_WHOLE_KEY} THEN e.key ELSE substr(e.key, 1, {_WHOLE_KEY}) || sha256(e.key) END"""
@@ -55,10 +57,12 @@ class Scratch:
 
     def insert(self, table: str, rows: Sequence[Sequence[object]]) -> int:
         """Returns how many of the rows were new."""
-        if not rows:
-            return 0
-        places = ", ".join("?" * len(rows[0]))
-        return self.many(f"INSERT OR IGNORE INTO {table} VALUES ({places})", rows)
+        new = 0
+        for start in range(0, len(rows), _ROWS_PER_INSERT):
+            some = rows[start : start + _ROWS_PER_INSERT]
+            places = ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
+            new += self._connection.execute(f"INSERT OR IGNORE INTO {table} VALUES {places}", [*chain(*some)]).rowcount
+        return new
 
     def many(self, statement: str, rows: Iterable[Sequence[object]]) -> int:
         return self._connection.executemany(statement, rows).rowcount

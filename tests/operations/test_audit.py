@@ -4,6 +4,7 @@ import json
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
@@ -12,7 +13,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 
 import outbox
 from outbox import migrations
-from outbox.console.audit import copies, repair, scratch
+from outbox.console.audit import cluster, copies, repair, scratch
 from outbox.console.audit.run import audit
 from outbox.relay import Relay
 from tests.relay.ledger import Ledger, changed, id_of, unreachable_kafka
@@ -290,6 +291,18 @@ def test_the_work_of_a_mass_loss_grows_with_the_events_and_not_their_square(sett
     assert (report.sent_events, report.counts["missing"], report.repair.queued) == (count, count // 2, count // 2)
     assert len(report.findings) == 3
     assert len(thousands_of_steps) < count
+
+
+def test_a_topic_is_read_in_pages_of_bounded_size_that_leave_nothing_out(settings, topics, monkeypatch):
+    for name, value in {"MESSAGES_PER_POLL": 5, "PAGE_MESSAGES": 50, "PAGE_BYTES": 10_000}.items():
+        monkeypatch.setattr(cluster, name, value)
+    topic = topics.create()
+    topics.send(topic, [{"value": b"x"}] * 200 + [{"value": b"x" * 1000}] * 100)
+    with closing(cluster.Cluster(settings, 30)) as kafka:
+        pages = list(kafka.read(topic, {0: range(300)}))
+    assert [it.offset for page in pages for it in page] == list(range(300))
+    assert max(map(len, pages)) <= 51
+    assert max(sum(it.size for it in page) for page in pages) < 17_000
 
 
 def test_an_unreachable_broker_is_never_a_clean_audit(settings):
