@@ -25,13 +25,21 @@ MAY_OVERLAP = (
 MAY_BE_COPIES = "they arrived late, and may be copies of messages that Kafka has removed"
 SPREAD = "these keys are in several partitions, and Kafka keeps no order between those"
 
-# Only this database's events count: another's stamps come from another sequence. So does a first arrival only, and the
-# relay's own mark can show that there was an earlier one.
-_ARRIVALS = """
+# A key whose messages are all in one partition, with stamps that never fall, has nothing to find among any of them.
+_DOUBTFUL_KEYS = """
+SELECT key FROM (
+    SELECT key, stamp < lag(stamp) OVER of_key OR part <> lag(part) OVER of_key AS is_doubtful FROM messages
+    WHERE key IS NOT NULL AND stamp IS NOT NULL WINDOW of_key AS (PARTITION BY key ORDER BY part, place)
+) WHERE is_doubtful"""
+
+# Only this database's events count: another's stamps come from another sequence. So does a first arrival only, under
+# whatever key, and the relay's own mark can show that there was an earlier one.
+_ARRIVALS = f"""
 SELECT m.key, m.part, m.place, m.stamp, m.id, s.time
 FROM (
     SELECT id, part, min(place) AS place, key, stamp FROM messages
-    WHERE key IS NOT NULL AND stamp IS NOT NULL GROUP BY id, part
+    WHERE key IS NOT NULL AND stamp IS NOT NULL AND id IN (SELECT id FROM messages WHERE key IN ({_DOUBTFUL_KEYS}))
+    GROUP BY id, part
 ) AS m CROSS JOIN sent AS s ON s.topic = :topic AND s.id = m.id
 WHERE NOT (s.part = m.part AND s.place < m.place AND s.stamp = m.stamp)
 ORDER BY m.key, m.part, m.place"""

@@ -93,6 +93,22 @@ def test_a_key_that_has_moved_to_another_partition_is_said_to_be_unchecked(setti
     assert reasons(audit(settings)) == {order.SPREAD: 1}
 
 
+def test_a_key_in_two_partitions_is_unchecked_even_if_its_stamps_rise(settings, ledger, topics, topic):
+    first, second = together(ledger, topic, 2)
+    arrive(ledger, topics, topic, [first])
+    topics.send(topic, [message_of(ledger, second) | {"partition": 1}])
+    mark_sent(ledger, {second: 0})
+    ledger.edit_sent("UPDATE sent SET kafka_partition = 1 WHERE event_id = %s", [second])
+    assert reasons(audit(settings)) == {order.SPREAD: 1}
+
+
+def test_a_copy_under_another_key_is_not_a_first_arrival(settings, ledger, topics, topic):
+    first, second = ledger.record(topic, "a"), ledger.record(topic, "b")
+    arrive(ledger, topics, topic, [first, second])
+    topics.send(topic, [message_of(ledger, first) | {"key": b"b"}])
+    assert_clean(audit(settings, strict_order=True))
+
+
 def test_since_does_not_take_a_copy_for_a_first_arrival(settings, ledger, topics, topic):
     first, second = together(ledger, topic, 2)
     only_early = ledger.record(topic, "other")
