@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import msgspec
-
 from outbox.console.audit import missing
 from outbox.console.audit.case import Case
 from outbox.console.audit.cluster import Cluster
@@ -14,6 +12,7 @@ from outbox.console.audit.missing import Absent, Cause
 from outbox.console.audit.report import Finding, Rewind
 from outbox.console.audit.scratch import SECOND, micros, short, shown
 from outbox.consumers.envelope import Envelope, storable
+from outbox.relay.link import array
 
 PRUNED = "the consumer has pruned its record of events so old"
 OLDER_THAN_HANDLER = "they are not processed, and may have been passed before their handler was added"
@@ -28,8 +27,7 @@ _TRACES = f"""
 SELECT n::integer - 1, done.processed_at IS NOT NULL, (
     SELECT {micros("pruned_up_to")} FROM {{schema}}.consumers WHERE name = %(consumer)s AND isfinite(pruned_up_to)
 )
-FROM ROWS FROM (json_to_recordset(%(events)s::json) AS (id text, source text, since bigint))
-    WITH ORDINALITY AS e (id, source, since, n)
+FROM unnest(%(ids)s::text[], %(sources)s::text[], %(times)s::bigint[]) WITH ORDINALITY AS e (id, source, since, n)
 LEFT JOIN LATERAL (
     SELECT processed_at FROM {{schema}}.processed_events
     WHERE event_id = e.id AND consumer = %(consumer)s AND source = e.source OFFSET 0
@@ -136,8 +134,11 @@ class Handling:
         return set(self._case.link.read(_HANDLERS, consumer=self._consumer, topic=self._topic))
 
     def _traces(self, events: Sequence[tuple[str, str, int | None]]) -> Iterator[Trace]:
-        given = msgspec.json.encode([{"id": id, "source": source, "since": since} for id, source, since in events])
-        rows = self._case.link.read(_TRACES, consumer=self._consumer, events=given.decode()) if events else []
+        """Ids and sources are `storable`, so printable ASCII, which JSON and an array literal quote alike."""
+        if not events:
+            return iter(())
+        ids, sources, times = (array([event[column] for event in events]) for column in range(3))
+        rows = self._case.link.read(_TRACES, consumer=self._consumer, ids=ids, sources=sources, times=times)
         return map(Trace._make, rows)
 
     def _cannot_check(self, reason: str) -> None:

@@ -63,6 +63,16 @@ def test_skipped_messages_are_found_and_clear_after_the_fix_that_is_named(settin
     assert_clean(audit(settings))
 
 
+def test_an_id_or_source_of_any_text_is_looked_up_as_it_is(settings, rig, sql):
+    names = ["NULL", "null", 'a"b', "a\\n", "\\", "{a,b}", " a ", "'%s", "a\nb", "é"]
+    rig.send_raw(*({"value": b"1", "headers": {"ce_id": it, "ce_source": it, "ce_type": "wanted"}} for it in names))
+    consume(rig, len(names), "wanted")
+    assert_clean(audit(settings))
+    sql("DELETE FROM outbox.processed_events WHERE event_id <> 'NULL'")
+    report = audit(settings)
+    assert (report.counts["passed"], found(report, "passed")[:7]) == (len(names) - 1, names[1:8])
+
+
 def test_what_a_consumer_may_pass_is_no_finding(settings, rig, sql):
     lapsed = (datetime.now(UTC) - timedelta(hours=1)).isoformat()
     rig.send("later1", type="added")
