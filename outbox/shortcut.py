@@ -5,11 +5,12 @@ transaction. In any doubt the statement goes through them after all, and they ra
 Nothing is prepared here: psycopg knows when a pooler forbids that, and when a rollback has undone it.
 """
 
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import psycopg
 from psycopg.abc import PQGen
+from psycopg.errors import error_from_result
 from psycopg.generators import execute
 from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGconn
@@ -25,23 +26,22 @@ _IN_TRANSACTION, _DONE = TransactionStatus.INTRANS, ExecStatus.COMMAND_OK
 def ran(connection: Connection, sql: str, values: tuple[Any, ...]) -> bool:
     """Run a `PlainInsert`, whose placeholders are $1, $2 and so on. Or do nothing, and return False."""
     adapted: Any = connection.connection.dbapi_connection
-    driver = adapted.driver_connection if connection.dialect.is_async else adapted
-    if _is_watched(connection, driver) or not _is_ready(connection, driver.pgconn):
-        return False
-    shape = _shape(sql, *map(type, values))
-    if (name := _prepared_name(driver, shape)) is None:
-        return False
-    exchange = _exchange(driver.pgconn, name, shape, values)
     try:
-        if driver is adapted:
-            with driver.lock:
-                driver.wait(exchange)  # yields to gevent, and cancels the statement on Ctrl-C
-        else:
-            adapted.run_async(partial(_await, exchange))
+        driver = adapted.driver_connection if connection.dialect.is_async else adapted
+        if _is_watched(connection, driver) or not _is_open(connection):
+            return False
+        lock, wait, fail = driver.lock, driver.wait, connection._handle_dbapi_exception
+    except AttributeError:  # a later release has renamed something
+        return False
+    exchange = _exchange(driver, _shape(sql, *map(type, values)), values)
+    try:
+        if driver is not adapted:
+            return adapted.run_async(lambda _: _await(lock, wait, exchange))  # type: ignore[no-any-return]
+        with lock:
+            return wait(exchange)  # type: ignore[no-any-return]  # yields to gevent, and cancels the statement on Ctrl-C
     except BaseException as error:
         # It invalidates a connection that is lost or interrupted. Given the SQL, it would wrap any error at all.
-        connection._handle_dbapi_exception(error, sql if isinstance(error, psycopg.Error) else None, values, None, None)
-    return True
+        fail(error, sql if isinstance(error, psycopg.Error) else None, values, None, None)
 
 
 def _is_watched(connection: Connection, driver: Any) -> bool:
@@ -58,14 +58,20 @@ def _is_watched(connection: Connection, driver: Any) -> bool:
     return stock is None or driver.cursor_factory is not stock or hasattr(stock.execute, "__wrapped__")
 
 
-def _is_ready(connection: Connection, pgconn: PGconn) -> bool:
-    """Whether both SQLAlchemy and the server are in a sound transaction, and text can go as it is."""
+def _is_open(connection: Connection) -> bool:
+    """Whether SQLAlchemy is in a sound transaction."""
     savepoint, block = connection._nested_transaction, connection._trans_context_manager
-    return bool(
+    return (
         connection.in_transaction()
         and (savepoint is None or savepoint.is_active)
         and (block is None or block._transaction_is_active())
-        and pgconn.transaction_status == _IN_TRANSACTION
+    )
+
+
+def _is_ready(pgconn: PGconn) -> bool:
+    """Whether the server is in a sound transaction, and text can go as it is."""
+    return (
+        pgconn.transaction_status == _IN_TRANSACTION
         and not pgconn.pipeline_status
         and pgconn.parameter_status(b"client_encoding") == b"UTF8"
     )
@@ -88,7 +94,11 @@ def _prepared_name(driver: Any, shape: Shape) -> bytes | None:
         return None
 
 
-def _exchange(pgconn: PGconn, name: bytes, shape: Shape, values: tuple[Any, ...]) -> PQGen[None]:
+def _exchange(driver: Any, shape: Shape, values: tuple[Any, ...]) -> PQGen[bool]:
+    """It runs under the driver's lock. Until then another task can end the transaction, and this would autocommit."""
+    pgconn = driver.pgconn
+    if not _is_ready(pgconn) or (name := _prepared_name(driver, shape)) is None:
+        return False
     sql, types, formats = shape
     params = [value.encode() if isinstance(value, str) else value for value in values]
     if name:
@@ -97,9 +107,10 @@ def _exchange(pgconn: PGconn, name: bytes, shape: Shape, values: tuple[Any, ...]
         pgconn.send_query_params(sql, params, types, formats)
     for result in (yield from execute(pgconn)):
         if result.status != _DONE:
-            raise psycopg.errors.error_from_result(result)
+            raise error_from_result(result)
+    return True
 
 
-async def _await(exchange: PQGen[None], driver: psycopg.AsyncConnection[Any]) -> None:
-    async with driver.lock:
-        await driver.wait(exchange)
+async def _await(lock: Any, wait: Any, exchange: PQGen[bool]) -> Any:
+    async with lock:
+        return await wait(exchange)

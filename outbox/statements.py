@@ -62,9 +62,11 @@ async def arun(target: Any, statements: Iterable[Statement], *, writes: bool = T
 
 @cache
 def _shortcut() -> Callable[[Connection, str, tuple[Any, ...]], bool]:
-    from outbox import shortcut  # imports psycopg, which an application on another driver is spared
-
-    return shortcut.ran
+    try:
+        from outbox.shortcut import ran  # imports psycopg, which an application on another driver is spared
+    except ImportError:  # a later psycopg has moved something
+        return lambda *_: False
+    return ran
 
 
 def _tuples(cursor: object) -> Any:

@@ -2,8 +2,11 @@
 
 import asyncio
 import functools
+import inspect
 import logging
+import re
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -14,6 +17,7 @@ from sqlalchemy import Connection, event
 from sqlalchemy.exc import InternalError, InvalidRequestError, OperationalError
 
 import outbox
+from outbox import shortcut, statements
 from tests.core.test_harmless import python
 from tests.core.test_refusals import PRIVATE, assert_private
 from tests.core.writers import Writer
@@ -24,6 +28,9 @@ pytestmark = pytest.mark.sqlalchemy
 both_forms = pytest.mark.parametrize("kind", ["Session-psycopg", "AsyncSession-psycopg"])
 
 WAITING = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+
+SOURCE = inspect.getsource(shortcut)
+PRIVATE_NAMES = {*re.findall(r"\._[a-z]\w+", SOURCE), ".lock", ".wait", "import execute", "import error_from_result"}
 
 # The lock's holder can only let go if the greenlet that waits for it has yielded.
 GREENLETS = """
@@ -111,6 +118,64 @@ def test_it_goes_on_after_a_rollback_has_dropped_the_prepared_statement(begun, k
         ending()
     assert queued() == kept
     assert len(long_way) == 4  # the first of each transaction
+
+
+@both_forms
+@pytest.mark.parametrize("prepared_max", [100, 1])
+def test_an_engine_with_the_defaults_takes_it_again_after_each_loss_of_the_prepared_statement(
+    settings, kind, prepared_max, queued, long_way
+):
+    """This fails on a release of SQLAlchemy or psycopg that has closed the shortcut."""
+    losses = ["DEALLOCATE ALL", "DROP TABLE IF EXISTS absent", "SAVEPOINT s; ROLLBACK TO s", "SELECT 2"]
+    with closing(Writer(kind, settings.database_url)) as writer:
+        event.listen(
+            getattr(writer.engine, "sync_engine", writer.engine),
+            "checkout",
+            lambda _, record, __: setattr(record.driver_connection, "prepared_max", prepared_max),
+        )
+        ids = []
+        for loss in losses:
+            ids += [writer.record("orders", 1) for _ in range(7)]
+            long_way.clear()
+            ids.append(writer.record("orders", 1))
+            assert long_way == []
+            for _ in range(7):
+                writer.execute(loss)
+        writer.commit()
+    assert queued() == ids
+
+
+@pytest.mark.parametrize("kind", ["Connection-psycopg", "AsyncConnection-psycopg"])
+@pytest.mark.parametrize("name", sorted(PRIVATE_NAMES))
+def test_a_release_that_renames_a_private_name_only_closes_it(
+    begun, monkeypatch, tmp_path, kind, name, queued, long_way
+):
+    """The libraries need their names, so it is our side that asks for another."""
+    (tmp_path / "shortcut.py").write_text(re.sub(rf"{re.escape(name)}\b", f"{name}_renamed", SOURCE))
+    monkeypatch.setattr(outbox, "__path__", [str(tmp_path), *outbox.__path__])
+    monkeypatch.delattr(outbox, "shortcut")  # so that it is put back
+    monkeypatch.delitem(sys.modules, shortcut.__name__)
+    monkeypatch.setattr(statements, "_shortcut", functools.cache(statements._shortcut.__wrapped__))
+    writer = begun(kind, prepare_threshold=0)
+    with writer.block():
+        ids = [writer.record("orders", 1) for _ in range(3)]
+    writer.commit()
+    assert (queued(), len(long_way)) == (ids, 3)
+
+
+def test_an_event_that_waits_behind_another_tasks_rollback_does_not_commit_by_itself(begun, queued):
+    """As when one branch of a gather() fails, and the block around it rolls back while another goes on."""
+    writer = begun("AsyncConnection-psycopg")
+
+    async def branch():
+        await writer.target.exec_driver_sql("SELECT pg_sleep(0.01)")
+        await outbox.arecord(writer.target, "orders", 1)
+
+    async def both():
+        await asyncio.gather(branch(), writer.target.rollback())
+
+    writer.finish(both())
+    assert queued() == []
 
 
 def test_an_event_that_begins_its_transaction_is_rolled_back_with_it(begun, queued):
