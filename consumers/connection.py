@@ -138,6 +138,8 @@ class HandlerConnection(Connection):
             self._fence = None
 
     def _before_statement(self) -> None:
+        if self._fence and self.get_transaction() is None:  # SQLAlchemy would replace a lost connection, with no fence
+            self._fence.refuse()
         self._first_is_free = False
         if self._owes_release:
             self._owes_release = False
@@ -182,7 +184,8 @@ class _Lent:
 
     def commit(self) -> None:
         """SQLAlchemy concludes with this, after its listeners, and handles the errors."""
-        self._fence.check("" if self._lender._concluding else "COMMIT")
+        if self._fence.is_shut or not self._lender._concluding:
+            self._fence.refuse()
         self._lender._remove_fence()
         driver: Any = self._pooled.dbapi_connection
         if pipeline.suits(driver):

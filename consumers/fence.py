@@ -8,7 +8,7 @@ It is a fence against mistakes. Code that is set on committing can always open a
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import cache, wraps
 from typing import Any, NoReturn
@@ -21,12 +21,16 @@ _REFUSAL = "The handler ended its transaction, or tried to. Use session.commit()
 _SENDING = ("execute", "executemany", "callproc", "stream", "copy", "copy_expert", "copy_from", "copy_to")
 
 _ORDINARY = re.compile(r"\s*(?:SELECT|INSERT|UPDATE|DELETE|WITH)\b", re.IGNORECASE)
-# Where neither a semicolon nor a word starts a statement: comments, strings, quoted names and functions' bodies.
+# Where neither a semicolon nor a word starts a statement: comments, strings and quoted names. To PostgreSQL, all that
+# is not ASCII is a letter. Each branch begins with a fixed character, so the search skips quickly to the next.
 _INERT = re.compile(
-    r"""--[^\n\r]* | /\*.*?\*/ | \bE'(?:[^'\\]|\\.|'')*+' | '[^']*' | "[^"]*" | (?<![\w$])(\$\w*\$).*?\1
-    | \bBEGIN\s+ATOMIC\b.*?;\s*END\b""",
-    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+    r"""--[^\n\r]* | /(?P<comment>\*) | "[^"]*"
+    | '(?<=[Ee]')(?<![\w$\x80-\U0010ffff].')(?:[^'\\]++|\\.|'\s*+')*+' | '[^']*'
+    | \$(?<![\w$\x80-\U0010ffff]\$)(?P<tag>[\w\x80-\U0010ffff]*+)\$.*?\$(?P=tag)\$""",
+    re.DOTALL | re.VERBOSE,
 )
+_COMMENT_MARK = re.compile(r"/\*|\*/")
+_FUNCTION_BODY = re.compile(r"\bBEGIN\s+ATOMIC\b(?:.*?;)??\s*END\b", re.IGNORECASE | re.DOTALL)
 # In a transaction that an error has aborted, each of these is a ROLLBACK.
 _ENDING = re.compile(
     r";\s*(?:COMMIT|END|ABORT|PREPARE\s+TRANSACTION|ROLLBACK(?!\s+(?:(?:WORK|TRANSACTION)\s+)?TO\b))\b", re.IGNORECASE
@@ -43,7 +47,7 @@ class Fence:
             driver.cursor_factory = self.around(usual.__class__)
         # psycopg2's connection takes no attributes. There the guard stops a commit, and a rollback shuts the fence.
         self._attributes: dict[str, Any] = getattr(driver, "__dict__", {})
-        self._attributes.update(commit=self._refuse, rollback=self._refuse)
+        self._attributes.update(commit=self.refuse, rollback=self.refuse)
 
     def remove(self) -> None:
         """Cursors that the handler has kept stay shut, since the connection will be somebody else's."""
@@ -55,9 +59,9 @@ class Fence:
     def is_shut(self) -> bool:
         return self._is_shut or self._driver.info.transaction_status == TransactionStatus.IDLE
 
-    def check(self, sql: str = "") -> None:
+    def check(self, sql: str) -> None:
         if self.is_shut or ends_transaction(sql):
-            self._refuse()
+            self.refuse()
 
     def around(self, kind: type) -> Callable[..., Any]:
         """A factory of cursors of that class. They are no proxies, because the drivers' helpers insist on real ones."""
@@ -69,7 +73,7 @@ class Fence:
 
         return make
 
-    def _refuse(self) -> NoReturn:
+    def refuse(self) -> NoReturn:
         self._is_shut = True
         raise TransactionError(_REFUSAL)
 
@@ -77,7 +81,25 @@ class Fence:
 def ends_transaction(sql: str) -> bool:
     if ";" not in sql and _ORDINARY.match(sql):  # which spares nearly every statement the reading
         return False
-    return bool(_ENDING.search(";" + _INERT.sub(" ", sql)))
+    return bool(_ENDING.search(";" + _FUNCTION_BODY.sub(" ", " ".join(_between_inert(sql)))))
+
+
+def _between_inert(sql: str) -> Iterator[str]:
+    start = 0
+    while inert := _INERT.search(sql, start):
+        yield sql[start : inert.start()]
+        start = _comment_end(sql, inert.start()) if inert["comment"] else inert.end()
+    yield sql[start:]
+
+
+def _comment_end(sql: str, start: int) -> int:
+    """Comments nest."""
+    depth = 0
+    for mark in _COMMENT_MARK.finditer(sql, start):
+        depth += 1 if mark[0] == "/*" else -1
+        if not depth:
+            return mark.end()
+    return len(sql)
 
 
 @cache

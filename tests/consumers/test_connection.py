@@ -9,7 +9,7 @@ import psycopg
 import psycopg2
 import pytest
 from psycopg.rows import dict_row
-from psycopg2.extras import RealDictCursor
+from psycopg2.extras import RealDictCursor, execute_batch, execute_values
 from sqlalchemy import create_engine, event, exc, make_url, text
 from sqlalchemy.orm import scoped_session, sessionmaker
 
@@ -181,6 +181,21 @@ def test_a_handler_cannot_write_in_a_transaction_after_the_claims(rig, make_engi
     assert rig.count("processed_events") == 1
 
 
+def test_a_handler_that_loses_its_connection_is_given_no_other_to_write_on(rig, make_engine):
+    calls = []
+
+    def handle(event, session):
+        calls.append(connection := session.connection())
+        if len(calls) == 1:
+            run_each("SELECT pg_terminate_backend(pg_backend_pid())")(connection, "")
+            connection.get_transaction().rollback()  # after which SQLAlchemy would reconnect
+            run_each("{}", "COMMIT")(connection, "INSERT INTO effects (name) VALUES ('without the claim')")
+        write(session, event.data)
+
+    consume(rig, sessionmaker(make_engine()), handle, "a", retry=QUICK)
+    assert (rig.effects(), rig.letters()) == (["a"], [])
+
+
 def test_sql_that_only_mentions_an_ending_runs_and_raw_cursors_keep_their_ways(rig, make_engine):
     def handle(event, session):
         connection = session.connection()
@@ -193,6 +208,31 @@ def test_sql_that_only_mentions_an_ending_runs_and_raw_cursors_keep_their_ways(r
 
     consume(rig, sessionmaker(make_engine()), handle, "a")
     assert (rig.effects(), rig.letters()) == (["; rollback", "; commit", "streamed"], [])
+
+
+AWKWARD = ["'; commit", "\\'; COMMIT; --", "\\", "$$; end", "$a$", '"; abort', "/*", "*/; rollback", "é\\", "E'", "%s"]
+
+
+def test_bulk_helpers_take_any_text_and_the_drivers_own_blocks_work(rig, make_engine):
+    insert, rows = "INSERT INTO effects (name) VALUES (%s)", [(name,) for name in AWKWARD]
+
+    def handle(event, session):
+        driver = session.connection().connection.driver_connection
+        with driver.cursor() as cursor:
+            if isinstance(driver, psycopg.Connection):
+                with driver.transaction(), driver.pipeline():
+                    cursor.executemany(insert, rows)
+                with cursor.copy("COPY effects (name) FROM STDIN") as copy:
+                    for row in rows:
+                        copy.write_row(row)
+            else:
+                execute_batch(cursor, insert, rows)
+                execute_values(cursor, "INSERT INTO effects (name) VALUES %s", rows)
+        for name in session.scalars(text("SELECT DISTINCT name FROM effects").execution_options(yield_per=2)):
+            write(session, name)
+
+    consume(rig, sessionmaker(make_engine()), handle, "a")
+    assert (sorted(rig.effects()), rig.letters()) == (sorted(AWKWARD * 3), [])
 
 
 @pytest.mark.parametrize(
@@ -211,14 +251,27 @@ def test_sql_that_only_mentions_an_ending_runs_and_raw_cursors_keep_their_ways(r
         "SELECT $a$ $$; ROLLBACK $a$, CASE WHEN true THEN 1 END;",
         "CREATE FUNCTION pg_temp.f() RETURNS int BEGIN ATOMIC SELECT 1; END",
         "CREATE FUNCTION pg_temp.f() RETURNS int BEGIN ATOMIC SELECT 1; END; END",
+        "CREATE FUNCTION pg_temp.f() RETURNS int BEGIN ATOMIC SELECT 1; -- done\n END",
+        "CREATE FUNCTION pg_temp.f() RETURNS text BEGIN /* b */ ATOMIC SELECT '; end'; END",
+        "CREATE PROCEDURE pg_temp.p() BEGIN ATOMIC END; ROLLBACK; END",
         "CREATE TEMP TABLE t () ON COMMIT DROP",
+        "SELECT 1 /* was: SELECT 2 /* two */; COMMIT; */",
+        "/* a /* b */ it's */ SELECT '; commit'",
+        "/* a /*/ b */ */ ROLLBACK",
+        "SELECT $a$ $A$; COMMIT $a$",
+        "SELECT $€$; COMMIT $€$",
+        "SELECT $€$; COMMIT $€$".encode(),
+        "SELECT 1 AS €$b$; ROLLBACK; SELECT 1 AS €$b$",
+        "SELECT e'a'\n'\\'; COMMIT'",
+        "SELECT name'\\'; ROLLBACK; SELECT ''",
     ],
 )
 def test_the_fence_and_the_server_agree_on_what_ends_a_transaction(services, statements):
+    read = statements.decode("latin-1") if isinstance(statements, bytes) else statements
     with closing(psycopg.connect(services.database_url)) as connection:
         before = connection.execute("SELECT pg_current_xact_id()").fetchone()
         connection.execute(statements)
-        assert ends_transaction(statements) == (connection.execute("SELECT pg_current_xact_id()").fetchone() != before)
+        assert ends_transaction(read) == (connection.execute("SELECT pg_current_xact_id()").fetchone() != before)
 
 
 LEAVINGS = {
