@@ -72,7 +72,7 @@ class _Loan:
     """A driver's connection, as SQLAlchemy sees it. Its transaction is a savepoint, and closing it closes nothing."""
 
     closed = False
-    cursor_factory = None  # the test's connection keeps its own
+    cursor_factory = None  # the fence's, which the test's connection has only while it makes a cursor for us
 
     def __init__(self, driver: Any, savepoint: str, before_commit: list[str]) -> None:
         self._driver, self._savepoint, self._before_commit = driver, savepoint, before_commit
@@ -94,7 +94,12 @@ class _Loan:
         if not self._begun:
             self._run(f"SAVEPOINT {self._savepoint}")
             self._begun = True
-        return self._driver.cursor(*arguments, **keywords)
+        own = self._driver.cursor_factory
+        self._driver.cursor_factory = self.cursor_factory or own
+        try:
+            return self._driver.cursor(*arguments, **keywords)
+        finally:
+            self._driver.cursor_factory = own
 
     def commit(self) -> None:
         if self._begun:
@@ -122,13 +127,22 @@ class _OnLoop:
 
     def __init__(self, adapter: Any, loop: Loop) -> None:
         self._adapter, self._loop = adapter, loop
+        self.cursor_factory = _OnLoop
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._adapter, name)
         return partial(self._call, found) if callable(found) else found
 
     def cursor(self, *arguments: Any, **keywords: Any) -> "_OnLoop":
-        return _OnLoop(self._call(self._adapter.cursor, *arguments, **keywords), self._loop)
+        return self.cursor_factory(self._call(self._adapter.cursor, *arguments, **keywords), self._loop)
+
+    # The fence finds these two on the class.
+
+    def execute(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._call(self._adapter.execute, *arguments, **keywords)
+
+    def executemany(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._call(self._adapter.executemany, *arguments, **keywords)
 
     def _call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if asyncio._get_running_loop() is self._loop:

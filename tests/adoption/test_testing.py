@@ -5,7 +5,7 @@ import contextvars
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -355,6 +355,43 @@ def test_what_would_not_commit_in_production_fails_here(fault, session, events, 
     place(session, 1)
     assert data(events.deliver(billing, raises=False).dead) == [1]
     assert notes(session) == []
+
+
+def ending(command):
+    def handle(event, session):
+        write(event, session)
+        with suppress(Exception):
+            session.execute(text(command))
+
+    return handle
+
+
+@pytest.mark.parametrize("command", ["ROLLBACK", "COMMIT", "ROLLBACK; INSERT INTO notes (body) VALUES ('escaped')"])
+def test_a_handler_that_ends_its_transaction_fails_and_leaves_the_tests_open(command, session, events, billing):
+    billing.handler("orders", retry=RetryPolicy(attempts=1))(ending(command))
+    session.add(Note(body="the test's"))
+    place(session, 1)
+    with pytest.raises(outbox.TransactionError, match="ended its transaction"):
+        events.deliver(billing)
+    assert notes(session) == ["the test's"]
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_a_handler_cannot_end_an_async_tests_transaction_either(driver, settings, billing):
+    billing.handler("orders", retry=RetryPolicy(attempts=1))(ending("ROLLBACK"))
+
+    async def main():
+        engine = create_async_engine(url_for(driver, settings.database_url))
+        async with engine.connect() as connection:
+            await connection.execute(text("INSERT INTO notes (body) VALUES ('open')"))
+            async with awatch(connection) as events:
+                await outbox.arecord(connection, "orders", 1)
+                with pytest.raises(outbox.TransactionError, match="ended its transaction"):
+                    await events.deliver(billing)
+            assert await connection.run_sync(notes) == ["open"]
+        await engine.dispose()
+
+    asyncio.run(main())
 
 
 def test_no_setting_outlasts_a_handler(session, events, billing):
