@@ -122,4 +122,6 @@ def _text(query: Any, cursor: Any) -> str:
         return query
     if isinstance(query, bytes):
         return query.decode("latin-1")
-    return query.as_string(cursor) if hasattr(query, "as_string") else ""
+    if hasattr(query, "as_string"):
+        return str(query.as_string(cursor))
+    return " ".join(getattr(query, "strings", ()))  # a template string, from Python 3.14

@@ -4,6 +4,7 @@ import importlib
 import io
 import threading
 from contextlib import closing, nullcontext, suppress
+from types import SimpleNamespace
 
 import psycopg
 import psycopg2
@@ -14,7 +15,7 @@ from sqlalchemy import create_engine, event, exc, make_url, text
 from sqlalchemy.orm import scoped_session, sessionmaker
 
 from outbox.consumers.connection import HandlerConnection
-from outbox.consumers.fence import ends_transaction
+from outbox.consumers.fence import Fence, ends_transaction
 from outbox.errors import TransactionError
 from outbox.lifecycle import in_background
 from tests.consumers.rig import ONCE, QUICK, write
@@ -503,3 +504,12 @@ def test_a_checkout_listener_that_commits_as_text_does_not_let_the_claim_commit_
 
     consume(rig, sessionmaker(engine), lambda event, session: write(session, event.data), "a", "b")
     assert (sorted(rig.effects()), rig.count("processed_events")) == (["a", "b"], 2)
+
+
+def test_the_fence_reads_a_template_string(settings):
+    template = SimpleNamespace(strings=("ROLLBACK; SELECT ", ""))  # as t"ROLLBACK; SELECT {1}" has, from Python 3.14
+    with closing(psycopg.connect(settings.database_url)) as driver:
+        driver.execute("SELECT 1")
+        Fence(driver)
+        with pytest.raises(TransactionError):
+            driver.execute(template)
