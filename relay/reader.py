@@ -57,7 +57,7 @@ class Reader:
         return floor == self._last_stamp and self._doorbell.arm(self._link, floor)
 
     def _is_time_to_sample(self) -> bool:
-        """Also once at the start of a lull, so that the relay can sleep instead of polling ever more slowly."""
+        """Also once in each lull, so at most once in `AWAKE_FOR`. Until then the relay could not sleep."""
         now = time.monotonic()
         return now - self._sampled_at > SAMPLE_EVERY or self._sampled_at < self._active_at + AWAKE_FOR < now
 
