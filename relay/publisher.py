@@ -22,6 +22,7 @@ RESTART_AFTER = 300.0  # after which the producer itself is suspected
 LAST_REPORTS_WITHIN = 0.2
 RECALL_EVERY = 5.0  # taking expired events back from a producer interrupts every topic
 WARN_AFTER, WARN_EVERY = 5.0, 60.0
+AMPLE_BYTES = 1_000_000
 
 # The broker refuses a whole batch for these, so they blame an event only if it went alone.
 _ABOUT_THE_EVENT = {
@@ -83,7 +84,7 @@ class Publisher:
             expired = len(self._window.expired) > waiting
             has_caught_up = was_ahead and not self._window.is_ahead()
             has_more = bool(batches) or self._window.untaken() > 0
-            is_urgent = any(topic.cursor is None and not topic.untaken() for topic, _ in batches)  # none will follow
+            is_urgent = any(_gains_nothing_by_lingering(*batch) for batch in batches)
         if expired or has_caught_up:
             self._shared.wake_reader.set()
         for topic, rows in sorted(batches, key=lambda batch: len(batch[1])):
@@ -201,3 +202,8 @@ class Publisher:
         if warn and now - topic.warned_at > WARN_EVERY:
             topic.warned_at = now
             log.warning("Topic %r is waiting: %s.", topic.name, trouble)
+
+
+def _gains_nothing_by_lingering(topic: Topic, rows: list[Row]) -> bool:
+    """No more will follow, or these are large enough for a request, and would only keep the window full."""
+    return not topic.untaken() and (topic.cursor is None or sum([row.size for row in rows]) >= AMPLE_BYTES)

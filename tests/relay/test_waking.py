@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import outbox
-from outbox.relay import Relay, pending, producer, reader, wake
+from outbox.relay import Relay, pending, producer, publisher, reader, wake
+from outbox.relay.topic import Topic
+from tests.relay.test_window import row
 from tests.support.running import running
 from tests.support.waiting import wait_until
 
@@ -124,3 +126,11 @@ def test_a_fresh_event_does_not_linger_beside_a_stuck_topics_backlog(settings, l
         event_id = ledger.record(topic, "k")
         wait_until(lambda: ledger.is_sent(event_id))
     assert hurried
+
+
+@pytest.mark.parametrize(("size", "is_hurried"), [(10, False), (100_000, True)])
+def test_within_a_backlog_only_large_events_skip_the_lingering(size, is_hurried):
+    topic = Topic("orders")
+    topic.read_from(0)
+    topic.admit([row(stamp, b"%d" % stamp, size) for stamp in range(1, 31)], 1)
+    assert publisher._gains_nothing_by_lingering(topic, topic.take(1)) is is_hurried
