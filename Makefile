@@ -47,14 +47,11 @@ test-versions: setup
 	    SANDBOX_POSTGRES_BIN=$$home/bin $(BIN)/pytest --numprocesses $(PROCESSES) $(TESTS); \
 	done
 
-# mypy and import-linter do not follow setuptools' package-dir, so they read symlinks in the installed shape.
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf .shape/outbox && mkdir -p .shape/outbox
-	ln -s $(CURDIR)/outbox/*.py $(addprefix $(CURDIR)/,console consumers migrations outbox/monitoring outbox/testing relay) .shape/outbox/
-	cd .shape && $(BIN)/mypy --config-file ../pyproject.toml --strict --package outbox
-	cd .shape && $(BIN)/lint-imports --config ../pyproject.toml --no-cache
+	$(BIN)/mypy --strict --package outbox
+	$(BIN)/lint-imports --no-cache
 
 bench: setup
 	$(BIN)/python -m benchmarks

@@ -8,9 +8,9 @@ from benchmarks import consuming, events, textbook
 from benchmarks.case import Case, Figures
 from benchmarks.stage import Stage, python, settle
 from outbox import wire
-from outbox.consumers.envelope import Envelope
-from outbox.consumers.parking import Parking
-from outbox.consumers.store import Store
+from outbox.consumers.messages.envelope import Envelope
+from outbox.consumers.storage.parked import ParkedEvents
+from outbox.consumers.storage.store import Store
 from outbox.settings import Settings
 
 LETTERS, PER_TRANSACTION = 100_000, 5000
@@ -36,7 +36,7 @@ def _bury(settings: Settings, topic: str, count: int) -> None:
     """Each letter holds a key of its own. Parking them directly is far quicker than failing them one by one."""
     with textbook.connected(settings) as engine:
         store = Store(engine, settings)
-        parking = Parking(store, engine.url.database)  # the contenders' name for themselves
+        parking = ParkedEvents(store, engine.url.database)  # the contenders' name for themselves
         for first in range(0, count, PER_TRANSACTION):
             letters = [_letter(topic, number) for number in range(first, min(first + PER_TRANSACTION, count))]
             lanes = [letter.lane for letter in letters]

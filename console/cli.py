@@ -56,7 +56,7 @@ def main() -> None:
     except OutboxError as error:
         _fail(f"Error: {error}")
     except Exception as error:
-        from outbox import database
+        from outbox.db import database
 
         if not database.is_database_error(error):
             raise

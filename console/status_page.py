@@ -1,42 +1,42 @@
-"""The figures as `outbox status` prints them."""
+"""The snapshot as `outbox status` prints them."""
 
 from collections.abc import Iterable, Sequence
 
 from outbox.console.terminal import plain, print_table
-from outbox.monitoring.figures import NOT_ASKED, Consumer, Figures, Handler, Topic
 from outbox.monitoring.problems import holding_back, problems
+from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, HandlerState, Snapshot, TopicState
 from outbox.timing import duration
 
 
-def show(figures: Figures) -> None:
-    found = problems(figures)
+def show(snapshot: Snapshot) -> None:
+    found = problems(snapshot)
     for problem in found:
         print(f"! {plain(problem.text)} {plain(problem.fix)}")
     if not found:
         print("Nothing needs attention.")
-    _section(("TOPIC", "BACKLOG", "OLDEST UNSENT", "HELD", "DEAD"), map(_topic, figures.topics))
+    _section(("TOPIC", "BACKLOG", "OLDEST UNSENT", "HELD", "DEAD"), map(_topic, snapshot.topics))
     _section(
         ("CONSUMER", "PROCESSES", "LAG", "OLDEST WAITING", "RETRYING", "WAITING", "HELD KEYS", "DEAD"),
-        map(_consumer, figures.consumers),
+        map(_consumer, snapshot.consumers),
     )
     _section(
         ("HANDLER", "CONSUMER", "CALLS/MIN", "RUNNING", "MEAN", "LONGEST", "BREAKER", ""),
-        (_handler(handler, consumer) for consumer in figures.consumers for handler in consumer.handlers),
+        (_handler(handler, consumer) for consumer in snapshot.consumers for handler in consumer.handlers),
     )
     _section(
         ("PROCESS", "SERVICE", "STATE", "LAST ALIVE"),
         (
             (it.name, it.consumer or "(relay)", it.state, f"{duration(it.silent_seconds)} ago")
-            for it in figures.processes
+            for it in snapshot.processes
         ),
     )
     _section(
         ("SCHEDULE", "LAST RUN", "OUTCOME", "NEXT RUN", ""),
-        ((it.name, it.last_run, it.outcome, it.next_run, "OVERDUE" * it.overdue) for it in figures.schedules),
+        ((it.name, it.last_run, it.outcome, it.next_run, "OVERDUE" * it.overdue) for it in snapshot.schedules),
     )
-    notes = [f"The lags are unknown: {NOT_ASKED}."] * any(it.lag_error == NOT_ASKED for it in figures.consumers)
-    if figures.old_transaction and all(problem.kind != "old transaction" for problem in found):
-        notes.append(holding_back(figures.old_transaction))
+    notes = [f"The lags are unknown: {NOT_ASKED}."] * any(it.lag_error == NOT_ASKED for it in snapshot.consumers)
+    if snapshot.old_transaction and all(problem.kind != "old transaction" for problem in found):
+        notes.append(holding_back(snapshot.old_transaction))
     if notes:
         print("", *map(plain, notes), sep="\n")
 
@@ -47,17 +47,17 @@ def _section(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print_table(heads, lines)
 
 
-def _topic(it: Topic) -> Sequence[object]:
+def _topic(it: TopicState) -> Sequence[object]:
     backlog = f"{'~' * it.backlog_is_estimate}{it.backlog:,}"
     return it.name, backlog, _age(it.oldest_unsent_seconds), it.held, it.dead_letters
 
 
-def _consumer(it: Consumer) -> Sequence[object]:
+def _consumer(it: ConsumerState) -> Sequence[object]:
     lag, age = "?" if it.lag is None else it.lag, _age(it.oldest_waiting_seconds)
     return it.name, it.processes, lag, age, it.retrying, it.waiting, it.held_keys, it.dead_letters
 
 
-def _handler(it: Handler, consumer: Consumer) -> Sequence[object]:
+def _handler(it: HandlerState, consumer: ConsumerState) -> Sequence[object]:
     times, breaker = (_age(it.mean_seconds), _age(it.longest_seconds)), "OPEN" if it.breaker_open else "closed"
     return it.name, consumer.name, it.calls, it.running, *times, breaker, "SLOW" * it.is_slow
 

@@ -11,10 +11,10 @@ from typing import Any, TypeVar, Unpack
 from outbox.consumers import handlers
 from outbox.consumers.counts import Counts
 from outbox.consumers.handlers import Kind, Options
-from outbox.consumers.policy import Duration, count, seconds
+from outbox.consumers.retry import Duration, count, seconds
 from outbox.consumers.routes import Routes
-from outbox.consumers.runner import Plan, Runner
-from outbox.consumers.sessions import SessionFactory
+from outbox.consumers.service import ConsumerService, Plan
+from outbox.consumers.transactions.sessions import SessionFactory
 from outbox.errors import ConfigurationError
 from outbox.lifecycle import require_real_threads, stop_on_signals
 from outbox.message import is_topic
@@ -89,7 +89,7 @@ class Consumer:
             raise ConfigurationError(f"Consumer {self.name!r} is already running. For more, start another process.")
         try:
             with stop_on_signals(self._stop), _heap_set_aside():
-                Runner(self._plan, settings or current(), self.counts, self._stop).run()
+                ConsumerService(self._plan, settings or current(), self.counts, self._stop).run()
         finally:
             self._stop.clear()
             self._running.release()

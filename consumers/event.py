@@ -7,7 +7,7 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from outbox.consumers.hotline import Hotline
+from outbox.consumers.storage.progress import ProgressReporter
 
 T = TypeVar("T", default=Any)
 
@@ -15,12 +15,12 @@ _NAMESPACE = uuid.UUID("6f7b0b0c-5a0e-4d55-9d0b-3c1f6f1f8a42")  # changing it wo
 
 
 class _Connected:
-    """The line is no field, so that `asdict` and `==` see only the event."""
+    """The reporter is no field, so that `asdict` and `==` see only the event."""
 
-    __slots__ = ("_line",)
+    __slots__ = ("_reporter",)
 
-    def __post_init__(self, line: Hotline) -> None:
-        self._line = line
+    def __post_init__(self, reporter: ProgressReporter) -> None:
+        self._reporter = reporter
 
 
 @dataclass(slots=True, kw_only=True)
@@ -40,7 +40,7 @@ class Event(_Connected, Generic[T]):
     partition: int
     offset: int
     _scope: tuple[str, str, str] = field(repr=False)  # the consumer, and the source and id that it deduplicates on
-    line: InitVar[Hotline]
+    reporter: InitVar[ProgressReporter]
 
     @property
     def idempotency_key(self) -> str:
@@ -49,8 +49,8 @@ class Event(_Connected, Generic[T]):
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         """Tell `outbox.status` how far the handler has come. It shows within 0.1 s, outside any transaction."""
-        self._line.report(done, total, message)
+        self._reporter.report(done, total, message)
 
     def cancel_requested(self) -> bool:
         """Whether `outbox.cancel` has been committed for this event. Return, or `raise RetryLater(0)` to roll back."""
-        return self._line.is_cancelled()
+        return self._reporter.is_cancelled()

@@ -9,7 +9,7 @@ from flask_sqlalchemy.session import Session as FlaskSession
 from sqlalchemy import event
 from sqlalchemy.orm import Session
 
-from outbox.consumers.sessions import SessionFactory
+from outbox.consumers.transactions.sessions import SessionFactory
 from outbox.errors import ConfigurationError, TransactionError
 
 _handlers_session = ContextVar[Session]("handlers_session")

@@ -8,9 +8,9 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal, TypedDict
 
-from outbox.consumers import decoding
 from outbox.consumers.event import Event
-from outbox.consumers.policy import Duration, RetryPolicy, count, seconds
+from outbox.consumers.messages import decoding
+from outbox.consumers.retry import Duration, RetryPolicy, count, seconds
 from outbox.errors import ConfigurationError
 from outbox.message import TOPIC_RULE, is_topic
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from outbox.consumers.envelope import Envelope
 from outbox.consumers.handlers import Handler
+from outbox.consumers.messages.envelope import Envelope
 from outbox.errors import ConfigurationError
 
 

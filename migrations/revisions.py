@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from outbox import database, settings
+from outbox import settings
+from outbox.db import database
 from outbox.errors import ConfigurationError, SchemaError
 from outbox.migrations import runner
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import psycopg
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_random
 
-from outbox import database
+from outbox.db import database
 from outbox.errors import SchemaError
 from outbox.settings import Settings, current
 

@@ -13,15 +13,15 @@ from outbox.errors import (
 )
 
 # These load on first use, so that the relay and the commands need not load SQLAlchemy.
-_MODULES = ("settings", "life", "message", "recording", "cancelling", "tracking")
+_MODULES = ("settings", "event_status", "message", "recording", "cancelling", "status_query")
 
 if TYPE_CHECKING:
     from outbox.cancelling import acancel, cancel
-    from outbox.life import ConsumerStatus, Progress, Status
+    from outbox.event_status import ConsumerStatus, Progress, Status
     from outbox.message import Message
     from outbox.recording import arecord, arecord_many, record, record_many
     from outbox.settings import configure
-    from outbox.tracking import astatus, status
+    from outbox.status_query import astatus, status
 else:
 
     def __getattr__(name: str) -> object:

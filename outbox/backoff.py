@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential, wait_random
 
-from outbox.database import describe
+from outbox.db.database import describe
 
 log = logging.getLogger("outbox")
 

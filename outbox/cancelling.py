@@ -2,10 +2,10 @@
 
 from uuid import UUID
 
-from outbox import statements
+from outbox.db import statements
+from outbox.db.statements import Statement
+from outbox.db.transactions import AsyncTarget, SyncTarget
 from outbox.message import event_id_of
-from outbox.statements import Statement
-from outbox.transactions import AsyncTarget, SyncTarget
 
 
 def cancel(session: SyncTarget, event_id: UUID | str) -> bool:

@@ -17,7 +17,7 @@ from outbox.errors import ConfigurationError
 Result = TypeVar("Result")
 
 
-class Crew:
+class ThreadGroup:
     """Threads that fail together: the first exception is kept for the owner, and ends them all."""
 
     def __init__(self) -> None:

@@ -8,17 +8,18 @@ from uuid import UUID
 
 from msgspec import UNSET, UnsetType
 
-from outbox import statements, timing, tracing
+from outbox import timing, tracing
+from outbox.db import statements
+from outbox.db.statements import PlainInsert, Statement
+from outbox.db.transactions import AsyncTarget, SyncTarget
 from outbox.errors import InvalidEventError
 from outbox.message import EventRow, Headers, Key, Message, is_topic, prepare
 from outbox.settings import current
-from outbox.statements import PlainInsert, Statement
-from outbox.transactions import AsyncTarget, SyncTarget
 
 _BYTES_PER_STATEMENT = 16_000_000
 
 # Each is told the id drawn for an event with a dedup_key. That is how outbox.testing knows which keys are a test's.
-dedup_witnesses: list[Callable[[UUID], None]] = []
+dedup_observers: list[Callable[[UUID], None]] = []
 
 _INSERT = """
 INSERT INTO {schema}.events (id, topic, key, type, source, content_type, headers, payload, due_at, deadline)"""
@@ -156,8 +157,8 @@ class _Plan:
                 continue
             if row.dedup_digest:
                 digests.add(row.dedup_digest)
-                for witness in dedup_witnesses:
-                    witness(event_id)
+                for observer in dedup_observers:
+                    observer(event_id)
             if size > room:
                 self._chunks.append([])
                 room = _BYTES_PER_STATEMENT

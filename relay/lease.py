@@ -7,8 +7,8 @@ import uuid
 
 import msgspec
 
+from outbox.db.connection import DatabaseConnection
 from outbox.errors import OutboxError
-from outbox.relay.link import Link
 
 _ACQUIRE = """
 INSERT INTO {schema}.lease AS lease (holder, term, expires_at)
@@ -39,9 +39,9 @@ class LeaseLost(OutboxError):
         super().__init__("the lease is gone: another relay took over, or the database restarted")
 
 
-def stuck_topics(link: Link) -> dict[str, str]:
+def stuck_topics(connection: DatabaseConnection) -> dict[str, str]:
     """Which topics the active relay cannot publish, and why."""
-    return link.scalar(_STUCK) or {}
+    return connection.scalar(_STUCK) or {}
 
 
 class Lease:
@@ -52,18 +52,20 @@ class Lease:
         self.seconds = seconds
         self.term = uuid.uuid4()
 
-    def acquire(self, link: Link) -> bool:
-        return bool(link.scalar(_ACQUIRE, holder=self.holder, term=self.term, seconds=self.seconds))
+    def acquire(self, connection: DatabaseConnection) -> bool:
+        return bool(connection.scalar(_ACQUIRE, holder=self.holder, term=self.term, seconds=self.seconds))
 
-    def renew(self, link: Link, stuck: dict[str, str]) -> None:
+    def renew(self, connection: DatabaseConnection, stuck: dict[str, str]) -> None:
         """Extend the term, and publish which topics are stuck and why."""
-        if not link.scalar(_RENEW, term=self.term, seconds=self.seconds, stuck=msgspec.json.encode(stuck).decode()):
+        if not connection.scalar(
+            _RENEW, term=self.term, seconds=self.seconds, stuck=msgspec.json.encode(stuck).decode()
+        ):
             raise LeaseLost
 
-    def confirm(self, link: Link) -> None:
+    def confirm(self, connection: DatabaseConnection) -> None:
         """Make what has been read durable, and check that the database has not crashed since the term began."""
-        if link.scalar(CONFIRM, term=self.term) is None:
+        if connection.scalar(CONFIRM, term=self.term) is None:
             raise LeaseLost
 
-    def release(self, link: Link) -> None:
-        link.run(_RELEASE, term=self.term)
+    def release(self, connection: DatabaseConnection) -> None:
+        connection.run(_RELEASE, term=self.term)

@@ -6,13 +6,16 @@ from collections.abc import Callable
 
 import psycopg
 
-from outbox import backoff, database
+from outbox import backoff
+from outbox.db import database
+from outbox.db.connection import DatabaseConnection
 from outbox.errors import OutboxError
-from outbox.lifecycle import Crew, stop_on_signals
-from outbox.relay import holds, lease, pending
-from outbox.relay.clock import Clock
-from outbox.relay.link import Link
+from outbox.lifecycle import ThreadGroup, stop_on_signals
+from outbox.relay import lease
+from outbox.relay.reading import pending
+from outbox.relay.results import holds
 from outbox.relay.service import Relay
+from outbox.relay.timers.timers import Timers
 
 POLL_SECONDS = 0.05
 COUNT_EVERY = 0.5
@@ -23,13 +26,13 @@ def drain(relay: Relay, *, patience: float, show: Callable[[int, int], object]) 
 
     If another relay is active, this waits for that one to do the work.
     """
-    crew, interrupted = Crew(), threading.Event()
+    threads, interrupted = ThreadGroup(), threading.Event()
     backlog = Backlog(relay)  # before the relay starts, so that an unreachable database is an error at once
     with stop_on_signals(interrupted):
-        publishing = crew.start("relay", relay.run)
-        crew.start("once", lambda: backlog.watch(crew.ended))
+        publishing = threads.start("relay", relay.run)
+        threads.start("once", lambda: backlog.watch(threads.ended))
         try:
-            while not (backlog.drained.wait(POLL_SECONDS) or crew.ended.is_set()):
+            while not (backlog.drained.wait(POLL_SECONDS) or threads.ended.is_set()):
                 show(backlog.total - backlog.left, backlog.total)
                 if interrupted.is_set() or not publishing.is_alive():
                     raise OutboxError("Stopped before the backlog was drained. The rest is still pending.")
@@ -41,9 +44,9 @@ def drain(relay: Relay, *, patience: float, show: Callable[[int, int], object]) 
         finally:
             relay.stop()
             publishing.join()
-            crew.ended.set()
-    if crew.error:
-        raise crew.error
+            threads.ended.set()
+    if threads.error:
+        raise threads.error
     show(backlog.total, backlog.total)
 
 
@@ -52,11 +55,11 @@ class Backlog:
 
     def __init__(self, relay: Relay) -> None:
         settings = self._settings = relay.settings
-        with Link(settings) as link:
-            link.check_schema()
-            Clock(link, relay.schedules, settings).catch_up()
-            self._last = pending.last_stamp(link)
-            self.total = self.left = pending.count(link, self._last)
+        with DatabaseConnection(settings) as connection:
+            connection.check_schema()
+            Timers(connection, relay.schedules, settings).catch_up()
+            self._last = pending.last_stamp(connection)
+            self.total = self.left = pending.count(connection, self._last)
         self._oldest = 0
         self.moved_at = time.monotonic()
         self.trouble = ""
@@ -67,30 +70,32 @@ class Backlog:
 
     def _watch(self, stop: threading.Event) -> None:
         try:
-            with Link(self._settings) as link:
-                self._poll(link, stop)
+            with DatabaseConnection(self._settings) as connection:
+                self._poll(connection, stop)
         except psycopg.Error as error:
             self.trouble = database.describe(error)
             raise
 
-    def _poll(self, link: Link, stop: threading.Event) -> None:
+    def _poll(self, connection: DatabaseConnection, stop: threading.Event) -> None:
         low, count_at = 0, time.monotonic() + COUNT_EVERY
         while not stop.is_set():
             # Starting from the last answer avoids the dead index entries below it. Replays can land there, though.
-            oldest = pending.oldest(link, low, self._last)
-            if oldest is None and not holds.any_due(link) and pending.oldest(link, 0, self._last) is None:
+            oldest = pending.oldest(connection, low, self._last)
+            if oldest is None and not holds.any_due(connection) and pending.oldest(connection, 0, self._last) is None:
                 self.drained.set()
                 return
             if oldest and oldest > self._oldest:
                 self._oldest, self.moved_at = oldest, time.monotonic()
             low = oldest or 0
             if (started := time.monotonic()) > count_at:
-                self._count(link)
+                self._count(connection)
                 count_at = started + max(COUNT_EVERY, 30 * (time.monotonic() - started))  # it reads the whole backlog
             stop.wait(POLL_SECONDS)
 
-    def _count(self, link: Link) -> None:
-        left = pending.count(link, self._last)
+    def _count(self, connection: DatabaseConnection) -> None:
+        left = pending.count(connection, self._last)
         if left != self.left:
             self.total, self.left, self.moved_at = max(self.total, left), left, time.monotonic()
-        self.trouble = "; ".join(f"topic {name!r} is waiting: {why}" for name, why in lease.stuck_topics(link).items())
+        self.trouble = "; ".join(
+            f"topic {name!r} is waiting: {why}" for name, why in lease.stuck_topics(connection).items()
+        )

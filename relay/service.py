@@ -8,20 +8,21 @@ from contextlib import suppress
 
 import psycopg
 
-from outbox import backoff, database
+from outbox import backoff
+from outbox.db import database
 from outbox.errors import ConfigurationError
 from outbox.lifecycle import process_name, require_real_threads, stop_on_signals
-from outbox.relay import timetable
+from outbox.relay.buffer.state import RelayProgress
+from outbox.relay.leader import DatabaseSilent, Leadership
 from outbox.relay.lease import LeaseLost
-from outbox.relay.publisher import ProducerSilent
-from outbox.relay.shared import Progress
-from outbox.relay.term import DatabaseSilent, Term
-from outbox.relay.upkeep import Upkeep
+from outbox.relay.maintenance import RelayMaintenance
+from outbox.relay.publishing.publisher import ProducerSilent
+from outbox.relay.timers import cron
 from outbox.settings import Settings, current
 
 log = logging.getLogger("outbox.relay")
 
-HEALTHY_TERM_SECONDS = 10.0
+HEALTHY_SECONDS = 10.0
 _PASSING = (psycopg.Error, LeaseLost, DatabaseSilent, ProducerSilent)
 # A failed connection has no SQLSTATE. A server that speaks another language is retried, and each try is logged.
 _WRONG_SETTINGS = re.compile(r"authentication failed|no password supplied|pg_hba|does not exist|permission denied")
@@ -32,8 +33,8 @@ class Relay:
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or current()
-        self.schedules = timetable.read(self.settings)
-        self.progress = Progress()
+        self.schedules = cron.read(self.settings)
+        self.progress = RelayProgress()
         self._name = process_name()
         self._stop = threading.Event()
 
@@ -45,8 +46,8 @@ class Relay:
         require_real_threads("The relay")
         self.settings.require("database_url")
         self.settings.require("bootstrap_servers")
-        upkeep = Upkeep(self.settings, self._name, self.progress)
-        with stop_on_signals(self._stop), upkeep.running(), suppress(backoff.Interrupted):
+        maintenance = RelayMaintenance(self.settings, self._name, self.progress)
+        with stop_on_signals(self._stop), maintenance.running(), suppress(backoff.Interrupted):
             while not self._stop.is_set():
                 backoff.until_it_works("Not publishing", _is_passing, self._stop)(self._serve)
 
@@ -57,12 +58,12 @@ class Relay:
     def _serve(self) -> None:
         started = time.monotonic()
         try:
-            Term(self.settings, self.schedules, self._name, self.progress).serve(self._stop)
+            Leadership(self.settings, self.schedules, self._name, self.progress).serve(self._stop)
         except _PASSING as error:
             reason = database.describe(error)
             if not self.progress.connected and _WRONG_SETTINGS.search(reason):
                 raise ConfigurationError(f"PostgreSQL refuses the relay: {reason}. Check database_url.") from None
-            if time.monotonic() - started < HEALTHY_TERM_SECONDS:
+            if time.monotonic() - started < HEALTHY_SECONDS:
                 raise
             log.warning("Starting again: %s.", reason)  # with the backoff reset
 

@@ -11,8 +11,10 @@ from sqlalchemy import create_engine, make_url
 import outbox
 from outbox import migrations
 from outbox.console.sandbox import sandbox
+from outbox.console.sandbox.postgres import find_bin_dir
 from tests.consumers.rig import Rig
 from tests.relay.ledger import Ledger
+from tests.support.operating import Port
 from tests.support.running import Service
 from tests.support.topics import Topics
 
@@ -105,3 +107,15 @@ def spawn(settings, tmp_path):
     for process in started:
         process.end()
         print(f"--- outbox {' '.join(process.args[3:])}\n{process.log[-6000:]}")
+
+
+@pytest.fixture
+def port():
+    with Port.reserved() as port:
+        yield port
+
+
+@pytest.fixture(scope="session")
+def programs():
+    """The folder of psql and pg_dump."""
+    return find_bin_dir()

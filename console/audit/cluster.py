@@ -9,9 +9,9 @@ from typing import Any
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType  # type: ignore[attr-defined]
 
-from outbox import kafka
-from outbox.consumers.envelope import Envelope, opened
+from outbox.consumers.messages.envelope import Envelope, opened
 from outbox.errors import OutboxError
+from outbox.kafka import clients
 from outbox.settings import Settings
 
 POLL_SECONDS = 0.2
@@ -34,11 +34,11 @@ class Policy:
     tombstone_ms: int
 
 
-class Cluster:
+class KafkaReader:
     def __init__(self, settings: Settings, timeout: float) -> None:
         self._settings, self._timeout = settings, timeout
-        self._admin = kafka.client(AdminClient, settings, defaults={"client.id": "outbox-audit"}, fixed={})
-        self._reader = kafka.onlooker(settings, "outbox-audit", **_BUFFER)
+        self._admin = clients.client(AdminClient, settings, defaults={"client.id": "outbox-audit"}, fixed={})
+        self._reader = clients.offset_reader(settings, "outbox-audit", **_BUFFER)
 
     def close(self) -> None:
         self._reader.close()
@@ -91,7 +91,10 @@ class Cluster:
         """Partitions in which the group has no offset are left out."""
         if not (asked := [TopicPartition(topic, number) for number in partitions]):
             return {}
-        with _asking("Kafka does not tell the group's offsets"), closing(kafka.onlooker(self._settings, group)) as it:
+        with (
+            _asking("Kafka does not tell the group's offsets"),
+            closing(clients.offset_reader(self._settings, group)) as it,
+        ):
             found = it.committed(asked, timeout=self._timeout)
             if errors := [each.error for each in found if each.error]:
                 raise KafkaException(errors[0])

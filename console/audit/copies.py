@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 from uuid import UUID
 
-from outbox.console.audit.case import Case, Progress
+from outbox.console.audit.case import AuditContext, Progress
 from outbox.console.audit.scratch import SHORT_KEY, instant, micros
-from outbox.relay.link import Link
+from outbox.db.connection import DatabaseConnection
 
 PAGE = 20_000
 
@@ -31,11 +31,11 @@ WHERE event_id > %(after)s::uuid AND state IN ('waiting', 'dead', 'replaying') O
 _LAST_PENDING = "SELECT coalesce(max(stamp), 0) FROM {schema}.pending"
 
 
-def copy_sent(case: Case, progress: Progress) -> None:
+def copy_sent(case: AuditContext, progress: Progress) -> None:
     """This comes before Kafka is asked where its logs end, so every event copied belongs below those ends."""
-    expected = case.link.scalar(_AT_MOST, after=case.since, until=case.began)
+    expected = case.connection.scalar(_AT_MOST, after=case.since, until=case.began)
     report = case.report
-    for rows in sent_pages(case.link, case.since, case.began):
+    for rows in sent_pages(case.connection, case.since, case.began):
         whole = [row for row in rows if row[0] is not None]
         report.cannot_check(None, "they are marked sent, and their rows in events are gone", len(rows) - len(whole))
         report.sent_events += case.scratch.insert("sent", whole)
@@ -44,28 +44,28 @@ def copy_sent(case: Case, progress: Progress) -> None:
     progress(report.sent_events, report.sent_events)
 
 
-def sent_pages(link: Link, after: int, until: int) -> Iterator[list[Any]]:
+def sent_pages(connection: DatabaseConnection, after: int, until: int) -> Iterator[list[Any]]:
     """Rows in the form of the scratch file's sent table."""
-    while rows := link.read(_SENT, after=after, until=until):
+    while rows := connection.read(_SENT, after=after, until=until):
         yield rows
         after = max(row[-1] for row in rows)
 
 
-def pending_pages(link: Link) -> Iterator[list[Any]]:
+def pending_pages(connection: DatabaseConnection) -> Iterator[list[Any]]:
     """Topic, id and stamp, up to the last that is pending now."""
-    after, until = -1, link.scalar(_LAST_PENDING)
-    while rows := link.read(_PENDING, after=after, until=until):
+    after, until = -1, connection.scalar(_LAST_PENDING)
+    while rows := connection.read(_PENDING, after=after, until=until):
         yield rows
         after = max(row[-1] for row in rows)
 
 
-def held_pages(link: Link) -> Iterator[list[Any]]:
+def held_pages(connection: DatabaseConnection) -> Iterator[list[Any]]:
     """Topic, id and stamp of the held events that may yet be sent."""
     after = str(UUID(int=0))
-    while rows := link.read(_HELD, after=after):
+    while rows := connection.read(_HELD, after=after):
         yield rows
         after = rows[-1][1]
 
 
-def now(link: Link) -> int:
-    return int(link.scalar(f"SELECT {micros('now()')}"))
+def now(connection: DatabaseConnection) -> int:
+    return int(connection.scalar(f"SELECT {micros('now()')}"))

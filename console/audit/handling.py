@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from outbox.console.audit import missing
-from outbox.console.audit.case import Case
-from outbox.console.audit.cluster import Cluster
-from outbox.console.audit.log import Log
-from outbox.console.audit.missing import Absent, Cause
-from outbox.console.audit.report import Finding, Rewind
+from outbox.console.audit.case import AuditContext
+from outbox.console.audit.cluster import KafkaReader
+from outbox.console.audit.log import TopicLog
+from outbox.console.audit.missing import Absence, Absent
+from outbox.console.audit.report import Discrepancy, Rewind
 from outbox.console.audit.scratch import SECOND, micros, short, shown
-from outbox.consumers.envelope import Envelope, storable
-from outbox.relay.link import array
+from outbox.consumers.messages.envelope import Envelope, storable
+from outbox.db.connection import array
 
 PRUNED = "the consumer has pruned its record of events so old"
 OLDER_THAN_HANDLER = "they are not processed, and may have been passed before their handler was added"
@@ -50,7 +50,9 @@ class Trace(NamedTuple):
 class Handling:
     """Make it before the topic's ends are asked for, so that every message below its offsets is read."""
 
-    def __init__(self, case: Case, cluster: Cluster, consumer: str, topic: str, partitions: list[int]) -> None:
+    def __init__(
+        self, case: AuditContext, cluster: KafkaReader, consumer: str, topic: str, partitions: list[int]
+    ) -> None:
         self._case, self._cluster, self._consumer, self._topic = case, cluster, consumer, topic
         before = self._handlers()
         self._committed = cluster.committed(consumer, topic, partitions)
@@ -78,7 +80,7 @@ class Handling:
             elif envelope.deadline is None or envelope.deadline.timestamp() * SECOND > self._case.began:
                 self._judge(envelope, handler, trace)
 
-    def check_gone(self, gone: list[tuple[Absent, Cause]]) -> None:
+    def check_gone(self, gone: list[tuple[Absent, Absence]]) -> None:
         """Our own events that retention has removed. Compaction is meant to skip some, and loss is a finding anyway."""
         self._known_gone.update(it.partition for it, _ in gone if self._is_ahead(it))
         owed = [it for it, cause in gone if cause.kind in ("retention", "unknown") and self._is_owed(it)]
@@ -89,18 +91,22 @@ class Handling:
                 continue
             detail, place = "retention removed it first", (event.partition, event.offset)
             self._case.report.add(
-                Finding("removed_unhandled", self._topic, detail, event.id, shown(event.key), *place, self._consumer)
+                Discrepancy(
+                    "removed_unhandled", self._topic, detail, event.id, shown(event.key), *place, self._consumer
+                )
             )
             missing.resend(self._case, self._topic, event)
 
-    def check_starts(self, log: Log) -> None:
+    def check_starts(self, log: TopicLog) -> None:
         """Messages between the committed offset and the log's start, of which the sent table knows nothing."""
         behind = [number for number, offset in self._committed.items() if offset < log.partitions[number].start]
         for number, offset in self._cluster.committed(self._consumer, self._topic, behind).items():
             start = log.partitions[number].start
             if (count := start - offset - self._known_gone[number]) > 0:
                 detail = f"Kafka removed offsets {offset} to {start - 1} first"
-                finding = Finding("removed_unhandled", self._topic, detail, None, None, number, offset, self._consumer)
+                finding = Discrepancy(
+                    "removed_unhandled", self._topic, detail, None, None, number, offset, self._consumer
+                )
                 self._case.report.add(finding, count)
 
     def _judge(self, envelope: Envelope, handler: str, trace: Trace) -> None:
@@ -112,7 +118,7 @@ class Handling:
         elif self._case.scratch.insert("passed", [(self._consumer, envelope.source, envelope.id)]):  # not a copy
             detail, key = "neither processed nor parked", shown(short(envelope.key))
             self._case.report.add(
-                Finding("passed", self._topic, detail, envelope.id, key, partition, offset, self._consumer)
+                Discrepancy("passed", self._topic, detail, envelope.id, key, partition, offset, self._consumer)
             )
             if partition not in self._rewinds:
                 self._rewinds[partition] = Rewind(self._consumer, self._topic, partition, offset)
@@ -131,14 +137,14 @@ class Handling:
         return type if type in self._since else "" if "" in self._since else None
 
     def _handlers(self) -> set[tuple[str, int]]:
-        return set(self._case.link.read(_HANDLERS, consumer=self._consumer, topic=self._topic))
+        return set(self._case.connection.read(_HANDLERS, consumer=self._consumer, topic=self._topic))
 
     def _traces(self, events: Sequence[tuple[str, str, int | None]]) -> Iterator[Trace]:
         """Ids and sources are `storable`, so printable ASCII, which JSON and an array literal quote alike."""
         if not events:
             return iter(())
         ids, sources, times = (array([event[column] for event in events]) for column in range(3))
-        rows = self._case.link.read(_TRACES, consumer=self._consumer, ids=ids, sources=sources, times=times)
+        rows = self._case.connection.read(_TRACES, consumer=self._consumer, ids=ids, sources=sources, times=times)
         return map(Trace._make, rows)
 
     def _cannot_check(self, reason: str) -> None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from outbox import wire
-from outbox.console.audit.cluster import Cluster, Policy
+from outbox.console.audit.cluster import KafkaReader, Policy
 from outbox.console.audit.scratch import SECOND, Scratch, short
-from outbox.consumers.envelope import Envelope
+from outbox.consumers.messages.envelope import Envelope
 
 CLOCK_SKEW = 300 * SECOND  # allowed between PostgreSQL's clock and the one that timed a message
 _FRAMING = 100  # the most that a broker adds to a message, headers aside, in a batch of its own
@@ -16,7 +16,7 @@ _FIRST_SENT = "SELECT part, min(place) FROM sent WHERE topic = :topic GROUP BY p
 
 
 @dataclass
-class Partition:
+class PartitionLog:
     start: int
     end: int
     read_from: int
@@ -29,11 +29,11 @@ class Partition:
     is_after_gap: bool = False
 
 
-class Log:
-    def __init__(self, cluster: Cluster, scratch: Scratch, topic: str, numbers: list[int]) -> None:
+class TopicLog:
+    def __init__(self, cluster: KafkaReader, scratch: Scratch, topic: str, numbers: list[int]) -> None:
         self._cluster, self._scratch, self.topic = cluster, scratch, topic
         starts, ends = cluster.starts(topic, numbers), cluster.ends(topic, numbers)
-        self.partitions = {number: Partition(starts[number], ends[number], ends[number]) for number in numbers}
+        self.partitions = {number: PartitionLog(starts[number], ends[number], ends[number]) for number in numbers}
         scratch.forget_messages()
 
     @cached_property

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from outbox.console.audit import copies
-from outbox.console.audit.case import Case
-from outbox.console.audit.log import Log, Partition
-from outbox.console.audit.report import Finding
+from outbox.console.audit.case import AuditContext
+from outbox.console.audit.log import PartitionLog, TopicLog
+from outbox.console.audit.report import Discrepancy
 from outbox.console.audit.scratch import SECOND, shown
-from outbox.relay.link import array
+from outbox.db.connection import array
 
 CLOCK_ERROR = 2 * SECOND  # more would let a real deletion pass for retention
 
@@ -57,19 +57,19 @@ class Absent(NamedTuple):
     is_expired: bool | None
 
 
-class Cause(NamedTuple):
+class Absence(NamedTuple):
     kind: Literal["lost", "retention", "compaction", "unknown"]
     detail: str = ""
 
 
-def find(case: Case, log: Log) -> Iterator[list[tuple[Absent, Cause]]]:
+def find(case: AuditContext, log: TopicLog) -> Iterator[list[tuple[Absent, Absence]]]:
     """Report those that are lost, and yield every one with its cause."""
     if not _collect(case, log):
         return
     if log.look_back(case.scratch.scalar("SELECT min(time) FROM absent")):  # a copy may lie before `since`
         _collect(case, log)
     case.scratch.run(_INDEX)
-    now = copies.now(case.link)
+    now = copies.now(case.connection)
     for rows in case.scratch.pages(_ABSENT, topic=log.topic):
         judged = [(event, _cause(event, log, now)) for event in _confirmed(case, rows)]
         for event, cause in judged:
@@ -77,25 +77,27 @@ def find(case: Case, log: Log) -> Iterator[list[tuple[Absent, Cause]]]:
         yield judged
 
 
-def resend(case: Case, topic: str, event: Absent) -> None:
+def resend(case: AuditContext, topic: str, event: Absent) -> None:
     case.scratch.insert("resend", [(event.id, topic, event.key, event.time, event.stamp, event.stamp, None)])
 
 
-def _collect(case: Case, log: Log) -> int:
+def _collect(case: AuditContext, log: TopicLog) -> int:
     case.scratch.run("DELETE FROM absent")
     return case.scratch.run(_FIND, topic=log.topic).rowcount
 
 
-def _confirmed(case: Case, rows: list[Any]) -> list[Absent]:
-    found = case.link.read(_STILL_SENT, ids=array([row[0] for row in rows]), stamps=array([row[1] for row in rows]))
+def _confirmed(case: AuditContext, rows: list[Any]) -> list[Absent]:
+    found = case.connection.read(
+        _STILL_SENT, ids=array([row[0] for row in rows]), stamps=array([row[1] for row in rows])
+    )
     details = {event_id: rest for event_id, *rest in found}
     return [Absent._make((*row, *details[row[0]])) for row in rows if row[0] in details]
 
 
-def _report(case: Case, topic: str, event: Absent, cause: Cause) -> None:
+def _report(case: AuditContext, topic: str, event: Absent, cause: Absence) -> None:
     if cause.kind == "lost":
         place = event.partition, event.offset
-        case.report.add(Finding("missing", topic, cause.detail, event.id, shown(event.key), *place))
+        case.report.add(Discrepancy("missing", topic, cause.detail, event.id, shown(event.key), *place))
         resend(case, topic, event)
     elif cause.kind == "unknown":
         case.report.cannot_check(topic, cause.detail)
@@ -103,49 +105,49 @@ def _report(case: Case, topic: str, event: Absent, cause: Cause) -> None:
         case.report.removed[cause.kind] += 1
 
 
-def _cause(event: Absent, log: Log, now: int) -> Cause:
+def _cause(event: Absent, log: TopicLog, now: int) -> Absence:
     partition = log.partitions.get(event.partition)
     if not log.partitions:
-        return Cause("lost", "the topic does not exist")
+        return Absence("lost", "the topic does not exist")
     if event.is_superseded and log.policy.compacts:  # sent again, it would replace the newer value for good
-        return Cause("compaction")
+        return Absence("compaction")
     if partition is None:
-        return Cause("lost", "no such partition: the topic was recreated")
+        return Absence("lost", "no such partition: the topic was recreated")
     if event.offset >= partition.end:
-        return Cause("lost", "the log ends before it: truncated or recreated")
+        return Absence("lost", "the log ends before it: truncated or recreated")
     if event.is_replaced:
-        return Cause("lost", "another message has its offset: truncated or recreated")
+        return Absence("lost", "another message has its offset: truncated or recreated")
     if event.offset < partition.start:
         return _cause_before_start(event, log, partition, now)
     # Only compaction takes a message from the middle. What displaced it may be newer than what was read.
     if event.is_followed or _is_compacted_unseen(event, log, now):
-        return Cause("compaction")
-    return Cause("lost", "its offset is empty, and compaction does not explain it")
+        return Absence("compaction")
+    return Absence("lost", "its offset is empty, and compaction does not explain it")
 
 
-def _is_compacted_unseen(event: Absent, log: Log, now: int) -> bool:
+def _is_compacted_unseen(event: Absent, log: TopicLog, now: int) -> bool:
     policy = log.policy
     outlived_a_tombstone = _is_older(event.time, policy.tombstone_ms, now)
     return policy.compacts and (outlived_a_tombstone or log.has_grown(event.partition))
 
 
-def _cause_before_start(event: Absent, log: Log, partition: Partition, now: int) -> Cause:
+def _cause_before_start(event: Absent, log: TopicLog, partition: PartitionLog, now: int) -> Absence:
     """Kafka goes by the message's timestamp, which lies between the event's time and its mark."""
     policy = log.policy
     if _is_older(event.sent_at, policy.retention_ms, now) or _may_be_full(partition, policy.retention_bytes):
-        return Cause("retention")
+        return Absence("retention")
     if policy.compacts and (event.is_followed or _is_older(event.time, policy.tombstone_ms, now)):
-        return Cause("compaction")
+        return Absence("compaction")
     if _is_older(event.time, policy.retention_ms, now):
-        return Cause("unknown", "they are gone, and waited too long to be sent to tell retention from deletion")
-    return Cause("lost", "deleted before retention was due")
+        return Absence("unknown", "they are gone, and waited too long to be sent to tell retention from deletion")
+    return Absence("lost", "deleted before retention was due")
 
 
 def _is_older(time: int, limit_ms: int | None, now: int) -> bool:
     return limit_ms is not None and now - time + CLOCK_ERROR > limit_ms * 1000
 
 
-def _may_be_full(partition: Partition, limit: int | None) -> bool:
+def _may_be_full(partition: PartitionLog, limit: int | None) -> bool:
     """Retention by size never takes a partition below its limit. Offsets with no message to read had some size."""
     is_measured = not partition.shrank and partition.count >= partition.end - partition.start
     return limit is not None and (partition.size >= limit or not is_measured)

@@ -9,12 +9,12 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from outbox.console.audit.case import Case
-from outbox.console.audit.log import CLOCK_SKEW, Log
-from outbox.console.audit.report import Finding
+from outbox.console.audit.case import AuditContext
+from outbox.console.audit.log import CLOCK_SKEW, TopicLog
+from outbox.console.audit.report import Discrepancy
 from outbox.console.audit.scratch import SECOND, micros, shown
-from outbox.relay.link import array
-from outbox.relay.schedules import RUN_HEADERS_START
+from outbox.db.connection import array
+from outbox.relay.results.holds import RUN_HEADERS_START
 
 LONGEST_COMMIT = 60 * SECOND
 
@@ -91,7 +91,7 @@ class Late(NamedTuple):
     may_be_overtaken: bool
 
 
-def find(case: Case, log: Log) -> None:
+def find(case: AuditContext, log: TopicLog) -> None:
     spread = _collect(case, log)
     oldest = case.scratch.scalar("SELECT min(time) FROM late")
     if oldest is not None and log.look_back(oldest):  # the first arrival may lie before `since`
@@ -105,7 +105,7 @@ def find(case: Case, log: Log) -> None:
             _judge(case, log, late)
 
 
-def _collect(case: Case, log: Log) -> int:
+def _collect(case: AuditContext, log: TopicLog) -> int:
     """Fill the late table. Returns the number of keys that are in more than one partition."""
     case.scratch.run("DELETE FROM late")
     spread = 0
@@ -127,13 +127,13 @@ def _overtaken(arrivals: Iterator[Any]) -> Iterator[tuple[object, ...]]:
         highest = max(highest, last)
 
 
-def _confirmed(case: Case, rows: list[Any]) -> list[Late]:
-    found = case.link.read(_PAIRS, ids=array([row[0] for row in rows]), others=array([row[6] for row in rows]))
+def _confirmed(case: AuditContext, rows: list[Any]) -> list[Late]:
+    found = case.connection.read(_PAIRS, ids=array([row[0] for row in rows]), others=array([row[6] for row in rows]))
     details = {event_id: rest for event_id, *rest in found}
     return [Late._make((*row, *details[row[0]])) for row in rows if row[0] in details]
 
 
-def _judge(case: Case, log: Log, late: Late) -> None:
+def _judge(case: AuditContext, log: TopicLog, late: Late) -> None:
     if _may_be_a_copy(log, late):
         case.report.cannot_check(log.topic, MAY_BE_COPIES)
     elif (
@@ -143,12 +143,14 @@ def _judge(case: Case, log: Log, late: Late) -> None:
         or (case.strict_order and not late.is_stamped_by_relay)
     ):
         place = late.partition, late.offset
-        case.report.add(Finding("out_of_order", log.topic, f"after {late.overtaker}", late.id, shown(late.key), *place))
+        case.report.add(
+            Discrepancy("out_of_order", log.topic, f"after {late.overtaker}", late.id, shown(late.key), *place)
+        )
     elif not late.is_stamped_by_relay:  # which takes its place whenever the relay gets to it
         case.report.cannot_check(log.topic, MAY_OVERLAP)
 
 
-def _may_be_a_copy(log: Log, late: Late) -> bool:
+def _may_be_a_copy(log: TopicLog, late: Late) -> bool:
     """Whether Kafka has removed any message that came after the event was recorded."""
     partition, earliest = log.partitions[late.partition], late.time - CLOCK_SKEW
     if 0 < partition.start >= partition.read_from and earliest <= (partition.oldest_at or 0):

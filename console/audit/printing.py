@@ -1,7 +1,7 @@
 """A report as text, with the fix for each kind of finding."""
 
 from outbox.console import terminal
-from outbox.console.audit.report import KINDS, Kind, Report
+from outbox.console.audit.report import KINDS, AuditReport, Kind
 
 _TITLES: dict[Kind, str] = {
     "missing": "Marked sent, but missing from Kafka",
@@ -24,7 +24,7 @@ _REWIND = (
 _HEADS = ("ID", "CONSUMER", "TOPIC", "PARTITION", "OFFSET", "KEY", "DETAIL")
 
 
-def print_report(report: Report) -> None:
+def print_report(report: AuditReport) -> None:
     since = f" since {terminal.plain(report.since)}" if report.since else ""
     print(f"Read {report.sent_events:,} sent events and {report.messages:,} messages{since}.")
     print(terminal.plain(f"Consumers on this database: {', '.join(report.consumers) or 'none'}."))
@@ -41,7 +41,7 @@ def print_report(report: Report) -> None:
     print(f"\n{_conclusion(report)}")
 
 
-def _print_findings(report: Report, kind: Kind) -> None:
+def _print_findings(report: AuditReport, kind: Kind) -> None:
     listed = [it for it in report.findings if it.kind == kind]
     print(f"\n{_TITLES[kind]}: {report.counts[kind]:,}")
     rows = [(it.id, it.consumer, it.topic, it.partition, it.offset, it.key, it.detail) for it in listed]
@@ -53,7 +53,7 @@ def _print_findings(report: Report, kind: Kind) -> None:
         print(terminal.plain(_REWIND.format(rewind)))
 
 
-def _print_unchecked(report: Report) -> None:
+def _print_unchecked(report: AuditReport) -> None:
     print("\nNot checked:")
     for it in report.unchecked:
         names = [f"{what} {name}" for what, name in (("topic", it.topic), ("consumer", it.consumer)) if name]
@@ -61,7 +61,7 @@ def _print_unchecked(report: Report) -> None:
         print(terminal.plain(f"  {subject}: {it.reason}."))
 
 
-def _print_repair(report: Report) -> None:
+def _print_repair(report: AuditReport) -> None:
     repair = report.repair
     if repair.queued is None:
         print(f"\nEvents that --repair would send again: {repair.events:,}")
@@ -74,7 +74,7 @@ def _print_repair(report: Report) -> None:
         terminal.print_table(("TOPIC", "KEY"), [(it["topic"], it["key"]) for it in repair.keys])
 
 
-def _conclusion(report: Report) -> str:
+def _conclusion(report: AuditReport) -> str:
     failed = any(it.failed for it in report.unchecked)
     if total := sum(report.counts.values()):
         return f"{total:,} finding{'s' * (total != 1)}." + " The audit is incomplete." * failed

@@ -10,7 +10,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
 @dataclass(frozen=True)
-class Finding:
+class Discrepancy:
     kind: Kind
     topic: str
     detail: str
@@ -22,7 +22,7 @@ class Finding:
 
 
 @dataclass
-class Unchecked:
+class SkippedCheck:
     """`failed` means that something could not be read. Otherwise the evidence no longer exists, or never did."""
 
     topic: str | None
@@ -51,22 +51,22 @@ class Repair:
 
 
 @dataclass
-class Report:
+class AuditReport:
     since: datetime | None
     limit: int
     sent_events: int = 0
     messages: int = 0
     consumers: list[str] = field(default_factory=list)  # that have run on this database
     counts: dict[Kind, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Discrepancy] = field(default_factory=list)
     removed: dict[str, int] = field(default_factory=lambda: {"retention": 0, "compaction": 0})  # and so not lost
-    unchecked: list[Unchecked] = field(default_factory=list)
+    unchecked: list[SkippedCheck] = field(default_factory=list)
     rewinds: list[Rewind] = field(default_factory=list)
     repair: Repair = field(default_factory=Repair)
 
     def __post_init__(self) -> None:
         self._listed = Counter[Kind]()
-        self._unchecked: dict[tuple[str | None, ...], Unchecked] = {}
+        self._unchecked: dict[tuple[str | None, ...], SkippedCheck] = {}
 
     @property
     def verdict(self) -> Literal["findings", "incomplete", "clean"]:
@@ -74,7 +74,7 @@ class Report:
             return "findings"
         return "incomplete" if any(each.failed for each in self.unchecked) else "clean"
 
-    def add(self, finding: Finding, count: int = 1) -> None:
+    def add(self, finding: Discrepancy, count: int = 1) -> None:
         self.counts[finding.kind] += count
         if self._listed[finding.kind] < self.limit:
             self._listed[finding.kind] += 1
@@ -84,10 +84,10 @@ class Report:
         if not count:
             return
         if (topic, consumer, reason) not in self._unchecked:
-            self.unchecked.append(Unchecked(topic, consumer, reason, 0, failed=False))
+            self.unchecked.append(SkippedCheck(topic, consumer, reason, 0, failed=False))
             self._unchecked[topic, consumer, reason] = self.unchecked[-1]
         entry = self._unchecked[topic, consumer, reason]
         entry.count = (entry.count or 0) + count
 
     def fail(self, topic: str | None, reason: object, *, consumer: str | None = None) -> None:
-        self.unchecked.append(Unchecked(topic, consumer, str(reason), None, failed=True))
+        self.unchecked.append(SkippedCheck(topic, consumer, str(reason), None, failed=True))

@@ -10,14 +10,14 @@ from rich.markup import escape
 from outbox.console import terminal
 from outbox.console.audit import copies, missing, order, stateless
 from outbox.console.audit import repair as repairs
-from outbox.console.audit.case import Case, Progress
-from outbox.console.audit.cluster import Cluster, Unreadable
+from outbox.console.audit.case import AuditContext, Progress
+from outbox.console.audit.cluster import KafkaReader, Unreadable
 from outbox.console.audit.handling import SUBSCRIBERS, Handling
-from outbox.console.audit.log import Log
-from outbox.console.audit.report import Report
+from outbox.console.audit.log import TopicLog
+from outbox.console.audit.report import AuditReport
 from outbox.console.audit.scratch import SECOND, Scratch
+from outbox.db.connection import DatabaseConnection
 from outbox.errors import OutboxError
-from outbox.relay.link import Link
 from outbox.settings import Settings
 
 Bar = Callable[[str], AbstractContextManager[Progress]]
@@ -38,14 +38,18 @@ def audit(
     limit: int = 20,
     timeout: float = 30,
     bar: Bar = _no_bar,
-) -> Report:
+) -> AuditReport:
     """Changes nothing, unless `repair` is set. `timeout` is for each answer from Kafka."""
-    with Link(settings) as link, closing(Cluster(settings, timeout)) as cluster, closing(Scratch()) as scratch:
-        link.check_schema()
-        began = copies.now(link)
+    with (
+        DatabaseConnection(settings) as connection,
+        closing(KafkaReader(settings, timeout)) as cluster,
+        closing(Scratch()) as scratch,
+    ):
+        connection.check_schema()
+        began = copies.now(connection)
         start = _start(since, began)
-        report = Report(datetime.fromtimestamp(start / SECOND).astimezone() if start else None, limit)
-        case = Case(link, scratch, report, start, began, strict_order)
+        report = AuditReport(datetime.fromtimestamp(start / SECOND).astimezone() if start else None, limit)
+        case = AuditContext(connection, scratch, report, start, began, strict_order)
         try:
             _examine(case, cluster, bar)
             _mend(case, bar, repair)
@@ -63,12 +67,12 @@ def _start(since: datetime | timedelta | None, now: int) -> int:
     return max(0, int(seconds * SECOND))
 
 
-def _examine(case: Case, cluster: Cluster, bar: Bar) -> None:
+def _examine(case: AuditContext, cluster: KafkaReader, bar: Bar) -> None:
     with bar("Checking states") as progress:
         stateless.find(case, progress)
     with bar("Reading sent events") as progress:
         copies.copy_sent(case, progress)
-    subscribers = case.link.read(SUBSCRIBERS)
+    subscribers = case.connection.read(SUBSCRIBERS)
     case.report.consumers = sorted({consumer for _, consumer in subscribers})
     try:
         cluster.reach()
@@ -86,14 +90,16 @@ def _examine(case: Case, cluster: Cluster, bar: Bar) -> None:
             case.report.fail(topic, error)
 
 
-def _examine_topic(case: Case, cluster: Cluster, topic: str, consumers: list[str], progress: Progress) -> None:
+def _examine_topic(
+    case: AuditContext, cluster: KafkaReader, topic: str, consumers: list[str], progress: Progress
+) -> None:
     numbers, handlings = cluster.partitions(topic), []
     for consumer in consumers:
         try:
             handlings.append(Handling(case, cluster, consumer, topic, numbers))
         except Unreadable as error:
             case.report.fail(topic, error, consumer=consumer)
-    log = Log(cluster, case.scratch, topic, numbers)
+    log = TopicLog(cluster, case.scratch, topic, numbers)
     spans, done = log.unread_since(case.since), 0
     total = sum(map(len, spans.values()))
     for envelopes in log.read(spans):
@@ -110,7 +116,7 @@ def _examine_topic(case: Case, cluster: Cluster, topic: str, consumers: list[str
     order.find(case, log)
 
 
-def _mend(case: Case, bar: Bar, repair: bool) -> None:
+def _mend(case: AuditContext, bar: Bar, repair: bool) -> None:
     outcome = case.report.repair
     outcome.events, outcome.queued = repairs.plan(case), 0 if repair else None
     if not outcome.events:

@@ -9,7 +9,7 @@ from hashlib import sha256
 from itertools import chain
 from typing import Any
 
-from outbox.consumers.envelope import text
+from outbox.consumers.messages.envelope import text
 
 SECOND = 1_000_000
 PAGE = 5000

@@ -6,10 +6,10 @@ from uuid import UUID
 import msgspec
 
 from outbox.console.audit import copies
-from outbox.console.audit.case import Case, Progress
-from outbox.console.audit.report import Finding
+from outbox.console.audit.case import AuditContext, Progress
+from outbox.console.audit.report import Discrepancy
 from outbox.console.audit.scratch import SHORT_KEY, instant, shown
-from outbox.relay.link import array
+from outbox.db.connection import array
 
 _HIGHEST = UUID(int=(1 << 128) - 1)
 
@@ -58,21 +58,21 @@ _ESTIMATE = "SELECT reltuples::bigint FROM pg_class WHERE oid = '{schema}.events
 _NOT_PENDING = "SELECT value FROM json_each(:ids) WHERE value NOT IN pending"
 
 
-def find(case: Case, progress: Progress) -> None:
+def find(case: AuditContext, progress: Progress) -> None:
     """A backlog is ruled out by a copy of its ids. Whatever is left is judged in one snapshot of every table."""
-    for rows in copies.pending_pages(case.link):
+    for rows in copies.pending_pages(case.connection):
         case.scratch.insert("pending", [row[1:2] for row in rows])
-    expected, done, last = case.link.scalar(_ESTIMATE), 0, -1
+    expected, done, last = case.connection.scalar(_ESTIMATE), 0, -1
     while last < _HIGHEST.int:
         progress(done, max(expected, done))
         start = UUID(int=last + 1)
-        [(end, ids)] = case.link.read(_PAGE, start=start, size=copies.PAGE, since=case.since, began=case.began)
+        [(end, ids)] = case.connection.read(_PAGE, start=start, size=copies.PAGE, since=case.since, began=case.began)
         if suspects := [row[0] for row in case.scratch.run(_NOT_PENDING, ids=msgspec.json.encode(ids).decode())]:
-            _report(case, case.link.run(_CONFIRM, ids=array(suspects))[0])
+            _report(case, case.connection.run(_CONFIRM, ids=array(suspects))[0])
         done, last = done + copies.PAGE, end.int
 
 
-def _report(case: Case, rows: list[Any]) -> None:
+def _report(case: AuditContext, rows: list[Any]) -> None:
     case.scratch.insert("resend", [(*row, None, None, None) for row in rows])
     for event_id, topic, key, _ in rows:
-        case.report.add(Finding("no_state", topic, "no relay will publish it", event_id, shown(key)))
+        case.report.add(Discrepancy("no_state", topic, "no relay will publish it", event_id, shown(key)))

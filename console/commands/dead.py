@@ -13,7 +13,7 @@ from outbox.errors import OutboxError
 
 if TYPE_CHECKING:
     from outbox.consumers.dead_letters import DeadLetter, Report, Selection
-    from outbox.consumers.letters import State
+    from outbox.consumers.dead_letters.letters import State
 
 app = typer.Typer(help="Look at dead letters, the relay's and the consumers', and replay or discard them.")
 
@@ -82,7 +82,8 @@ def show(
     config: options.Config = None,
 ) -> None:
     """Show them in full, with payload and traceback. By id, this also finds events that are still being retried."""
-    from outbox.consumers import dead_letters, letters
+    from outbox.consumers import dead_letters
+    from outbox.consumers.dead_letters import letters
 
     selection = _start(context, must_select=True)
     states: Sequence[State] = get_args(letters.State) if ids else ["dead"]

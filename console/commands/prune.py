@@ -11,18 +11,18 @@ def prune(
     config: options.Config = None,
 ) -> None:
     """Delete the history that is past its retention, now. A running relay does the same by itself."""
-    from outbox import retention, sweeping
     from outbox.console.progress import progress_bar
-    from outbox.relay.link import Link
+    from outbox.db.connection import DatabaseConnection
+    from outbox.maintenance import pruner, retention
 
     settings = options.start(config=config, database_url=database_url, schema=schema)
     deleted = Counter[str]()
-    with Link(settings) as link, progress_bar("Pruning") as show:
-        link.check_schema()
-        for batch in sweeping.sweep(link.rows, retention.everything(link.rows, settings)):
+    with DatabaseConnection(settings) as connection, progress_bar("Pruning") as show:
+        connection.check_schema()
+        for batch in pruner.prune(connection.rows, retention.everything(connection.rows, settings)):
             deleted[batch.what] += batch.rows
             show(deleted.total(), None)
-            time.sleep(batch.seconds * sweeping.REST)
+            time.sleep(batch.seconds * pruner.REST)
         show(deleted.total(), deleted.total())
     if json:
         terminal.print_json(deleted)

@@ -17,19 +17,19 @@ def schedules(
     config: options.Config = None,
 ) -> None:
     """Show each schedule's last run, its outcome and the next run, and whether it is overdue."""
-    from outbox.monitoring.schedules import Report, Standing
+    from outbox.monitoring.schedules import ScheduleReader, Standing
     from outbox.monitoring.tables import Tables
-    from outbox.relay import timetable
+    from outbox.relay.timers import cron
 
     settings = options.start(config=config, database_url=database_url, schema=schema)
     if forget and name is None:
         raise OutboxError("--forget needs a schedule's name.")
     with Tables(settings) as tables:
-        report = Report(tables.rows)
+        report = ScheduleReader(tables.rows)
         if name is None:
             found = {
                 name: Standing(name, it.cron, it.timezone.key, None, "no relay has loaded it", None, 0, False)
-                for name, it in timetable.read(settings).items()
+                for name, it in cron.read(settings).items()
             } | {standing.name: standing for standing in report.standings()}
             heads: tuple[str, ...] = ("NAME", "CRON", "ZONE", "LAST RUN", "OUTCOME", "NEXT RUN", "SKIPPED", "")
             _print(heads, [found[each] for each in sorted(found)], "No schedules.", json=json)

@@ -10,7 +10,7 @@ from outbox.errors import OutboxError
 from outbox.timing import duration
 
 if TYPE_CHECKING:
-    from outbox.monitoring.figures import Figures
+    from outbox.monitoring.snapshot import Snapshot
     from outbox.settings import Settings
 
 WATCH_SECONDS = 2
@@ -29,8 +29,8 @@ def status(
     config: options.Config = None,
 ) -> None:
     """Show the backlog, each consumer's lag and failures, the processes, and what needs attention."""
-    from outbox.monitoring import roster
-    from outbox.monitoring.survey import survey
+    from outbox.monitoring import subscriptions
+    from outbox.monitoring.collector import take_snapshot
     from outbox.monitoring.tables import Tables
 
     if max_age is not None and (watch or not max_age >= 0):
@@ -40,52 +40,52 @@ def status(
     )
     if forget is not None:
         with Tables(settings) as tables:
-            roster.forget(tables.rows, forget)
+            subscriptions.forget(tables.rows, forget)
         print(f"Forgot {terminal.plain(forget)}. Its processed events and dead letters are kept.")
     elif watch:
         with suppress(KeyboardInterrupt):
             _watch(settings, json=json)
     else:
-        figures = survey(settings)
-        _print(figures, json=json)
+        snapshot = take_snapshot(settings)
+        _print(snapshot, json=json)
         if max_age is not None:
-            _check_age(figures, max_age, settings)
+            _check_age(snapshot, max_age, settings)
 
 
 def _watch(settings: "Settings", *, json: bool) -> None:
     """It outlasts an outage, which is when it is most wanted."""
     import psycopg
 
-    from outbox import database
-    from outbox.monitoring.survey import survey
+    from outbox.db import database
+    from outbox.monitoring.collector import take_snapshot
 
     while True:
         try:
-            figures = survey(settings)
+            snapshot = take_snapshot(settings)
         except psycopg.OperationalError as error:
             typer.echo(f"Error from PostgreSQL: {terminal.plain(database.describe(error))}", err=True)
         else:
             if not json:
                 terminal.clear()
-            _print(figures, json=json)
+            _print(snapshot, json=json)
             print(end="", flush=True)
         time.sleep(WATCH_SECONDS)
 
 
-def _print(figures: "Figures", *, json: bool) -> None:
+def _print(snapshot: "Snapshot", *, json: bool) -> None:
     from outbox.console import status_page
     from outbox.monitoring.problems import problems
 
     if json:
-        found = [problem._asdict() for problem in problems(figures)]
-        terminal.print_json(asdict(figures) | {"oldest_work_seconds": figures.oldest_work_seconds, "problems": found})
+        found = [problem._asdict() for problem in problems(snapshot)]
+        terminal.print_json(asdict(snapshot) | {"oldest_work_seconds": snapshot.oldest_work_seconds, "problems": found})
     else:
-        status_page.show(figures)
+        status_page.show(snapshot)
 
 
-def _check_age(figures: "Figures", max_age: float, settings: "Settings") -> None:
-    if figures.oldest_work_seconds > max_age:
-        age = duration(figures.oldest_work_seconds)
+def _check_age(snapshot: "Snapshot", max_age: float, settings: "Settings") -> None:
+    if snapshot.oldest_work_seconds > max_age:
+        age = duration(snapshot.oldest_work_seconds)
         raise OutboxError(f"The oldest work has waited {age}, and --max-age is {max_age:g} s.")
-    if settings.bootstrap_servers and (unknown := [it for it in figures.consumers if it.lag_error]):
+    if settings.bootstrap_servers and (unknown := [it for it in snapshot.consumers if it.lag_error]):
         raise OutboxError(f"The lag of {unknown[0].name} is unknown: {unknown[0].lag_error}. Run `outbox doctor`.")

@@ -14,8 +14,9 @@ def trace(
     config: options.Config = None,
 ) -> None:
     """Show an event's life as a timeline."""
-    from outbox import database, status
+    from outbox import status
     from outbox.console.timeline import timeline
+    from outbox.db import database
 
     settings = options.start(config=config, database_url=database_url, schema=schema)
     with database.connect(settings, autocommit=True) as connection:

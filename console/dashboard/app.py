@@ -18,12 +18,12 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outbox import database
 from outbox.console.dashboard import access, dead, pages
 from outbox.console.dashboard.cache import Cache
 from outbox.console.dashboard.jobs import Jobs
 from outbox.console.dashboard.reads import Reads
 from outbox.console.dashboard.visit import FOLDER, Site, Visit
+from outbox.db import database
 from outbox.errors import ConfigurationError, OutboxError, SchemaError, sqlstate
 from outbox.settings import Settings
 
@@ -100,7 +100,7 @@ async def _answer(visit: Visit, view: View) -> Response:
         return await view(visit)
     except Exception as error:
         status, title, message = _explain(error)
-        visit.figures = None
+        visit.snapshot = None
         return visit.render("error", status, title=title, message=message, passing=status == 503)
 
 

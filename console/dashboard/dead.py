@@ -8,9 +8,9 @@ from starlette.responses import Response
 
 from outbox.console.dashboard import access, filters
 from outbox.console.dashboard.filters import Filter, Parameters
-from outbox.console.dashboard.jobs import Job, Verb
+from outbox.console.dashboard.jobs import Action, Verb
 from outbox.console.dashboard.visit import Visit
-from outbox.consumers.letters import State
+from outbox.consumers.dead_letters.letters import State
 from outbox.errors import OutboxError
 
 SLOWEST_RATE = 0.1  # a job notices a stop between its steps
@@ -50,7 +50,7 @@ async def act(visit: Visit) -> Response:
     count, _ = await visit.read(visit.site.reads.count, targets, until, shared=False)
     if count > confirmed or not count:
         return await visit.page("confirm", 409, verb=verb, targets=targets, count=count, until=until, changed=True)
-    visit.site.jobs.start(Job(verb, targets, until, count, rate if verb == "replay" else None, visit.who))
+    visit.site.jobs.start(Action(verb, targets, until, count, rate if verb == "replay" else None, visit.who))
     return visit.redirect("/actions")
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self, cast
 from starlette.datastructures import ImmutableMultiDict
 
 from outbox import timing
-from outbox.consumers.letters import Selection, State
+from outbox.consumers.dead_letters.letters import Selection, State
 from outbox.errors import OutboxError
 
 RELAY = "(relay)"  # no consumer's name has brackets

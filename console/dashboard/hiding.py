@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import msgspec
 
 from outbox import Status
-from outbox.consumers.letters import DeadLetter
+from outbox.consumers.dead_letters.letters import DeadLetter
 
 LONGEST_PAYLOAD = 64_000
 

@@ -12,9 +12,9 @@ from typing import Literal
 
 from sqlalchemy import Engine
 
-from outbox import database
 from outbox.console.dashboard.filters import Filter
 from outbox.consumers import dead_letters
+from outbox.db import database
 from outbox.errors import OutboxError
 
 log = logging.getLogger("outbox.dashboard")
@@ -30,7 +30,7 @@ class _Stopped(Exception):
 
 
 @dataclass
-class Job:
+class Action:
     verb: Verb
     filters: tuple[Filter, ...]
     until: datetime  # of the count that was confirmed: what has died since is left alone
@@ -63,13 +63,13 @@ class Jobs:
 
     def __init__(self, engine: Engine, changed: Callable[[], object]) -> None:
         self._engine, self._changed = engine, changed
-        self.latest: list[Job] = []
+        self.latest: list[Action] = []
 
     @property
-    def running(self) -> list[Job]:
+    def running(self) -> list[Action]:
         return [job for job in self.latest if job.state == "running"]
 
-    def start(self, job: Job) -> None:
+    def start(self, job: Action) -> None:
         if any((each.verb, each.filters, each.until) == (job.verb, job.filters, job.until) for each in self.running):
             return  # a form that was sent twice would double the rate
         if len(self.running) >= AT_ONCE:
@@ -96,7 +96,7 @@ class Jobs:
         while self.running and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: Action) -> None:
         state: Literal["done", "stopped", "failed"] = "done"
         try:
             job.run(self._engine)

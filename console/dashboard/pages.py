@@ -22,7 +22,7 @@ async def overview(visit: Visit) -> Response:
     span = visit.query.get("span", "15m")
     if span not in SPANS:
         raise OutboxError(f"The span must be one of {', '.join(SPANS)}.")
-    await visit.survey()
+    await visit.take_snapshot()
     points = await visit.read(visit.site.reads.history, SPANS[span])
     times = [it.at for it in points]
     charts = [
@@ -66,14 +66,14 @@ async def event(visit: Visit) -> Response:
 
 
 async def schedules(visit: Visit) -> Response:
-    await visit.survey()
+    await visit.take_snapshot()
     name = filters.text(visit.query, "name")
     runs = await visit.read(visit.site.reads.runs, name) if name else []
     return await visit.page("schedules", name=name, runs=runs)
 
 
 async def processes(visit: Visit) -> Response:
-    await visit.survey()
+    await visit.take_snapshot()
     return await visit.page("processes")
 
 

@@ -13,17 +13,17 @@ from uuid import UUID
 import msgspec
 
 import outbox
-from outbox import database
 from outbox.console.dashboard import hiding
 from outbox.console.dashboard.filters import Filter
-from outbox.consumers import letters
-from outbox.consumers.search import Search
-from outbox.consumers.store import Store
+from outbox.consumers.dead_letters import letters
+from outbox.consumers.dead_letters.search import Search
+from outbox.consumers.storage.store import Store
+from outbox.db import database
 from outbox.errors import UnknownEventError
-from outbox.monitoring.figures import Figures
+from outbox.monitoring.collector import take_snapshot
 from outbox.monitoring.history import Point, history
-from outbox.monitoring.schedules import Report, Run
-from outbox.monitoring.survey import survey
+from outbox.monitoring.schedules import Run, ScheduleReader
+from outbox.monitoring.snapshot import Snapshot
 from outbox.monitoring.tables import Tables
 from outbox.settings import Settings
 
@@ -81,7 +81,7 @@ FROM {schema}.events WHERE id = %(id)s"""
 
 
 @dataclass(frozen=True)
-class Events:
+class EventPage:
     found: list[outbox.Status]
     before: UUID | None  # where to go on from, if there are older events
     searched: int = 0  # with `back_to`, set if the search ran out of time before it filled a page
@@ -93,8 +93,8 @@ class Reads:
         self._settings, self._reveal = settings, bool(settings.dashboard_token)
         self.engine = database.engine(settings, pool_size=1, max_overflow=-1, pool_pre_ping=True)
 
-    def figures(self) -> Figures:
-        return survey(self._settings)
+    def snapshot(self) -> Snapshot:
+        return take_snapshot(self._settings)
 
     def history(self, span: timedelta) -> list[Point]:
         return history(self._settings, span)
@@ -133,7 +133,7 @@ class Reads:
         with self._tables() as tables:
             return tables.rows(_HELD_KEYS, **values, reveal=self._reveal, limit=PAGE, skip=PAGE * (page - 1))
 
-    def events(self, key: bytes | None, topic: str | None, before: UUID | None) -> Events:
+    def events(self, key: bytes | None, topic: str | None, before: UUID | None) -> EventPage:
         """The newest first, from slices that are read until there is a page of them, or no more time."""
         ids: list[UUID] = []
         before, searched = before or UUID(int=2**128 - 1), 0
@@ -142,10 +142,10 @@ class Reads:
             while rows := tables.rows(_SLICE, key=key, topic=topic, before=before, size=size, limit=PAGE + 1):
                 ids, before, searched = ids + rows[0].ids, rows[0].last_id, searched + rows[0].size
                 if len(ids) > PAGE:
-                    return Events(self._statuses(tables, ids[:PAGE]), ids[PAGE - 1])
+                    return EventPage(self._statuses(tables, ids[:PAGE]), ids[PAGE - 1])
                 if rows[0].size == size and time.monotonic() > deadline:
-                    return Events(self._statuses(tables, ids), before, searched, rows[0].recorded_at)
-            return Events(self._statuses(tables, ids), None)
+                    return EventPage(self._statuses(tables, ids), before, searched, rows[0].recorded_at)
+            return EventPage(self._statuses(tables, ids), None)
 
     def event(self, event_id: UUID) -> tuple[outbox.Status, hiding.Content | None] | None:
         with self._tables() as tables:
@@ -156,7 +156,7 @@ class Reads:
 
     def runs(self, name: str) -> list[Run]:
         with self._tables() as tables:
-            return Report(tables.rows).runs(name, PAGE)
+            return ScheduleReader(tables.rows).runs(name, PAGE)
 
     def _statuses(self, tables: Tables, ids: list[UUID]) -> list[outbox.Status]:
         found = []

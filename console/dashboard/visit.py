@@ -20,9 +20,9 @@ from outbox.console.dashboard.cache import GRACE_SECONDS, Cache
 from outbox.console.dashboard.filters import RELAY
 from outbox.console.dashboard.jobs import Jobs
 from outbox.console.dashboard.reads import STATEMENT_SECONDS, Reads
-from outbox.consumers.envelope import text
-from outbox.monitoring.figures import Figures
+from outbox.consumers.messages.envelope import text
 from outbox.monitoring.problems import problems
+from outbox.monitoring.snapshot import Snapshot
 from outbox.timing import duration
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Visit:
         self.session = site.keeper.session(request.cookies.get(access.COOKIE, "")) if site.keeper else None
         mount = request.scope.get("root_path", "").rstrip("/")
         self.prefix, self.path = quote(mount), request.scope["path"].removeprefix(mount)
-        self.figures: Figures | None = None
+        self.snapshot: Snapshot | None = None
         self._read_at = time.monotonic()
 
     @property
@@ -59,9 +59,9 @@ class Visit:
         self._read_at = min(self._read_at, answer.at)
         return cast(T, answer.value)
 
-    async def survey(self) -> Figures:
-        self.figures = await self.read(self.site.reads.figures)
-        return self.figures
+    async def take_snapshot(self) -> Snapshot:
+        self.snapshot = await self.read(self.site.reads.snapshot)
+        return self.snapshot
 
     def url(self, path: str, **query: object) -> str:
         given = {name: value for name, value in query.items() if value is not None}
@@ -72,15 +72,18 @@ class Visit:
 
     async def page(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
         """With the counts in the menu, if they come at once: Kafka's silence must not slow every page."""
-        if self.figures is None:
+        if self.snapshot is None:
             with suppress(Exception):
-                figures = self.site.reads.figures
-                self.figures = (await self.site.cache.get((figures, ()), figures, GRACE_SECONDS)).value
+                snapshot = self.site.reads.snapshot
+                self.snapshot = (await self.site.cache.get((snapshot, ()), snapshot, GRACE_SECONDS)).value
         return self.render(template, status, **values)
 
     def render(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
-        common = {"visit": self, "url": self.url, "session": self.session, "figures": self.figures}
-        common |= {"problems": problems(self.figures) if self.figures else [], "age": time.monotonic() - self._read_at}
+        common = {"visit": self, "url": self.url, "session": self.session, "snapshot": self.snapshot}
+        common |= {
+            "problems": problems(self.snapshot) if self.snapshot else [],
+            "age": time.monotonic() - self._read_at,
+        }
         html = _templates.get_template(f"{template}.html").render(common | values)
         return HTMLResponse(html.encode(errors="backslashreplace"), status)
 

@@ -10,10 +10,11 @@ from sqlalchemy.orm import Session
 from tenacity import Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
 import outbox
-from outbox import database, migrations
+from outbox import migrations
 from outbox.console.demo import shop, tally
 from outbox.console.sandbox import Sandbox, sandbox
 from outbox.console.sandbox.process import Process, Workspace
+from outbox.db import database
 from outbox.errors import OutboxError
 
 CUSTOMERS = 20

@@ -5,12 +5,12 @@ from concurrent.futures import Future
 
 from confluent_kafka import KafkaError
 
-from outbox.console.doctor.case import Case
+from outbox.console.doctor.case import Installation
 from outbox.console.doctor.cluster import Unreachable
 from outbox.console.doctor.findings import Finding, Findings, failure, ok
-from outbox.kafka import Witness
+from outbox.kafka.clients import ClientLogger
+from outbox.kafka.refusals import PROTOCOL
 from outbox.lifecycle import in_background
-from outbox.refusals import PROTOCOL
 from outbox.settings import Settings
 
 _PROTOCOL = f"{PROTOCOL}."
@@ -18,7 +18,7 @@ _ADVERTISED = "Start that broker, open the way to it, or correct its advertised.
 _ADDRESS = "Start Kafka, or correct bootstrap_servers."
 
 
-def check(case: Case) -> Findings:
+def check(case: Installation) -> Findings:
     if error := case.kafka.exception():
         yield _refusal(error, case.settings)
         return
@@ -40,7 +40,7 @@ def _refusal(error: BaseException, settings: Settings) -> Finding:
     if not isinstance(error, Unreachable):
         return failure("The settings for Kafka are missing or wrong.", str(error))
     reason = str(error)
-    if known := Witness(settings).explain(reason):
+    if known := ClientLogger(settings).explain(reason):
         return failure(f"{known.cause}: {reason}", f"{known.fix}.")
     if error.code == KafkaError._AUTHENTICATION:
         return failure(f"Kafka refuses the login: {reason}", "Correct the sasl properties in [kafka].")

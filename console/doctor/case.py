@@ -13,7 +13,7 @@ from outbox.console.doctor.grants import Role
 from outbox.console.doctor.reader import Reader
 from outbox.errors import OutboxError
 from outbox.lifecycle import in_background
-from outbox.relay import timetable
+from outbox.relay.timers import cron
 from outbox.settings import Settings
 
 Use = Literal["named", "schedules", "subscriptions", "pending", "delayed", "held", "sent"]
@@ -31,7 +31,7 @@ _TOPICS: dict[Use, str] = {
 }
 
 
-class Case:
+class Installation:
     def __init__(self, settings: Settings, role: Role | None, topics: Iterable[str], timeout: float) -> None:
         self.settings, self.role, self.timeout = settings, role, timeout
         self._named = list(topics)
@@ -82,5 +82,5 @@ class Case:
         if use == "named":
             return set(self._named)
         if use == "schedules":
-            return {schedule.topic for schedule in timetable.read(self.settings).values()}
+            return {schedule.topic for schedule in cron.read(self.settings).values()}
         return {row.topic for row in self.database.rows(_TOPICS[use])}

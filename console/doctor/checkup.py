@@ -5,12 +5,12 @@ from contextlib import closing
 from dataclasses import replace
 
 from outbox.console.doctor import brokers, postgres, privileges, replicas, schema, sequences, topics
-from outbox.console.doctor.case import Case
+from outbox.console.doctor.case import Installation
 from outbox.console.doctor.findings import Finding, Findings, unchecked
 from outbox.console.doctor.grants import Role
 from outbox.settings import Settings
 
-Check = Callable[[Case], Findings]
+Check = Callable[[Installation], Findings]
 
 CHECKS: dict[str, Check] = {
     "postgres": postgres.connection,
@@ -34,12 +34,12 @@ def examine(
     settings: Settings, *, role: Role | None = None, topics: Iterable[str] = (), timeout: float = 5
 ) -> Findings:
     """At least one finding for each check. `topics` are checked besides those that the database knows."""
-    with closing(Case(settings, role, topics, timeout)) as case:
+    with closing(Installation(settings, role, topics, timeout)) as case:
         for name, check in CHECKS.items():
             yield from (replace(finding, check=name) for finding in _run(check, case))
 
 
-def _run(check: Check, case: Case) -> list[Finding]:
+def _run(check: Check, case: Installation) -> list[Finding]:
     found: list[Finding] = []
     try:
         for finding in check(case):

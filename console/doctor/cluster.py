@@ -17,9 +17,9 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
     ResourceType,
 )
 
-from outbox import kafka
 from outbox.console.doctor.findings import Unchecked
 from outbox.errors import OutboxError
+from outbox.kafka import clients
 from outbox.settings import STOCK_BROKER_LIMIT, Settings
 
 COPIES, COPIES_TO_ACKNOWLEDGE = 3, 2
@@ -54,7 +54,7 @@ class Cluster:
         self._settings, self._timeout = settings, timeout
         errors: list[KafkaError] = []
         fixed = {"error_cb": errors.append, "logger": _silent, "allow.auto.create.topics": False}
-        self._admin = kafka.client(AdminClient, settings, defaults={"client.id": "outbox-doctor"}, fixed=fixed)
+        self._admin = clients.client(AdminClient, settings, defaults={"client.id": "outbox-doctor"}, fixed=fixed)
         self.metadata = self._first_answer(errors)
 
     def topic_properties(self, topics: Iterable[str]) -> dict[str, dict[str, str] | Unchecked]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from outbox import database
+from outbox.db import database
 from outbox.errors import OutboxError, sqlstate
 
 Status = Literal["ok", "warning", "failure", "could-not-check"]

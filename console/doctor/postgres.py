@@ -4,10 +4,10 @@ from contextlib import closing
 
 import psycopg
 
-from outbox import database
-from outbox.console.doctor.case import Case
+from outbox.console.doctor.case import Installation
 from outbox.console.doctor.findings import Finding, Findings, failure, ok, warning
 from outbox.console.doctor.reader import Reader
+from outbox.db import database
 from outbox.errors import ConfigurationError
 
 OLDEST_VERSION = 14
@@ -39,7 +39,7 @@ _SCOPES = {
 }
 
 
-def connection(case: Case) -> Findings:
+def connection(case: Installation) -> Findings:
     if error := case.postgres.exception():
         yield _refusal(error)
         return
@@ -62,7 +62,7 @@ def _refusal(error: BaseException) -> Finding:
     return failure(f"Cannot use PostgreSQL: {reason}", next(fixes, otherwise))
 
 
-def pooler(case: Case) -> Findings:
+def pooler(case: Installation) -> Findings:
     """A pooler makes up the process id that it gives at login."""
     if case.database.scalar(_BACKEND) == case.database.connection.info.backend_pid:
         yield ok("The connection is direct.")
@@ -93,7 +93,7 @@ def _allows_transactions(reader: Reader) -> bool:
         return False
 
 
-def durability(case: Case) -> Findings:
+def durability(case: Installation) -> Findings:
     found = {row.name: row for row in case.database.rows(_SETTINGS)}
     commit, waited_for = found["synchronous_commit"], found["synchronous_standby_names"].setting
     standbys = case.database.scalar(_STANDBYS)

@@ -3,7 +3,7 @@
 import json
 
 from outbox.console.doctor import grants, schema
-from outbox.console.doctor.case import Case
+from outbox.console.doctor.case import Installation
 from outbox.console.doctor.findings import Finding, Findings, failure, ok, warning
 from outbox.console.doctor.grants import Grant, Role
 
@@ -24,7 +24,7 @@ WHERE NOT CASE
 END"""
 
 
-def check(case: Case) -> Findings:
+def check(case: Installation) -> Findings:
     schema.require(case)
     name = case.database.scalar("SELECT current_user")
     lacking = {role: _lacking(case, needs) for role, needs in grants.NEEDS.items()}
@@ -36,12 +36,12 @@ def check(case: Case) -> Findings:
         yield _shortfall(case, name, case.role or nearest, lacking[case.role or nearest])
 
 
-def _lacking(case: Case, needs: set[Grant]) -> set[Grant]:
+def _lacking(case: Installation, needs: set[Grant]) -> set[Grant]:
     wanted = json.dumps([grant._asdict() for grant in needs])
     return {Grant(*row) for row in case.database.rows(_LACKING, wanted=wanted, schema=case.settings.schema)}
 
 
-def _shortfall(case: Case, name: str, role: Role, lacking: set[Grant]) -> Finding:
+def _shortfall(case: Installation, name: str, role: Role, lacking: set[Grant]) -> Finding:
     fix, commands = "Run this as the schema's owner.", grants.statements(lacking, case.settings.schema, name)
     if role is Role.APP and not lacking & grants.RECORD:
         return warning(

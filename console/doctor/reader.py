@@ -6,8 +6,8 @@ from typing import Any
 import psycopg
 from psycopg.rows import namedtuple_row
 
-from outbox import database
 from outbox.console.doctor.findings import Unchecked
+from outbox.db import database
 from outbox.lifecycle import in_background
 from outbox.settings import Settings
 

@@ -3,13 +3,13 @@
 import json
 import shlex
 
-from outbox.console.doctor.case import Case
+from outbox.console.doctor.case import Installation
 from outbox.console.doctor.cluster import COPIES, COPIES_TO_ACKNOWLEDGE
 from outbox.console.doctor.findings import Findings, failure, ok, warning
 from outbox.console.doctor.topics import Properties, each_topic
 
 
-def check(case: Case) -> Findings:
+def check(case: Installation) -> Findings:
     if (brokers := len(case.cluster.metadata.brokers)) < COPIES:
         problem = (
             "Kafka has one broker: losing its disk loses events that are marked sent."
@@ -21,7 +21,7 @@ def check(case: Case) -> Findings:
     yield ok(f"Every topic in use has {COPIES} copies in sync, and a write needs {COPIES_TO_ACKNOWLEDGE}.")
 
 
-def _copies(case: Case, topic: str, properties: Properties) -> Findings:
+def _copies(case: Installation, topic: str, properties: Properties) -> Findings:
     metadata, needed = case.cluster.metadata, int(properties["min.insync.replicas"])
     copies = min(len(partition.replicas) for partition in metadata.topics[topic].partitions.values())
     if copies < (wanted := min(COPIES, len(metadata.brokers))):
@@ -42,7 +42,7 @@ def _copies(case: Case, topic: str, properties: Properties) -> Findings:
         )
 
 
-def _reassignment(case: Case, topic: str, copies: int) -> tuple[str, str]:
+def _reassignment(case: Installation, topic: str, copies: int) -> tuple[str, str]:
     """Each partition keeps its replicas and its leader, and the new ones go round the brokers."""
     brokers, plan = sorted(case.cluster.metadata.brokers), []
     for number, partition in sorted(case.cluster.metadata.topics[topic].partitions.items()):
@@ -54,7 +54,7 @@ def _reassignment(case: Case, topic: str, copies: int) -> tuple[str, str]:
     return f"echo {shlex.quote(text)} > plan.json", f"{execute} --additional"
 
 
-def _health(case: Case, topic: str, properties: Properties) -> Findings:
+def _health(case: Installation, topic: str, properties: Properties) -> Findings:
     needed = int(properties["min.insync.replicas"])
     partitions = case.cluster.metadata.topics[topic].partitions.values()
     closed = [it.id for it in partitions if it.leader < 0 or len(it.isrs) < min(needed, len(it.replicas))]
@@ -66,7 +66,7 @@ def _health(case: Case, topic: str, properties: Properties) -> Findings:
         yield warning(f"{topic} has replicas out of sync in partitions {sorted(behind)}.", fix)
 
 
-def _elections(case: Case, topic: str, properties: Properties) -> Findings:
+def _elections(case: Installation, topic: str, properties: Properties) -> Findings:
     if properties.get("unclean.leader.election.enable") == "true":
         yield failure(
             f"{topic} allows unclean elections: a replica that is behind can lead, and erase acknowledged events.",

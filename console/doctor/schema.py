@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import Any
 
-from outbox.console.doctor.case import Case
+from outbox.console.doctor.case import Installation
 from outbox.console.doctor.findings import Finding, Findings, Unchecked, failure, ok
 from outbox.errors import SchemaError
 from outbox.migrations.runner import available, check
@@ -35,7 +35,7 @@ _WITHOUT = {
 _AFTERWARDS = {"stamp_at_commit": " Then `outbox audit --repair` sends what was recorded meanwhile."}
 
 
-def version(case: Case) -> Findings:
+def version(case: Installation) -> Findings:
     found = relations(case)
     try:
         check(case.database.scalar if "migrations" in found else lambda _: False, case.settings)
@@ -56,22 +56,22 @@ def version(case: Case) -> Findings:
     yield ok(f'The schema "{case.settings.schema}" has all of version {available()[-1].version}.')
 
 
-def relations(case: Case) -> dict[str, Any]:
+def relations(case: Installation) -> dict[str, Any]:
     return {row.name: row for row in case.database.rows(_RELATIONS, schema=case.settings.schema)}
 
 
-def require(case: Case) -> None:
+def require(case: Installation) -> None:
     if "migrations" not in relations(case):
         raise Unchecked("The schema is not installed")
 
 
-def _wrongly_logged(case: Case, table: str, should_be_unlogged: bool) -> Finding:
+def _wrongly_logged(case: Installation, table: str, should_be_unlogged: bool) -> Finding:
     problem = "is logged, so a relay can miss a crash" if should_be_unlogged else "is unlogged, so a crash empties it"
     command = f"ALTER TABLE {{schema}}.{table} SET {'UNLOGGED' if should_be_unlogged else 'LOGGED'};"
     return failure(f"The table {table} {problem}.", "Change it back.", case.settings.qualify(command))
 
 
-def triggers(case: Case) -> Findings:
+def triggers(case: Installation) -> Findings:
     require(case)
     found = {(row.name, row.table): row for row in case.database.rows(_TRIGGERS, schema=case.settings.schema)}
     expected = _definitions(_TRIGGER)

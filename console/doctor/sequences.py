@@ -6,7 +6,7 @@ from typing import NamedTuple
 import psycopg
 
 from outbox.console.doctor import schema
-from outbox.console.doctor.case import Case
+from outbox.console.doctor.case import Installation
 from outbox.console.doctor.findings import Finding, Findings, failure, ok, unchecked, warning
 
 
@@ -52,7 +52,7 @@ WHERE schemaname = %(schema)s AND sequencename = ANY (%(names)s) AND (cache_size
 ORDER BY 1"""
 
 
-def check(case: Case) -> Findings:
+def check(case: Installation) -> Findings:
     schema.require(case)
     for it in case.database.rows(_DISORDERLY, schema=case.settings.schema, names=_ORDERING):
         yield failure(
@@ -69,7 +69,7 @@ def check(case: Case) -> Findings:
     yield ok("They count in order, and none is behind the stored rows.")
 
 
-def _position(case: Case, it: Sequence) -> Findings:
+def _position(case: Installation, it: Sequence) -> Findings:
     # A sequence is read as it is now, and the rows as they were when the statement began, so traffic cannot mislead.
     source = f"{{schema}}.{it.name}"
     ((value, floor),) = case.database.rows(f"SELECT last_value - (NOT is_called)::integer, {it.floor} FROM {source}")

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from outbox.console.doctor.case import Case, Use
+from outbox.console.doctor.case import Installation, Use
 from outbox.console.doctor.findings import Finding, Findings, Unchecked, failure, ok, unchecked, warning
 from outbox.errors import ConfigurationError
-from outbox.relay import timetable
-from outbox.relay.producer import DEFAULTS as PRODUCER_DEFAULTS
+from outbox.relay.publishing.producer import DEFAULTS as PRODUCER_DEFAULTS
+from outbox.relay.timers import cron
 
 Properties = dict[str, str]
 
@@ -31,7 +31,7 @@ FROM {schema}.consumers JOIN {schema}.subscriptions ON consumer = name
 WHERE keep_processed IS NOT NULL ORDER BY name, topic"""
 
 
-def each_topic(case: Case, *checks: Callable[[Case, str, Properties], Findings]) -> Findings:
+def each_topic(case: Installation, *checks: Callable[[Installation, str, Properties], Findings]) -> Findings:
     for topic, properties in case.properties.items():
         if isinstance(properties, Unchecked):
             yield unchecked(properties, topic)
@@ -39,14 +39,14 @@ def each_topic(case: Case, *checks: Callable[[Case, str, Properties], Findings])
             yield from (finding for check in checks for finding in check(case, topic, properties))
 
 
-def schedules(case: Case) -> Findings:
+def schedules(case: Installation) -> Findings:
     try:
-        yield ok(f"The settings have {len(timetable.read(case.settings)) or 'none'}.")
+        yield ok(f"The settings have {len(cron.read(case.settings)) or 'none'}.")
     except ConfigurationError as error:
         yield failure(str(error), "Correct it in outbox.toml or OUTBOX_SCHEDULES. No relay starts until then.")
 
 
-def existence(case: Case) -> Findings:
+def existence(case: Installation) -> Findings:
     existing = case.cluster.metadata.topics
     missing = [topic for topic in case.uses if topic not in existing]
     automatic = bool(missing) and case.cluster.creates_topics()
@@ -56,7 +56,7 @@ def existence(case: Case) -> Findings:
     yield ok(f"Every topic in use exists ({len(case.uses)})." if case.uses else "None is in use yet.")
 
 
-def _missing(case: Case, topic: str, automatic: bool | None) -> Finding:
+def _missing(case: Installation, topic: str, automatic: bool | None) -> Finding:
     uses = case.uses[topic]
     problem = f"{topic} is missing, or hidden from this login, and {' and '.join(_REASONS[use] for use in uses)}."
     create = case.cluster.create_command(topic)
@@ -72,12 +72,12 @@ def _missing(case: Case, topic: str, automatic: bool | None) -> Finding:
     return failure(problem, fix, create)
 
 
-def sizes(case: Case) -> Findings:
+def sizes(case: Installation) -> Findings:
     yield from each_topic(case, _size)
     yield ok(f"Every topic that the relay feeds takes events of {case.settings.max_event_bytes:,} bytes.")
 
 
-def _size(case: Case, topic: str, properties: Properties) -> Findings:
+def _size(case: Installation, topic: str, properties: Properties) -> Findings:
     if case.uses[topic] == ["subscriptions"]:
         return
     limit, event = int(properties["max.message.bytes"]), case.settings.max_event_bytes
@@ -94,12 +94,12 @@ def _size(case: Case, topic: str, properties: Properties) -> Findings:
         yield warning(problem, f'Raise the topic\'s limit, or set "batch.size" = {limit} in [kafka].', command)
 
 
-def compaction(case: Case) -> Findings:
+def compaction(case: Installation) -> Findings:
     yield from each_topic(case, _compaction)
     yield ok("No topic in use is compacted.")
 
 
-def _compaction(case: Case, topic: str, properties: Properties) -> Findings:
+def _compaction(case: Installation, topic: str, properties: Properties) -> Findings:
     if "compact" in properties["cleanup.policy"]:
         yield warning(
             f"{topic} is compacted: a consumer that is behind misses all but a key's last event, a late copy can "
@@ -109,7 +109,7 @@ def _compaction(case: Case, topic: str, properties: Properties) -> Findings:
         )
 
 
-def deduplication(case: Case) -> Findings:
+def deduplication(case: Installation) -> Findings:
     for consumer, seconds, topic in case.database.rows(_WINDOWS):
         window, properties = timedelta(seconds=seconds), case.properties.get(topic)
         if isinstance(properties, Unchecked):

@@ -1,5 +1,5 @@
 """How the outbox is doing.
 
-Each process leaves a `pulse` in the database. A `survey` reads those, the tables and each consumer's `lag` into the
-`figures`, which `outbox status`, the dashboard and the `metrics` all show. The `server` also answers from `vitals`.
+Each process leaves a `heartbeat` in the database. The `collector` reads those, the tables and each consumer's `lag`
+into a `snapshot`, which `outbox status`, the dashboard and the `metrics` all show. The `server` answers health probes.
 """

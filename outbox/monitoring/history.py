@@ -1,11 +1,11 @@
-"""Throughput, failures and the backlog's age over the last day, from the processes' pulses."""
+"""Throughput, failures and the backlog's age over the last day, from the processes' heartbeats."""
 
 import math
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from outbox.monitoring.pulse import BUCKET_SECONDS
+from outbox.monitoring.heartbeat import BUCKET_SECONDS
 from outbox.monitoring.tables import Tables
 from outbox.settings import Settings
 

@@ -8,8 +8,8 @@ from functools import partial
 import confluent_kafka
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicPartition
 
-from outbox import kafka
-from outbox.monitoring.figures import NOT_ASKED, Consumer, Figures
+from outbox.kafka import clients
+from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, Snapshot
 from outbox.settings import Settings
 
 PATIENCE_SECONDS = 3.0
@@ -20,20 +20,20 @@ _FRUGAL = {"queued.min.messages": 1, "max.partition.fetch.bytes": 65_536}
 Place = tuple[str, int]  # a topic and a partition
 
 
-def measure(figures: Figures, settings: Settings) -> None:
+def measure(snapshot: Snapshot, settings: Settings) -> None:
     """Fill in the lags, or why there are none."""
-    figures.kafka_error = unreachable(settings) if settings.bootstrap_servers else None
-    if figures.kafka_error or not settings.bootstrap_servers:
-        for consumer in figures.consumers:
-            consumer.lag_error = figures.kafka_error or NOT_ASKED
+    snapshot.kafka_error = unreachable(settings) if settings.bootstrap_servers else None
+    if snapshot.kafka_error or not settings.bootstrap_servers:
+        for consumer in snapshot.consumers:
+            consumer.lag_error = snapshot.kafka_error or NOT_ASKED
         return
     with ThreadPoolExecutor(GROUPS_AT_ONCE, "outbox-lag") as pool:
-        list(pool.map(partial(_measure, settings, figures.at.timestamp()), figures.consumers))
+        list(pool.map(partial(_measure, settings, snapshot.at.timestamp()), snapshot.consumers))
 
 
 def unreachable(settings: Settings) -> str | None:
     """Why no broker answers, or None if one does. Any answer will do, even a refusal to describe the topic."""
-    with closing(kafka.onlooker(settings, "outbox-onlooker")) as client:
+    with closing(clients.offset_reader(settings, "outbox-onlooker")) as client:
         try:
             client.list_topics("__consumer_offsets", timeout=PATIENCE_SECONDS)
         except KafkaException as error:
@@ -41,8 +41,8 @@ def unreachable(settings: Settings) -> str | None:
     return None
 
 
-def _measure(settings: Settings, now: float, consumer: Consumer) -> None:
-    with closing(kafka.onlooker(settings, consumer.name, **_FRUGAL)) as client:
+def _measure(settings: Settings, now: float, consumer: ConsumerState) -> None:
+    with closing(clients.offset_reader(settings, consumer.name, **_FRUGAL)) as client:
         group = _Group(client)
         try:
             lag, oldest = group.backlog(consumer.topics)

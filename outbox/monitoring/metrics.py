@@ -1,4 +1,4 @@
-"""Every Prometheus metric: gauges from the figures, which any process can export, and each process's own counts."""
+"""Every Prometheus metric: gauges from the snapshot, which any process can export, and each process's own counts."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from outbox import database
-from outbox.monitoring.figures import Figures
+from outbox.db import database
+from outbox.monitoring.snapshot import Snapshot
 
 log = logging.getLogger("outbox.metrics")
 
@@ -48,26 +48,26 @@ _OF_HANDLERS = {
 class Exporter(Collector):
     """The registry of one relay or consumer."""
 
-    def __init__(self, survey: Callable[[], Figures]) -> None:
-        self._survey = survey
+    def __init__(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        self._take_snapshot = take_snapshot
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
     def collect(self) -> Iterator[Metric]:
         """Without the database there are no gauges at all, rather than stale ones."""
-        figures = None
+        snapshot = None
         try:
-            figures = self._survey()
+            snapshot = self._take_snapshot()
         except Exception as error:
-            log.warning("Cannot read the figures: %s.", database.describe(error))
-        yield _gauge("database_up", "1 if this process could read the figures.", figures is not None)
-        yield from gauges(figures) if figures else ()
+            log.warning("Cannot read the snapshot: %s.", database.describe(error))
+        yield _gauge("database_up", "1 if this process could read the snapshot.", snapshot is not None)
+        yield from gauges(snapshot) if snapshot else ()
 
 
 class RelayMeter(Exporter):
-    def __init__(self, survey: Callable[[], Figures]) -> None:
-        super().__init__(survey)
+    def __init__(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        super().__init__(take_snapshot)
         ours: dict[str, Any] = {"namespace": "outbox", "labelnames": ["topic"], "registry": self.registry}
         self._published = Counter("published_events", "Events that this relay has marked sent.", **ours)
         self._wait = Histogram(
@@ -87,9 +87,13 @@ class RelayMeter(Exporter):
 
 class ConsumerMeter(Exporter):
     def __init__(
-        self, survey: Callable[[], Figures], name: str, handlers: Sequence[str], counts: Callable[[], Mapping[str, int]]
+        self,
+        take_snapshot: Callable[[], Snapshot],
+        name: str,
+        handlers: Sequence[str],
+        counts: Callable[[], Mapping[str, int]],
     ) -> None:
-        super().__init__(survey)
+        super().__init__(take_snapshot)
         self._name, self._counts = name, counts
         ours: dict[str, Any] = {"labelnames": ["consumer", "handler"], "registry": self.registry, "buckets": BUCKETS}
         wait = Histogram("outbox_handler_wait_seconds", "From recorded, or due, to the call that succeeded.", **ours)
@@ -106,7 +110,7 @@ class ConsumerMeter(Exporter):
         yield events
 
 
-def gauges(it: Figures) -> Iterator[Metric]:
+def gauges(it: Snapshot) -> Iterator[Metric]:
     yield _gauge("kafka_up", "1 if a broker answered this process.", not it.kafka_error)
     if it.expects_relay:
         relays = sum(process.is_alive and process.consumer is None for process in it.processes)
@@ -123,9 +127,9 @@ def gauges(it: Figures) -> Iterator[Metric]:
     yield _gauge("old_transaction_xids", "Transactions begun since the one that holds back vacuum.", behind)
 
 
-def _topic_gauges(figures: Figures) -> Iterator[Metric]:
+def _topic_gauges(snapshot: Snapshot) -> Iterator[Metric]:
     """Past the limit, the topics that are doing best share one label."""
-    topics = sorted(figures.topics, key=lambda it: (it.oldest_unsent_seconds, it.dead_letters), reverse=True)
+    topics = sorted(snapshot.topics, key=lambda it: (it.oldest_unsent_seconds, it.dead_letters), reverse=True)
     named, rest = topics[:MOST_TOPICS], topics[MOST_TOPICS:]
     families = _gauges(_OF_TOPICS, ["topic"], {(each.name,): each for each in named})
     for family, (figure, _) in zip(families, _OF_TOPICS.values(), strict=True):

@@ -1,9 +1,9 @@
-"""What in the figures an operator must act on, the gravest first."""
+"""What in the snapshot an operator must act on, the gravest first."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from outbox.monitoring.figures import NOT_ASKED, Consumer, Figures, OldTransaction, Topic
+from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, OldTransaction, Snapshot, TopicState
 from outbox.timing import duration
 
 LATE_SECONDS = 30
@@ -17,34 +17,34 @@ class Problem(NamedTuple):
     fix: str
 
 
-def problems(figures: Figures) -> list[Problem]:
+def problems(snapshot: Snapshot) -> list[Problem]:
     return [
-        *_of_services(figures),
-        *(problem for topic in figures.topics for problem in _of_topic(topic)),
-        *(problem for consumer in figures.consumers for problem in _of_consumer(consumer)),
+        *_of_services(snapshot),
+        *(problem for topic in snapshot.topics for problem in _of_topic(topic)),
+        *(problem for consumer in snapshot.consumers for problem in _of_consumer(consumer)),
         *(
             Problem(
                 "schedule overdue", it.name, f"Schedule {it.name} is overdue.", f"See `outbox schedules {it.name}`."
             )
-            for it in figures.schedules
+            for it in snapshot.schedules
             if it.overdue
         ),
-        *_of_transaction(figures.old_transaction),
+        *_of_transaction(snapshot.old_transaction),
     ]
 
 
-def _of_services(figures: Figures) -> Iterator[Problem]:
-    if figures.expects_relay and figures.leader is None:
+def _of_services(snapshot: Snapshot) -> Iterator[Problem]:
+    if snapshot.expects_relay and snapshot.leader is None:
         yield Problem("no relay", "relay", "No relay is active.", "Start `outbox relay`.")
-    if figures.kafka_error:
-        yield Problem("no broker", "Kafka", f"No broker answers: {figures.kafka_error}.", "Run `outbox doctor`.")
-    for it in figures.consumers:
-        if it.lag_error not in (None, NOT_ASKED, figures.kafka_error):
+    if snapshot.kafka_error:
+        yield Problem("no broker", "Kafka", f"No broker answers: {snapshot.kafka_error}.", "Run `outbox doctor`.")
+    for it in snapshot.consumers:
+        if it.lag_error not in (None, NOT_ASKED, snapshot.kafka_error):
             text = f"The lag of {it.name} is unknown: {it.lag_error}."
             yield Problem("lag unknown", it.name, text, "Run `outbox doctor`.")
 
 
-def _of_topic(it: Topic) -> Iterator[Problem]:
+def _of_topic(it: TopicState) -> Iterator[Problem]:
     if it.stuck or it.oldest_unsent_seconds > LATE_SECONDS:
         text = f"Topic {it.name} has an event unsent for {duration(it.oldest_unsent_seconds)}"
         fix = "Run `outbox doctor`." if it.stuck else "See that a relay is active, and that the backlog is shrinking."
@@ -54,7 +54,7 @@ def _of_topic(it: Topic) -> Iterator[Problem]:
         yield Problem("dead letters", it.name, text, f"See `outbox dead list --relay --topic {it.name}`.")
 
 
-def _of_consumer(it: Consumer) -> Iterator[Problem]:
+def _of_consumer(it: ConsumerState) -> Iterator[Problem]:
     who, letters = f"Consumer {it.name}", f"`outbox dead list --consumer {it.name}"
     if it.topics and not it.processes:
         fix = f"Start it. If it is retired, run `outbox status --forget {it.name}`."

@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-from outbox import life
-from outbox.database import Rows
+from outbox import event_status
+from outbox.db.database import Rows
 from outbox.errors import OutboxError
 
 _SCHEDULES = "SELECT *, overdue_at < now() AS is_late FROM {schema}.schedules ORDER BY name"
@@ -42,7 +42,7 @@ class Standing:
     overdue: bool
 
 
-class Report:
+class ScheduleReader:
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
 
@@ -82,9 +82,9 @@ class Report:
             return "unknown"
         return min((each.outcome for each in status.consumers.values()), key=_WORST_FIRST.index, default=status.state)
 
-    def _status(self, run: Any) -> life.Status | None:
+    def _status(self, run: Any) -> event_status.Status | None:
         [(answer,)] = self._rows(_STATUS, id=str(run.event_id)) if run.event_id else [(None,)]
-        return life.decode(answer) if answer else None
+        return event_status.decode(answer) if answer else None
 
 
 def _unknown(name: str) -> OutboxError:

@@ -15,7 +15,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from outbox.errors import ConfigurationError
 from outbox.monitoring import lag
-from outbox.monitoring.vitals import Vitals
+from outbox.monitoring.liveness import Liveness
 from outbox.settings import Settings
 
 log = logging.getLogger("outbox.metrics")
@@ -41,13 +41,13 @@ class _Shared(Generic[T]):
 
 @contextmanager
 def serving(
-    settings: Settings, registry: CollectorRegistry, vitals: Vitals, unready: Callable[[], list[str]]
+    settings: Settings, registry: CollectorRegistry, liveness: Liveness, unready: Callable[[], list[str]]
 ) -> Iterator[None]:
     """`unready` gives the service's own reasons. An outage is never a reason to be restarted, so /livez asks nobody."""
     metrics, no_broker = _Shared(lambda: generate_latest(registry)), _Shared(lambda: lag.unreachable(settings))
 
     def not_ready() -> list[str]:
-        return vitals.stalled() or unready() or ["no Kafka broker answers"] * bool(no_broker())
+        return liveness.stalled() or unready() or ["no Kafka broker answers"] * bool(no_broker())
 
     class Request(BaseHTTPRequestHandler):
         timeout = 10
@@ -56,7 +56,7 @@ def serving(
             path = self.path.partition("?")[0]
             if path == "/metrics":
                 self._answer(200, metrics())
-            elif probe := {"/livez": vitals.stalled, "/readyz": not_ready}.get(path):
+            elif probe := {"/livez": liveness.stalled, "/readyz": not_ready}.get(path):
                 reasons = probe()
                 self._answer(503 if reasons else 200, "\n".join([*(reasons or ["ok"]), ""]).encode())
             else:

@@ -4,7 +4,8 @@ from typing import Any, Self
 
 from psycopg.rows import namedtuple_row
 
-from outbox import database, migrations
+from outbox import migrations
+from outbox.db import database
 from outbox.settings import Settings
 
 

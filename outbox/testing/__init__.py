@@ -1,7 +1,7 @@
 """For an application's tests: see what it recorded, and deliver that to its consumers with no broker.
 
 `watching` is the way in. It finds the test's transaction through `binds`, reads what was `recorded`, and makes
-`assertions` on it. A `delivery` takes each consumer through its `rounds`, on a `borrowed` connection if need be.
+`assertions` on it. A `delivery` takes each consumer through a `runner`, on a `borrowed` connection if need be.
 """
 
 from importlib import import_module

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from outbox import payload, wire
-from outbox.consumers.envelope import text
+from outbox.consumers.messages.envelope import text
 from outbox.errors import OutboxError
 from outbox.message import Key
 from outbox.settings import suggestion

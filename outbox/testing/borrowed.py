@@ -12,9 +12,9 @@ from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Engine, NullPool, create_engine, exc
 from sqlalchemy.util import greenlet_spawn
 
-from outbox import libpq, statements
-from outbox.consumers.connection import driver_of
-from outbox.consumers.store import Store
+from outbox.consumers.storage.store import Store
+from outbox.consumers.transactions.connection import driver_of
+from outbox.db import libpq, statements
 from outbox.settings import Settings
 
 Loop = asyncio.AbstractEventLoop
@@ -72,7 +72,7 @@ class _Loan:
     """A driver's connection, as SQLAlchemy sees it. Its transaction is a savepoint, and closing it closes nothing."""
 
     closed = False
-    cursor_factory = None  # the fence's, which the test's connection has only while it makes a cursor for us
+    cursor_factory = None  # the guard's, which the test's connection has only while it makes a cursor for us
 
     def __init__(self, driver: Any, savepoint: str, before_commit: list[str]) -> None:
         self._driver, self._savepoint, self._before_commit = driver, savepoint, before_commit
@@ -136,7 +136,7 @@ class _OnLoop:
     def cursor(self, *arguments: Any, **keywords: Any) -> "_OnLoop":
         return self.cursor_factory(self._call(self._adapter.cursor, *arguments, **keywords), self._loop)
 
-    # The fence finds these two on the class.
+    # The guard finds these two on the class.
 
     def execute(self, *arguments: Any, **keywords: Any) -> Any:
         return self._call(self._adapter.execute, *arguments, **keywords)

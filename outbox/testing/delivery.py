@@ -11,21 +11,21 @@ from uuid import UUID
 from sqlalchemy import Connection, Engine
 from sqlalchemy.util import await_only
 
-from outbox import database
 from outbox.consumers import Consumer, RetryLater
-from outbox.consumers.policy import count
-from outbox.consumers.store import Store
+from outbox.consumers.retry import count
+from outbox.consumers.storage.store import Store
+from outbox.db import database
 from outbox.lifecycle import in_background
 from outbox.settings import current
 from outbox.testing.assertions import describe
 from outbox.testing.borrowed import BorrowedStore, Loop
-from outbox.testing.recorded import Mark, Recorded
+from outbox.testing.recorded import Checkpoint, Recorded
 from outbox.testing.report import Report
-from outbox.testing.rounds import Log, Rounds
+from outbox.testing.runner import ConsumerRunner, SentLog
 
 
 @dataclass(frozen=True, kw_only=True)
-class Manner:
+class DeliveryOptions:
     twice: bool
     retries: bool
     delayed: bool
@@ -35,13 +35,15 @@ class Manner:
         count(self.limit, "limit")
 
 
-class Delivery:
-    def __init__(self, consumers: list[tuple[Consumer, Log]], mark: Mark, manner: Manner) -> None:
+class DeliveryRun:
+    def __init__(
+        self, consumers: list[tuple[Consumer, SentLog]], checkpoint: Checkpoint, options: DeliveryOptions
+    ) -> None:
         self.report = Report()
         self.failure: BaseException | None = None  # of the first event that is left dead or retrying
-        self._consumers, self._mark, self._manner = consumers, mark, manner
+        self._consumers, self._checkpoint, self._options = consumers, checkpoint, options
         self._stop = threading.Event()
-        self._rounds: list[Rounds] = []
+        self._runners: list[ConsumerRunner] = []
         self._seen: set[UUID] | None = None
         self._steps = 0
 
@@ -59,63 +61,65 @@ class Delivery:
         store.check()
         with ExitStack() as stack:
             for consumer, log in self._consumers:
-                self._rounds.append(stack.enter_context(closing(Rounds(consumer, log, store, self.report, loop))))
+                self._runners.append(
+                    stack.enter_context(closing(ConsumerRunner(consumer, log, store, self.report, loop)))
+                )
             while not self._stop.is_set() and self._step(store):
                 pass
-            for rounds in self._rounds:
-                self._conclude(rounds)
+            for runner in self._runners:
+                self._conclude(runner)
 
     def _step(self, store: Store) -> bool:
         """New events go first, then retries, and only then does time pass: a handler may yet cancel what is delayed."""
         unsent = self._unsent(store)
         if due := [event for event in unsent if not event._is_delayed]:
             self._send(due)
-        elif self._manner.retries and self._retry():
+        elif self._options.retries and self._retry():
             self._spend(1, "Events are still being retried")
-        elif self._manner.delayed and unsent:
+        elif self._options.delayed and unsent:
             self._send([min(unsent, key=attrgetter("due_at"))])
         else:
             return False
         return True
 
     def _unsent(self, store: Store) -> list[Recorded]:
-        sent_to_all = set.intersection(*(set(rounds.log.sent) for rounds in self._rounds))
-        events = self._mark.events(store.engine, without=sent_to_all)
+        sent_to_all = set.intersection(*(set(runner.log.sent) for runner in self._runners))
+        events = self._checkpoint.events(store.engine, without=sent_to_all)
         if self._seen is not None and (new := [event for event in events if event.id not in self._seen]):
             self._spend(len(new), f"Handlers are still recording events, such as {describe(new[-1])}")
         self._seen = {event.id for event in events}
         return events
 
     def _send(self, events: list[Recorded]) -> None:
-        self.report.unmatched += [each for each in events if not any(it.matches(each) for it in self._rounds)]
-        for rounds in self._rounds:
-            new = [event for event in events if str(event.id) not in rounds.log.sent]
-            for _ in range(2 if self._manner.twice else 1):
+        self.report.unmatched += [each for each in events if not any(it.matches(each) for it in self._runners)]
+        for runner in self._runners:
+            new = [event for event in events if str(event.id) not in runner.log.sent]
+            for _ in range(2 if self._options.twice else 1):
                 for event in new:
-                    rounds.send(event)
-                rounds.work(self._stop)
+                    runner.send(event)
+                runner.work(self._stop)
 
     def _retry(self) -> bool:
         worked = False
-        for rounds in self._rounds:
-            rounds.load_retries()
-            worked |= rounds.work(self._stop)
+        for runner in self._runners:
+            runner.load_retries()
+            worked |= runner.work(self._stop)
         return worked
 
     def _spend(self, steps: int, trouble: str) -> None:
         self._steps += steps
-        if self._steps > self._manner.limit:
+        if self._steps > self._options.limit:
             raise AssertionError(
-                f"The delivery has not come to rest within limit={self._manner.limit}. {trouble}. If that is meant to "
+                f"The delivery has not come to rest within limit={self._options.limit}. {trouble}. If that is meant to "
                 "go on for ever, pass retries=False or delayed=False. Otherwise raise the limit."
             ) from (self.report.errors[-1] if self.report.errors else None)
 
-    def _conclude(self, rounds: Rounds) -> None:
+    def _conclude(self, runner: ConsumerRunner) -> None:
         report = self.report
         lists = {"dead": report.dead, "expired": report.expired, "waiting": report.waiting, "retrying": report.waiting}
-        for event, state in rounds.parked():
+        for event, state in runner.parked():
             lists.get(state, []).append(event)
-            errors = rounds.errors[str(event.id)]
+            errors = runner.errors[str(event.id)]
             failed = state in ("dead", "retrying") and errors and not isinstance(errors[-1], RetryLater)
             if failed and self.failure is None:
                 self.failure = errors[-1]

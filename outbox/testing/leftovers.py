@@ -5,8 +5,9 @@ from uuid import UUID
 
 from sqlalchemy import Connection, Engine, event
 
-from outbox import recording, statements
-from outbox.consumers.connection import driver_of
+from outbox import recording
+from outbox.consumers.transactions.connection import driver_of
+from outbox.db import statements
 
 _PATIENCE = "SET LOCAL lock_timeout = '5s'"
 _BEGAN = "SELECT extract(epoch FROM now())::text"
@@ -41,11 +42,11 @@ class Leftovers:
         self.transactions: list[str] = []
 
     def start(self) -> None:
-        recording.dedup_witnesses.append(self._guarded.append)
+        recording.dedup_observers.append(self._guarded.append)
         _noting.append(self)
 
     def stop(self) -> None:
-        recording.dedup_witnesses.remove(self._guarded.append)
+        recording.dedup_observers.remove(self._guarded.append)
         _noting.remove(self)
 
     def remove(self, engine: Engine, sent: dict[str, list[str]]) -> None:

@@ -11,57 +11,57 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import Session
 
-from outbox.consumers import sessions
-from outbox.consumers.attempt import Attempts
-from outbox.consumers.claims import Verdict
-from outbox.consumers.crashes import Journal
-from outbox.consumers.delivery import Delivery
-from outbox.consumers.event_loop import EventLoop
-from outbox.consumers.failures import HandlerFailed
-from outbox.consumers.hotline import Hotline
-from outbox.consumers.offsets import Partition
-from outbox.consumers.retries import Retries
-from outbox.consumers.scheduler import Job
-from outbox.consumers.store import Store
-from outbox.consumers.worker import Worker
+from outbox.consumers.dispatch.retry_loader import RetryLoader
+from outbox.consumers.processing.attempt import Attempts
+from outbox.consumers.processing.event_loop import EventLoop
+from outbox.consumers.processing.processor import Processor
+from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.scheduling.scheduler import Job
+from outbox.consumers.storage.claims import Verdict
+from outbox.consumers.storage.crashes import CrashDetector
+from outbox.consumers.storage.failures import HandlerFailed
+from outbox.consumers.storage.progress import ProgressReporter
+from outbox.consumers.storage.store import Store
+from outbox.consumers.transactions import sessions
 
-Witness = Callable[[Delivery, Verdict | BaseException], None]
+Observer = Callable[[Delivery, Verdict | BaseException], None]
 
 _OTHER_LANES = """
 SELECT lane FROM {schema}.parked_keys WHERE consumer = %(consumer)s AND lane <> ALL (%(lanes)s::bigint[])"""
 
 
 class WatchedAttempts(Attempts):
-    """Tells `witness` each event's verdict, or the exception that its handler raised."""
+    """Tells `observer` each event's verdict, or the exception that its handler raised."""
 
     def __init__(
-        self, consumer: str, store: Store, factory: sessions.SessionFactory, stop: threading.Event, witness: Witness
+        self, consumer: str, store: Store, factory: sessions.SessionFactory, stop: threading.Event, observer: Observer
     ) -> None:
         super().__init__(consumer, store, factory, stop)
-        self._witness = witness
-        self._lines: list[_HeldLine] = []
+        self._observer = observer
+        self._lines: list[_DeferredReporter] = []
 
     def make(self, job: Job) -> list[Verdict]:
         try:
             verdicts = super().make(job)
         except HandlerFailed as failed:
             if len(job.deliveries) == 1:  # a batch is halved until it is known whose failure this is
-                self._witness(job.deliveries[0], failed.error)
+                self._observer(job.deliveries[0], failed.error)
             raise
         finally:
             while self._lines:
                 self._lines.pop().flush()
         for delivery, verdict in zip(job.deliveries, verdicts, strict=True):
-            self._witness(delivery, verdict)
+            self._observer(delivery, verdict)
         return verdicts
 
-    def _hotline(self, delivery: Delivery) -> Hotline:
+    def _reporter(self, delivery: Delivery) -> ProgressReporter:
         scope = self._consumer, delivery.envelope.source, delivery.envelope.id
-        self._lines.append(_HeldLine(self._store, scope, delivery.attempts + 1))
+        self._lines.append(_DeferredReporter(self._store, scope, delivery.attempts + 1))
         return self._lines[-1]
 
 
-class _HeldLine(Hotline):
+class _DeferredReporter(ProgressReporter):
     """Writes progress once the call has ended. A timer would use the test's connection behind its back."""
 
     def flush(self) -> None:
@@ -76,19 +76,19 @@ class _HeldLine(Hotline):
         pass
 
 
-class ImpatientWorker(Worker):
+class ImpatientProcessor(Processor):
     def _sit_out(self, error: BaseException) -> None:
         raise error
 
 
-class SoleOwner(Journal):
+class SoleOwner(CrashDetector):
     """There is no group, and a row in partition_owners would make tests that share a database wait for each other."""
 
     def keep(self, partition: Partition, connection: Connection) -> None:
         pass
 
 
-class RetriesOnDemand(Retries):
+class RetriesOnDemand(RetryLoader):
     """Loads only the test's own parked events. The table may also hold an earlier run's, or another process's."""
 
     def load(self, own: list[Any]) -> None:

@@ -9,11 +9,11 @@ from uuid import UUID
 import msgspec
 from sqlalchemy import Connection, Engine
 
-from outbox import statements
-from outbox.consumers import decoding
-from outbox.consumers.envelope import Envelope
-from outbox.relay import pending
-from outbox.relay.row import Row
+from outbox.consumers.messages import decoding
+from outbox.consumers.messages.envelope import Envelope
+from outbox.db import statements
+from outbox.relay.buffer.row import Row
+from outbox.relay.reading import pending
 from outbox.settings import current
 from outbox.testing import binds
 
@@ -52,20 +52,20 @@ class Recorded:
 
 
 @dataclass(frozen=True)
-class Mark:
+class Checkpoint:
     """The moment from which events are the test's own."""
 
     stamp: int
     earlier: frozenset[str] = frozenset()  # recorded before it in the open transaction, and so not stamped yet
 
     @classmethod
-    def now(cls, place: Connection | Engine) -> "Mark":
+    def now(cls, place: Connection | Engine) -> "Checkpoint":
         with binds.undone(place) as connection:
             [(stamp,)] = statements.run(connection, [(pending.LAST_STAMP, ())])
         return cls(stamp, frozenset(str(event.id) for event in cls(stamp).events(place)))
 
     def events(self, place: Connection | Engine, *, without: Iterable[str] = ()) -> list[Recorded]:
-        """Those since the mark, in commit order."""
+        """Those since the checkpoint, in commit order."""
         values = self.stamp, [*self.earlier, *without]
         with binds.undone(place) as connection:
             rows = statements.run(connection, [(_AS_IF_COMMITTED, ()), (_EVENTS, values)])

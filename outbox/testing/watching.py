@@ -13,11 +13,11 @@ from outbox.consumers import Consumer
 from outbox.errors import ConfigurationError
 from outbox.testing import binds
 from outbox.testing.assertions import Match, Wanted
-from outbox.testing.delivery import Delivery, Manner
+from outbox.testing.delivery import DeliveryOptions, DeliveryRun
 from outbox.testing.leftovers import Leftovers
-from outbox.testing.recorded import Mark, Recorded
+from outbox.testing.recorded import Checkpoint, Recorded
 from outbox.testing.report import Report
-from outbox.testing.rounds import Log
+from outbox.testing.runner import SentLog
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
@@ -31,9 +31,9 @@ class Events:
 
     def __init__(self, bind: binds.Bind) -> None:
         self._bind = bind
-        self._logs: dict[str, Log] = defaultdict(Log)
+        self._logs: dict[str, SentLog] = defaultdict(SentLog)
         self._committing: Engine | None = None  # once the test has been seen outside a transaction
-        self._mark = Mark.now(self._locate())
+        self._checkpoint = Checkpoint.now(self._locate())
         self._leftovers = Leftovers()
         self._leftovers.start()
 
@@ -53,7 +53,7 @@ class Events:
 
     def clear(self) -> None:
         """Forget the events so far, such as those of the test's set-up. Those not yet delivered never will be."""
-        self._mark = Mark.now(self._flushed())
+        self._checkpoint = Checkpoint.now(self._flushed())
 
     def deliver(
         self,
@@ -74,8 +74,8 @@ class Events:
         """
         __tracebackhide__ = True
         _check(consumers)
-        manner = Manner(twice=twice, retries=retries, delayed=delayed, limit=limit)
-        delivery = Delivery([(each, self._logs[each.name]) for each in consumers], self._mark, manner)
+        options = DeliveryOptions(twice=twice, retries=retries, delayed=delayed, limit=limit)
+        delivery = DeliveryRun([(each, self._logs[each.name]) for each in consumers], self._checkpoint, options)
         try:
             delivery.run(self._flushed())
         finally:
@@ -92,7 +92,7 @@ class Events:
             self._leftovers.remove(self._committing, {name: list(log.sent) for name, log in self._logs.items()})
 
     def _read(self) -> list[Recorded]:
-        return self._mark.events(self._flushed())
+        return self._checkpoint.events(self._flushed())
 
     def _flushed(self) -> Connection | Engine:
         if session := binds.session_of(self._bind):

@@ -14,7 +14,9 @@ from confluent_kafka.admin import (
 )
 
 from outbox.console.sandbox import KafkaUnavailableError, LocalKafka
-from outbox.relay import Relay, placement, window
+from outbox.relay import Relay
+from outbox.relay.buffer import buffer
+from outbox.relay.publishing import partitioner
 from tests.relay.ledger import changed, warnings
 from tests.support.running import running
 from tests.support.topics import Topics
@@ -71,7 +73,7 @@ def test_keys_land_where_kafkas_java_producer_puts_them(relay, ledger, brokers, 
 
 def test_a_missing_topic_waits_and_then_drains_while_others_flow(relay, ledger, topics, caplog):
     healthy = topics.create()
-    ledger.fill("missing", 2 * window.WINDOW_ROWS, keys=100)
+    ledger.fill("missing", 2 * buffer.BUFFER_ROWS, keys=100)
     with running(relay):
 
         def others_flow():
@@ -80,7 +82,7 @@ def test_a_missing_topic_waits_and_then_drains_while_others_flow(relay, ledger, 
 
         wait_until(lambda: others_flow() and "UNKNOWN_TOPIC" in ledger.stuck().get("missing", ""))
         others_flow()
-        assert (ledger.count("pending"), ledger.held()) == (2 * window.WINDOW_ROWS, {})
+        assert (ledger.count("pending"), ledger.held()) == (2 * buffer.BUFFER_ROWS, {})
         topics.create(3, name="missing")
         ledger.drained()
         wait_until(lambda: not ledger.stuck())
@@ -120,13 +122,13 @@ def test_nothing_is_marked_sent_while_too_few_replicas_are_in_sync(relay, ledger
 
 
 def test_an_unavailable_partition_holds_only_its_keys(relay, ledger, topics, second):
-    topic, place = topics.create(2, replica_assignment=[[1], [2]]), placement.placement("murmur2", 2)
+    topic, place = topics.create(2, replica_assignment=[[1], [2]]), partitioner.for_topic("murmur2", 2)
     healthy = [key for key in (f"k{n}" for n in range(100)) if place(key.encode()) == 0]
     with running(relay):
         ledger.fill(topic, 100, keys=100)
         ledger.drained()
         second.stop()
-        ledger.fill(topic, 50_000, keys=100)  # the stuck half alone would fill the window
+        ledger.fill(topic, 50_000, keys=100)  # the stuck half alone would fill the buffer
         last = ledger.record(topic, healthy[0])
         wait_until(lambda: ledger.is_sent(last))
         wait_until(lambda: ledger.count("pending") == 500 * (100 - len(healthy)))

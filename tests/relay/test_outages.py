@@ -7,7 +7,8 @@ import pytest
 import outbox
 from outbox import migrations
 from outbox.console.sandbox import LocalPostgres
-from outbox.relay import Relay, publisher, term
+from outbox.relay import Relay, leader
+from outbox.relay.publishing import publisher
 from tests.relay.ledger import Ledger, changed, database_proxy, id_of, warnings
 from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
@@ -64,7 +65,7 @@ def test_a_relay_started_before_its_database_says_so_and_waits(settings, ledger,
 
 
 def test_a_database_that_stops_answering_is_given_up_on(settings, ledger, topics, monkeypatch, caplog):
-    monkeypatch.setattr(term, "STATEMENT_PATIENCE", 1)
+    monkeypatch.setattr(leader, "STATEMENT_PATIENCE", 1)
     topic = topics.create()
     with database_proxy(settings) as (proxy, proxied), running(Relay(proxied)):
         wait_until(ledger.is_asleep)

@@ -3,8 +3,8 @@
 import psycopg
 import pytest
 
-from outbox.relay import pending
-from outbox.relay.link import Link
+from outbox.db.connection import DatabaseConnection
+from outbox.relay.reading import pending
 from tests.relay.ledger import changed, unreachable_kafka
 from tests.support.pgbouncer import pgbouncer
 from tests.support.waiting import wait_until
@@ -70,14 +70,14 @@ def test_sigterm_ends_a_relay_that_has_no_broker_and_marks_nothing(settings, led
 def test_behind_a_pooler_a_relay_that_freezes_between_two_messages_holds_no_lock(settings, ledger, monkeypatch):
     locks, execute = [], psycopg.Cursor.execute
     ledger.record("t", "k")
-    with pgbouncer(settings.database_url) as url, Link(changed(settings, database_url=url)) as link:
+    with pgbouncer(settings.database_url) as url, DatabaseConnection(changed(settings, database_url=url)) as connection:
 
         def then_freeze(cursor, *arguments, **options):
             execute(cursor, *arguments, **options)
-            if cursor.connection is link.connection:
+            if cursor.connection is connection.driver:
                 locks.extend(ledger.sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'"))
             return cursor
 
         monkeypatch.setattr(psycopg.Cursor, "execute", then_freeze)
-        assert pending.topics(link, 0) == (["t"], 1)
+        assert pending.topics(connection, 0) == (["t"], 1)
     assert locks == []

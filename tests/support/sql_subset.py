@@ -6,35 +6,39 @@ They are a quick set that between them runs the package's statements. Add a test
 import pytest
 
 TESTS = {
-    "adoption/test_alembic.py": ["test_step_by_step_equals_a_fresh_install_and_keeps_events_whole"],
-    "adoption/test_sql_function.py": [
+    "migrations/test_alembic.py": ["test_step_by_step_equals_a_fresh_install_and_keeps_events_whole"],
+    "migrations/test_sql_function.py": [
         "test_the_documented_call_and_trigger_reach_kafka_in_order_if_they_commit",
         "test_a_delay_counts_from_the_call_and_a_deadline_from_the_due_time",
         "test_a_dedup_key_guards_across_both_even_while_the_first_is_uncommitted",
     ],
-    "adoption/test_testing.py": [
+    "outbox/testing/test_testing.py": [
         "test_keys_and_business_ids_are_free_again_in_the_next_test",
         "test_a_replayed_dead_letter_is_delivered",
         "test_a_postponed_event_can_be_stepped_and_cancelled",
     ],
-    "consumers/test_dead_letters.py": ["test_a_replay_from_the_middle_of_a_key_waits_for_its_head_and_says_so"],
-    "consumers/test_hangs_and_crashes.py": [
+    "consumers/dead_letters/test_dead_letters.py": [
+        "test_a_replay_from_the_middle_of_a_key_waits_for_its_head_and_says_so"
+    ],
+    "consumers/processing/test_hangs_and_crashes.py": [
         "test_an_event_that_kills_the_process_becomes_a_dead_letter_and_its_neighbours_do_not"
     ],
-    "consumers/test_one_effect.py": ["test_the_applications_scoped_session_joins_the_claim_and_keeps_its_listeners"],
-    "operations/test_audit_consumers.py": ["test_retention_ahead_of_a_consumer_is_a_finding_that_a_repair_mends"],
-    "operations/test_audit_order.py": ["test_a_swap_of_two_commits_that_the_relay_read_in_order_is_found"],
-    "operations/test_dashboard_pages.py": [
+    "consumers/transactions/test_one_effect.py": [
+        "test_the_applications_scoped_session_joins_the_claim_and_keeps_its_listeners"
+    ],
+    "console/audit/test_consumers.py": ["test_retention_ahead_of_a_consumer_is_a_finding_that_a_repair_mends"],
+    "console/audit/test_order.py": ["test_a_swap_of_two_commits_that_the_relay_read_in_order_is_found"],
+    "console/dashboard/test_pages.py": [
         "test_many_open_pages_share_one_read",
         "test_the_relays_and_the_consumers_letters_and_keys_are_paged_as_one_list",
     ],
-    "operations/test_doctor_postgres.py": ["test_a_cached_or_wrapping_sequence_is_a_failure"],
-    "operations/test_status.py": ["test_a_consumer_that_is_down_has_a_lag_and_an_age"],
-    "relay/test_holds.py": ["test_a_deposed_relay_can_neither_hold_nor_release"],
-    "relay/test_publishing.py": ["test_memory_is_bounded_whatever_the_backlog"],
-    "timed/test_cancelling.py": ["test_an_open_cancellation_holds_only_its_key_and_in_order"],
-    "timed/test_schedules.py": ["test_a_schedule_is_overdue_until_it_succeeds_and_when_no_relay_fires_it"],
-    "timed/test_status.py": [
+    "console/doctor/test_postgres.py": ["test_a_cached_or_wrapping_sequence_is_a_failure"],
+    "outbox/monitoring/test_status.py": ["test_a_consumer_that_is_down_has_a_lag_and_an_age"],
+    "relay/results/test_holds.py": ["test_a_deposed_relay_can_neither_hold_nor_release"],
+    "relay/publishing/test_publishing.py": ["test_memory_is_bounded_whatever_the_backlog"],
+    "outbox/test_cancelling.py": ["test_an_open_cancellation_holds_only_its_key_and_in_order"],
+    "relay/timers/test_schedules.py": ["test_a_schedule_is_overdue_until_it_succeeds_and_when_no_relay_fires_it"],
+    "outbox/test_event_status.py": [
         "test_it_all_works_asynchronously",
         "test_progress_shows_while_the_handler_runs_and_its_writes_do_not",
     ],

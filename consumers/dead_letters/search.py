@@ -1,0 +1,163 @@
+"""Find the events that have been set aside, by a consumer or by the relay, as one list."""
+
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple, get_args
+from uuid import UUID
+
+from outbox.consumers.dead_letters.letters import Cause, DeadLetter, Selection, State, bookmark, letter_of
+from outbox.consumers.messages.envelope import storable
+from outbox.consumers.storage.store import Store
+from outbox.errors import OutboxError
+
+PAGE_BYTES = 8_000_000
+
+
+# A cause's id is two hashes. The first is cheap, and spares most rows the reading of their traceback.
+# Messages are left out of both: they differ from event to event, and they can quote the payload.
+_KIND = "to_hex(hashtextextended(concat_ws(E'\\n', consumer, topic, type, error_class), 0))"
+_BEFORE_MESSAGE = "split_part(traceback, error_class || CASE error WHEN '' THEN E'\\n' ELSE ':' END, 1)"
+_FRAMES = f"split_part({_BEFORE_MESSAGE}, 'Traceback (most recent call last):', -1)"
+_STACK = f"to_hex(hashtextextended(coalesce({_FRAMES}, ''), 0))"
+
+# Quoted source code does not count: a line that only mentions KeyError must not get its letter discarded as one.
+_IN_TRACEBACK = """strpos(lower(traceback), lower(%(error)s)) > 0 AND EXISTS (
+    SELECT FROM string_to_table(traceback, E'\\n') AS line
+    WHERE (NOT starts_with(line, '    ') OR starts_with(ltrim(line), '|')) AND strpos(lower(line), lower(%(error)s)) > 0
+)"""
+
+_CONDITIONS = f"""
+(%(topic)s::text IS NULL OR topic = %(topic)s) AND (%(type)s::text IS NULL OR type = %(type)s)
+AND (%(key)s::bytea IS NULL OR key = %(key)s)
+AND (%(error_class)s::text IS NULL OR strpos(lower(error_class), lower(%(error_class)s)) > 0)
+AND (%(error)s::text IS NULL OR strpos(lower(concat(error_class, ': ', error)), lower(%(error)s)) > 0
+     OR {_IN_TRACEBACK})
+AND (%(cause)s::text IS NULL OR CASE WHEN {_KIND} = split_part(%(cause)s, '-', 1)
+     THEN {_STACK} = split_part(%(cause)s, '-', 2) END)
+AND (%(since)s::timestamptz IS NULL OR changed_at >= %(since)s)
+AND (%(until)s::timestamptz IS NULL OR changed_at <= %(until)s)"""
+
+
+class _Source(NamedTuple):
+    query: str
+    order: str  # the column that it is paged by
+    start: str  # a value below all of that column's
+    first: str  # that column's least value in a group
+
+
+_PARKED = _Source(
+    f"""
+    SELECT * FROM {{schema}}.parked
+    WHERE state = %(state)s AND (%(consumer)s::text IS NULL OR consumer = %(consumer)s)
+      AND (%(ids)s::text[] IS NULL OR event_id = ANY (%(ids)s::text[])) AND {_CONDITIONS}""",
+    "place",
+    "0",
+    "min(place)",
+)
+_HELD = _Source(
+    f"""
+    SELECT * FROM (
+        SELECT held.event_id, held.state, held.holds, held.error_class, held.error, held.held_at AS changed_at,
+               held.size, held.topic, e.key, e.type, e.deadline, e.content_type, e.headers::text, e.payload,
+               NULL::text AS consumer, NULL::text AS traceback
+        FROM {{schema}}.held
+        LEFT JOIN LATERAL (SELECT * FROM {{schema}}.events WHERE id = event_id OFFSET 0) AS e ON true
+    ) AS held
+    WHERE state = %(state)s AND (%(uuids)s::uuid[] IS NULL OR event_id = ANY (%(uuids)s::uuid[])) AND {_CONDITIONS}""",
+    "event_id",
+    str(UUID(int=0)),
+    'min(event_id::text COLLATE "C")::uuid',
+)
+_COUNT = "SELECT count(*) FROM ({query}) AS found"
+_PAGE = f"""
+SELECT * FROM (
+    SELECT *, sum(size) OVER (ORDER BY {{order}}) - size AS before
+    FROM (SELECT * FROM ({{query}}) AS found WHERE {{order}} > %(after)s ORDER BY {{order}} LIMIT %(limit)s) AS page
+) AS measured
+WHERE before < {PAGE_BYTES} ORDER BY {{order}}"""
+_CAUSES = f"""
+SELECT * FROM (
+    SELECT {_KIND} || '-' || {_STACK} AS cause, count(*) AS letters, {{first}} AS first,
+           min(changed_at) AS first_at, max(changed_at) AS last_at
+    FROM ({{query}}) AS found GROUP BY cause ORDER BY letters DESC, cause LIMIT %(limit)s
+) AS causes, LATERAL (SELECT * FROM ({{query}}) AS found WHERE {{order}} = causes.first LIMIT 1) AS example"""
+_LIMIT_TIME = "SELECT set_config('statement_timeout', %(limit)s, true)"
+
+
+class Search:
+    """`seconds` is the longest that any of its statements may run."""
+
+    def __init__(self, store: Store, state: State, selection: Selection, *, seconds: int | None = None) -> None:
+        if unknown := selection.keys() - Selection.__annotations__:
+            raise OutboxError(f"Cannot select by {min(unknown)}. Use {', '.join(Selection.__annotations__)}.")
+        if state not in get_args(State):
+            raise OutboxError(f"There is no state {state!r}. Use one of {', '.join(get_args(State))}.")
+        self._store, self._seconds = store, seconds
+        self._sources = [_PARKED] * (not selection.get("relay")) + [_HELD] * (selection.get("consumer") is None)
+        given, key = selection.get("ids"), selection.get("key")
+        ids = None if given is None else [str(each) for each in ([given] if isinstance(given, str | UUID) else given)]
+        names = ("consumer", "topic", "type", "error", "error_class", "cause")
+        texts: dict[str, Any] = {name: selection.get(name) for name in names}
+        self._values = {name: value and store.text(value, 1 << 20) for name, value in texts.items()} | {
+            "state": state,
+            "key": key if key is None or isinstance(key, bytes) else str(key).encode(errors="replace"),
+            "since": _instant("since", selection.get("since")),
+            "until": _instant("until", selection.get("until")),
+            "ids": ids and [*(storable(each.encode(errors="replace")) for each in ids), *filter(_is_digest, ids)],
+            "uuids": ids and list(filter(_is_uuid, ids)),
+        }
+
+    def count(self) -> int:
+        return sum(self._rows(_COUNT, source)[0][0] for source in self._sources)
+
+    def pages(self, size: int = 500, after: str | None = None) -> Iterator[list[DeadLetter]]:
+        """Each key's oldest first. An event that fails again meanwhile keeps its place, so it does not come twice.
+
+        `after` is the `bookmark` of a letter that an earlier search gave.
+        """
+        for source, start in self._starts(after):
+            while rows := self._rows(_PAGE, source, after=start, limit=size):
+                page = [letter_of(row) for row in rows]
+                start = bookmark(page[-1])
+                yield page
+
+    def causes(self, limit: int) -> list[Cause]:
+        """The commonest first."""
+        rows = [row for source in self._sources for row in self._rows(_CAUSES, source, limit=limit)]
+        rows.sort(key=lambda row: (-row.letters, row.cause))
+        return [Cause(row.cause, row.letters, row.first_at, row.last_at, letter_of(row)) for row in rows[:limit]]
+
+    def _starts(self, after: str | None) -> list[tuple[_Source, str]]:
+        if after is None or re.fullmatch(r"[0-9]{1,18}", after):
+            return [(source, after if after and source is _PARKED else source.start) for source in self._sources]
+        if _is_uuid(after):
+            return [(_HELD, after)] * (_HELD in self._sources)
+        raise OutboxError("That is not a place in the list. Start again from the first page.")
+
+    def _rows(self, statement: str, source: _Source, **values: object) -> list[Any]:
+        for name in ("order", "first", "query"):
+            statement = statement.replace(f"{{{name}}}", getattr(source, name))
+        with self._store.transaction() as connection:
+            if self._seconds:
+                self._store.run(connection, _LIMIT_TIME, limit=f"{self._seconds}s")
+            return self._store.run(connection, statement, **self._values, **values)
+
+
+def _instant(name: str, given: object) -> datetime | None:
+    if isinstance(given, timedelta):
+        return datetime.now(UTC) - min(given, timedelta(days=36_500))
+    if given is None or (isinstance(given, datetime) and given.utcoffset() is not None):
+        return given
+    raise OutboxError(f"{name} must be a timedelta, or a datetime with a time zone.")
+
+
+def _is_digest(name: str) -> bool:
+    return name.startswith("#") and name[1:].isascii() and name[1:].isalnum()
+
+
+def _is_uuid(name: str) -> bool:
+    try:
+        return str(UUID(name)) == name.lower()
+    except ValueError:
+        return False

@@ -1,0 +1,1 @@
+"""Step 2: the state that a consumer's threads share, and the hand-out of jobs to its workers."""

@@ -1,0 +1,1 @@
+"""Step 1: read messages from Kafka, and decide where in each partition to read from."""

@@ -1,0 +1,32 @@
+"""An event on its way through this process."""
+
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from outbox.consumers.handlers import Handler
+from outbox.consumers.messages.envelope import Envelope
+
+if TYPE_CHECKING:
+    from outbox.consumers.scheduling.offsets import Partition
+
+OVERHEAD = 1400  # about what its objects take in memory, besides the message's own bytes
+
+
+class Delivery(msgspec.Struct, eq=False):
+    envelope: Envelope
+    handler: Handler
+    partition: "Partition"
+    weight: int
+    crashes: int = 0  # how many calls with it began and never ended
+    parked: bool = False  # whether it came from the parked table, not from Kafka
+    attempts: int = 0
+    error: str | None = None  # of the last attempt
+    ends_run: bool = False  # the last that was loaded from its lane in the parked table
+    batch_limit: int = 1 << 30  # halves whenever a batch with it fails
+    free_retries: int = 0  # failures that were put down to the database, or to losing the partition
+    probes: int = 0  # failures while probing for an open breaker
+
+    @classmethod
+    def of(cls, envelope: Envelope, handler: Handler, partition: "Partition") -> "Delivery":
+        return cls(envelope, handler, partition, OVERHEAD + envelope.size, partition.crashes.get(envelope.offset, 0))

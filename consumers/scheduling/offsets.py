@@ -1,0 +1,67 @@
+"""What this process has taken from a partition and not finished. No I/O and no locks."""
+
+from collections import OrderedDict
+from collections.abc import Collection
+from itertools import islice
+
+from outbox.consumers.scheduling.delivery import Delivery
+
+BUFFER_BYTES = 32_000_000
+
+
+class Partition:
+    """One assignment of a partition. If it is lost and regained, there is a new object."""
+
+    def __init__(self, topic: str, number: int) -> None:
+        self.topic, self.number = topic, number
+        self.revoked = False
+        self.paused = False
+        self.weight = 0  # of `unfinished`
+        self.unfinished = OrderedDict[Delivery, None]()  # from Kafka, and neither processed nor parked yet
+        self.retries: set[Delivery] = set()  # from the parked table
+        self.crashes: dict[int, int] = {}  # by offset, as the last owners left them
+        self.tracked_calls, self.tracked_until = 0, 0.0  # for how long its calls are written down before they are made
+        self._next: int | None = None
+        self._rewound = False  # as after the log has been truncated
+
+    def saw(self, offset: int) -> None:
+        self._rewound |= offset < (self._next or 0)
+        self._next = offset + 1
+
+    def begin(self, delivery: Delivery) -> None:
+        if delivery.parked:
+            self.retries.add(delivery)
+        else:
+            self.unfinished[delivery] = None
+            self.weight += delivery.weight
+            self.saw(delivery.envelope.offset)
+
+    def finish(self, delivery: Delivery) -> None:
+        if delivery.parked:
+            self.retries.remove(delivery)
+        else:
+            del self.unfinished[delivery]
+            self.weight -= delivery.weight
+
+    def safe_offset(self) -> int | None:
+        """Where to resume: everything below it is processed, parked or unmatched. None before the first message."""
+        candidates = self.unfinished if self._rewound else islice(self.unfinished, 1)
+        return min([delivery.envelope.offset for delivery in candidates], default=self._next)
+
+
+def overfull(partitions: Collection[Partition], *, fill: float = 1) -> list[Partition]:
+    """The partitions to pause: once the buffer is full, those that have at least an equal share of it."""
+    if sum(partition.weight for partition in partitions) < BUFFER_BYTES * fill:
+        return []
+    share = _share(partitions) * fill
+    return [partition for partition in partitions if not partition.paused and partition.weight >= share]
+
+
+def drained(partitions: Collection[Partition]) -> list[Partition]:
+    """The partitions to resume."""
+    share = _share(partitions)
+    return [partition for partition in partitions if partition.paused and partition.weight <= share / 2]
+
+
+def _share(partitions: Collection[Partition]) -> float:
+    return BUFFER_BYTES / max(1, sum(1 for partition in partitions if partition.weight))

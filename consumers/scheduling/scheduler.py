@@ -1,0 +1,197 @@
+"""Which events run next. No I/O and no locks.
+
+A key's events are handed out in order, and to one job at a time.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from outbox.consumers.handlers import Handler
+from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.scheduling.queues import Lane, Line, Pool, Queue
+
+PATIENCE_SECONDS = 1.0  # after which a handler gets a turn whatever its priority
+SPARE_CONNECTIONS = 4
+BATCH_BYTES = 16_000_000
+
+
+@dataclass(eq=False)
+class Job:
+    """One call of a handler. The worker fills in what became of it."""
+
+    handler: Handler
+    deliveries: list[Delivery]
+    alone: bool = False
+    probe: bool = False
+    followers: list[Delivery] = field(default_factory=list)  # later events of its keys, to be parked with it
+    called: int = 0  # how many events reached the handler
+    seconds: float = 0  # in the application's code
+    stale: set[int] = field(default_factory=set)  # lanes whose other loaded retries are no longer due
+
+
+class Scheduler:
+    def __init__(self, handlers: Iterable[Handler], concurrency: int | None) -> None:
+        self.queues = {handler: Queue(handler) for handler in handlers}
+        self.running: set[Job] = set()
+        self.fresh_allowed = True  # False while there is no room to park more
+        self._lanes: dict[int, Lane] = {}
+        self._jobs = 0
+        self._alone = False
+        if concurrency:
+            self._share(concurrency, list(self.queues.values()))
+        transactional = [queue for queue in self.queues.values() if queue.handler.is_transactional]
+        widest = max((queue.handler.concurrency for queue in transactional), default=0)
+        self.connections = widest + max(0, min(len(transactional) - 1, SPARE_CONNECTIONS))
+        self._share(self.connections, transactional)
+
+    def add(self, delivery: Delivery) -> None:
+        """Take an event from Kafka."""
+        delivery.partition.begin(delivery)
+        lane = self._lane(delivery)
+        lane.fresh.append(delivery)
+        if lane.line is None and not lane.running:
+            self._line_up(lane, delivery)
+
+    def add_retries(self, run: list[Delivery]) -> None:
+        """Take the first parked events of a lane that has none loaded."""
+        lane = self._lane(run[0])
+        for delivery in run:
+            delivery.partition.begin(delivery)
+        lane.retries = run[::-1]
+        if not lane.running:
+            lane.leave_line()
+            self._line_up(lane, run[0])
+
+    def retry_weights(self, lanes: Iterable[int]) -> Counter[Handler | None]:
+        """The weight of these lanes' loaded retries, by the handler that each lane is waiting for."""
+        weights = Counter[Handler | None]()
+        for retries in (self._lanes[number].retries for number in lanes):
+            if retries:
+                weights[retries[-1].handler] += sum(delivery.weight for delivery in retries)
+        return weights
+
+    def next_job(self, now: float) -> Job | None:
+        if self._alone:
+            return None
+        ready = [queue for queue in self.queues.values() if self._has_work(queue) and queue.ready_at <= now]
+        if suspect := next((queue for queue in ready if queue.suspects), None):
+            return None if self.running else self._start(suspect, suspect.suspects, now)
+        ready = [queue for queue in ready if queue.has_room()]
+        if not ready:
+            return None
+        for queue in ready:
+            queue.passed_over_at = now if queue.passed_over_at is None else queue.passed_over_at
+        chosen = min(ready, key=lambda queue: _rank(queue, now))
+        return self._start(chosen, chosen.next_line(fresh_allowed=self.fresh_allowed), now)
+
+    def wake_at(self, now: float) -> float:
+        """When time alone may let another job start."""
+        times = (queue.ready_at for queue in self.queues.values() if self._has_work(queue))
+        return min((time for time in times if time > now), default=float("inf"))
+
+    def add_followers(self, job: Job, lanes: Iterable[int], room: int) -> None:
+        """Give the job what waits behind it in these lanes, up to a weight."""
+        for lane in map(self._lanes.__getitem__, lanes):
+            while lane.fresh and lane.fresh[0].weight <= room:
+                job.followers.append(lane.fresh.popleft())
+                room -= job.followers[-1].weight
+
+    def finish(self, job: Job, now: float, *, again: bool) -> None:
+        """The job's events are all processed or parked, or else are all to be tried `again`."""
+        queue = self.queues[job.handler]
+        self.running.remove(job)
+        self._alone = False
+        queue.running -= 1
+        queue.rate.refund(len(job.deliveries) - job.called)
+        if job.probe:
+            queue.breaker.probe_ended(now, called=bool(job.called))
+        for delivery in reversed(job.deliveries + job.followers):
+            if not again:
+                delivery.partition.finish(delivery)
+            elif not delivery.partition.revoked:
+                self._lanes[delivery.envelope.lane].put_back(delivery)
+        for number in dict.fromkeys([delivery.envelope.lane for delivery in job.deliveries]):
+            lane = self._lanes[number]
+            lane.running = False
+            while lane.retries and number in job.stale and not again:
+                stale = lane.retries.pop()
+                stale.partition.finish(stale)
+            # Half of a failed batch goes first, to get to the culprit. So does a probe: the next is taken from the end.
+            self._review(number, first=again and bool(job.called) and (job.probe or len(job.deliveries) > 1))
+
+    def revoke(self, partitions: Iterable[Partition]) -> None:
+        """Forget what has not started. It stays unfinished, so the offset stays below it."""
+        for partition in partitions:
+            partition.revoked = True
+            for number in {delivery.envelope.lane for delivery in (*partition.unfinished, *partition.retries)}:
+                if lane := self._lanes.get(number):
+                    kept = [delivery for delivery in lane.fresh if not delivery.partition.revoked]
+                    lane.fresh.clear()
+                    lane.fresh.extend(kept)
+                    lane.retries = [delivery for delivery in lane.retries if not delivery.partition.revoked]
+                    if not lane.running:
+                        lane.leave_line()
+                        self._review(number)
+
+    def _start(self, queue: Queue, line: Line, now: float) -> Job:
+        job = Job(queue.handler, [], alone=line is queue.suspects, probe=queue.breaker.is_open)
+        self._fill(job, line, 1 if job.alone or job.probe else min(queue.handler.size, queue.rate.most_at_once))
+        self.running.add(job)
+        self._alone = job.alone
+        self._jobs += 1
+        queue.running += 1
+        queue.served, queue.passed_over_at = self._jobs, None
+        queue.rate.take(len(job.deliveries), now)
+        if job.probe:
+            queue.breaker.probe_began()
+        return job
+
+    def _fill(self, job: Job, line: Line, limit: int) -> None:
+        taken, weight = job.deliveries, 0
+        while line:
+            # A probe is the newest event, which is the least likely to be one of those that opened the breaker.
+            lane = next(reversed(line) if job.probe else iter(line))
+            while (head := lane.head()) and head.handler is job.handler:
+                limit = min(limit, head.batch_limit)
+                if taken and (len(taken) >= limit or weight > BATCH_BYTES):
+                    return
+                if lane.running and (head.crashes or head.parked != taken[-1].parked):
+                    break
+                lane.leave_line()
+                lane.running = True
+                taken.append(lane.pop())
+                weight += head.weight
+
+    def _review(self, number: int, *, first: bool = False) -> None:
+        lane = self._lanes[number]
+        if head := lane.head():
+            self._line_up(lane, head).move_to_end(lane, last=not first)
+        else:
+            del self._lanes[number]
+
+    def _line_up(self, lane: Lane, head: Delivery) -> Line:
+        line = lane.line = self.queues[head.handler].line_for(head)
+        line[lane] = None
+        return line
+
+    def _lane(self, delivery: Delivery) -> Lane:
+        lane = self._lanes.get(delivery.envelope.lane)
+        if lane is None:
+            lane = self._lanes[delivery.envelope.lane] = Lane()
+        return lane
+
+    def _has_work(self, queue: Queue) -> bool:
+        return bool(queue.retries or queue.suspects or (queue.fresh and self.fresh_allowed))
+
+    def _share(self, size: int, queues: list[Queue]) -> None:
+        pool = Pool(size, queues)
+        for queue in queues:
+            queue.pools.append(pool)
+
+
+def _rank(queue: Queue, now: float) -> tuple[bool, bool, int, int, int]:
+    """Lowest first: a handler with no call running, and among those one that has waited long; then by priority."""
+    overdue = not queue.running and queue.passed_over_at is not None and now - queue.passed_over_at > PATIENCE_SECONDS
+    return not overdue, bool(queue.running), -queue.handler.priority, queue.running, queue.served

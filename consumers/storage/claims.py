@@ -1,0 +1,114 @@
+"""Ask the database whether events may run, and note that they have. The verdicts are listed with the SQL function."""
+
+from collections.abc import Callable
+from datetime import datetime
+from functools import partial
+from itertools import starmap
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.storage.store import Store
+from outbox.consumers.transactions.connection import HandlerConnection
+
+Verdict = Literal["run", "cancelled", "done", "parked", "held", "expired"]
+Name = tuple[str, str]  # a source and an id
+Subject = tuple[Delivery, Name | None]  # an event, and its business id if it has one
+
+SERVER_MARGIN_SECONDS = 1  # so that our own clock, which knows whom to blame, is the first to see a timeout
+
+_CLAIM = "SELECT {schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s, %(oldest)s, %(any_parked)s)"
+_MARK = """
+WITH given AS MATERIALIZED (
+    SELECT *, CASE WHEN seconds IS NOT NULL THEN nextval('{schema}.call_ids') END AS call_id
+    FROM json_to_recordset(%(events)s::json) AS (
+        id text, source text, at timestamptz, alias text, alias_source text, attempts integer, error text,
+        cancelled boolean, seconds float8
+    )
+), timed AS (
+    INSERT INTO {schema}.calls (id, started_at, ended_at)
+    SELECT call_id, now() - make_interval(secs => seconds), now() FROM given WHERE call_id IS NOT NULL
+)
+INSERT INTO {schema}.processed_events (event_id, consumer, source, event_time, cancelled, attempts, error, call_id)
+SELECT name.id, %(consumer)s, name.source, name.at, cancelled IS TRUE,
+       coalesce(attempts, 0) + (call_id IS NOT NULL)::integer, error, call_id
+FROM given, LATERAL (
+    VALUES (id, source, at), (CASE WHEN cancelled IS NOT TRUE THEN alias END, alias_source, NULL)
+) AS name (id, source, at)
+WHERE name.id IS NOT NULL ORDER BY name.id, name.source
+ON CONFLICT DO NOTHING"""
+
+
+class Ended(NamedTuple):
+    """An event of an external handler that needs no further attempt."""
+
+    subject: Subject
+    cancelled: bool
+    seconds: float | None  # of its call, if there was one
+
+
+class _Asked(msgspec.Struct, omit_defaults=True, gc=False):
+    n: int
+    lane: int
+    source: str
+    id: str
+    parked: bool
+    at: datetime
+    deadline: datetime | None = None
+    attempts: int = 0
+    error: str | None = None
+    alias_source: str | None = None
+    alias: str | None = None
+    cancelled: bool = False
+    seconds: float | None = None
+
+    @classmethod
+    def of(cls, n: int, subject: Subject) -> "_Asked":
+        each, alias = subject
+        it = each.envelope
+        times, tries = (it.event_time, it.deadline), (each.attempts, each.error)
+        return cls(n, it.lane, it.source, it.id, each.parked, *times, *tries, *(alias or ()))
+
+
+class Claims:
+    def __init__(self, store: Store, consumer: str) -> None:
+        self._store, self._consumer = store, consumer
+
+    def ask(self, connection: Connection, subjects: list[Subject]) -> list[Verdict]:
+        return self._verdicts(partial(self._store.run, connection, take=False), subjects)
+
+    def take(self, connection: HandlerConnection, subjects: list[Subject]) -> list[Verdict]:
+        """Ask, and claim the events that may run until the transaction ends."""
+        return self._verdicts(partial(self._store.claim, connection, take=True), subjects)
+
+    def _verdicts(self, run: Callable[..., list[Any]], subjects: list[Subject]) -> list[Verdict]:
+        handler = subjects[0][0].handler
+        asked = list(starmap(_Asked.of, enumerate(subjects)))
+        verdicts: list[Verdict] = run(
+            _CLAIM,
+            consumer=self._consumer,
+            events=msgspec.json.encode(asked).decode(),
+            oldest=min([each.at for each in asked]),
+            any_parked=any(each.parked for each in asked),
+            timeout_ms=int((handler.timeout + SERVER_MARGIN_SECONDS) * 1000),
+        )[0][0]
+        return _without_repeats(asked, verdicts) if handler.kind == "batch" else verdicts
+
+    def mark(self, connection: Connection, ended: list[Ended]) -> None:
+        rows = [replace(_Asked.of(0, each.subject), cancelled=each.cancelled, seconds=each.seconds) for each in ended]
+        self._store.run(connection, _MARK, consumer=self._consumer, events=msgspec.json.encode(rows).decode())
+
+
+def _without_repeats(asked: list[_Asked], verdicts: list[Verdict]) -> list[Verdict]:
+    """One new row in processed_events answers for every copy in the batch, and only the first may run."""
+    seen: set[tuple[str | None, str | None]] = set()
+    for each in asked:
+        if verdicts[each.n] == "run":
+            name, alias = (each.source, each.id), (each.alias_source, each.alias)
+            if name in seen or (each.alias is not None and alias in seen):
+                verdicts[each.n] = "done"
+            seen.update((name, alias))
+    return verdicts

@@ -1,0 +1,75 @@
+"""A running handler's line to the application, outside its own transaction: progress out, cancellation in.
+
+Both can be used in a tight loop, since each goes to the database at most once in `PAUSE_SECONDS`. Neither fails the
+handler when the database does not answer.
+"""
+
+import math
+import threading
+import time
+from contextlib import suppress
+
+from sqlalchemy import exc
+
+from outbox.consumers.storage.store import Store
+
+PAUSE_SECONDS = 0.05
+LONGEST_MESSAGE = 2_000
+
+_REPORT = """
+INSERT INTO {schema}.progress (event_id, consumer, source, attempt, done, total, message)
+VALUES (%(id)s, %(consumer)s, %(source)s, %(attempt)s, %(done)s, %(total)s, %(message)s)
+ON CONFLICT (event_id, consumer, source) DO UPDATE
+SET reported_at = now(), attempt = excluded.attempt, done = excluded.done, total = excluded.total,
+    message = excluded.message"""
+_CANCELLED = "SELECT 1 FROM {schema}.cancellations WHERE event_id = %(id)s"
+
+_reports = threading.Lock()  # guards every line's `_unsent`
+
+
+class ProgressReporter:
+    _unsent: dict[str, object] | None = None  # while it is set, one write is under way or waiting for its timer
+    _reported_at = _asked_at = float("-inf")
+    _cancelled = False
+
+    def __init__(self, store: Store, scope: tuple[str, str, str], attempt: int) -> None:
+        self._store, self._scope, self._attempt = store, scope, attempt
+
+    def report(self, done: float, total: float | None, message: str | None) -> None:
+        text = None if message is None else self._store.text(str(message), LONGEST_MESSAGE)
+        values = {"done": _finite(done), "total": None if total is None else _finite(total), "message": text}
+        with _reports:
+            busy, self._unsent = self._unsent is not None, dict(values)
+        if not busy:
+            self._send()
+
+    def is_cancelled(self) -> bool:
+        if not self._cancelled and time.monotonic() - self._asked_at > PAUSE_SECONDS:
+            with suppress(exc.SQLAlchemyError), self._store.transaction() as connection:
+                self._cancelled = bool(self._store.run(connection, _CANCELLED, id=self._scope[2]))
+            self._asked_at = time.monotonic()
+        return self._cancelled
+
+    def _send(self) -> None:
+        if time.monotonic() - self._reported_at >= PAUSE_SECONDS and self._write_latest():
+            return
+        timer = threading.Timer(PAUSE_SECONDS, self._send)
+        timer.daemon = True
+        timer.start()
+
+    def _write_latest(self) -> bool:
+        """Return False if a newer report has come meanwhile."""
+        values, names = self._unsent, dict(zip(("consumer", "source", "id"), self._scope, strict=True))
+        with suppress(exc.SQLAlchemyError), self._store.transaction() as connection:
+            self._store.run(connection, _REPORT, **names, attempt=self._attempt, **values or {})
+        self._reported_at = time.monotonic()
+        with _reports:
+            if self._unsent is values:
+                self._unsent = None
+            return self._unsent is None
+
+
+def _finite(number: float) -> float:
+    if not math.isfinite(number):
+        raise ValueError("Progress takes finite numbers. Pass total=None if it is not known.")
+    return float(number)

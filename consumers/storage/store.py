@@ -1,0 +1,117 @@
+"""The database that holds the processed and parked events: ours from the settings, or the application's engine."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from psycopg.pq import TransactionStatus
+from sqlalchemy import Connection, Engine, exc
+
+from outbox import migrations
+from outbox.consumers.transactions.connection import HandlerConnection, driver_of
+from outbox.db import transactions
+from outbox.errors import ConfigurationError, sqlstate
+from outbox.settings import Settings
+
+CONNECTIONS = 3  # besides those of the handlers; with them, within SQLAlchemy's default pool
+READ_ONLY = "25006"
+PROMPT_SECONDS = 1.0
+
+# Offsets move on these commits, so they are durable. A frozen process soon loses its locks. The tables swing between
+# empty and huge faster than their statistics, so the planner is given no choice but the indexes.
+# In another time zone, a deadline could fall after the year 9999, which Python cannot read.
+_PRELUDE = """
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL timezone = 'UTC';
+SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL jit = off;
+SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"""
+
+
+class Store:
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        if engine.dialect.driver not in ("psycopg", "psycopg2") or engine.dialect.is_async:
+            raise ConfigurationError(
+                f"Consumers need a synchronous engine on psycopg or psycopg2, and this one is {engine.url.drivername}."
+            )
+        self.engine = engine
+        self._settings = settings
+        self._connections = threading.Semaphore(CONNECTIONS)
+        self._encoding = "ascii"
+
+    def check(self) -> None:
+        """Raise unless the engine has transactions and the schema is installed."""
+        with self.engine.connect() as connection:
+            transactions.connection_of(connection)
+            migrations.check(lambda query: connection.exec_driver_sql(query).scalar(), self._settings)
+            if connection.exec_driver_sql("SHOW server_encoding").scalar() == "UTF8":
+                self._encoding = "utf-8"
+
+    @contextmanager
+    def connection(self) -> Iterator[Connection]:
+        """Whatever is done on it is rolled back."""
+        with self._connections, self.engine.connect() as connection, dropped_if_read_only(connection):
+            end_autocommit(connection)
+            yield connection
+
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
+        with self.connection() as connection, connection.begin():
+            # Statements that travel together cannot be prepared.
+            prepares_all = getattr(driver_of(connection), "prepare_threshold", None) == 0
+            for statements in _PRELUDE.split(";") if prepares_all else [_PRELUDE]:
+                connection.exec_driver_sql(statements)
+            yield connection
+
+    def answers_promptly(self) -> bool:
+        started = time.monotonic()
+        with suppress(exc.SQLAlchemyError), self.connection() as connection:
+            connection.exec_driver_sql("SELECT 1")
+            return time.monotonic() - started < PROMPT_SECONDS
+        return False
+
+    def run(self, connection: Connection, statement: str, /, **values: object) -> list[Any]:
+        result = connection.exec_driver_sql(self._settings.qualify(statement), values)
+        return list(result) if result.returns_rows else []
+
+    def claim(self, connection: HandlerConnection, statement: str, /, **values: object) -> list[Any]:
+        """Run the statement that opens a handler's transaction."""
+        return connection.claim(self._settings.qualify(statement), values)
+
+    def rows(self, statement: str, /, **values: object) -> list[Any]:
+        with self.transaction() as connection:
+            return self.run(connection, statement, **values)
+
+    def text(self, text: str, limit: int) -> str:
+        """Any text, in a form that the database will take. Of a long one, both ends are kept."""
+        if len(text) > limit:
+            text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+        return text.replace("\0", "\\x00").encode(self._encoding, "backslashreplace").decode()
+
+
+def end_autocommit(connection: Connection) -> None:
+    """The pool does not undo what the application has set on a driver's connection, as it might for a VACUUM."""
+    driver = driver_of(connection)
+    if driver.info.transaction_status == TransactionStatus.IDLE:
+        driver.rollback()  # after a COMMIT as text, psycopg2 believes that it is in a transaction, and sends no BEGIN
+    if driver.autocommit:
+        driver.autocommit = False
+
+
+@contextmanager
+def dropped_if_read_only(connection: Connection) -> Iterator[None]:
+    """After a failover a connection can stay open to a server that takes no more writes."""
+    try:
+        yield
+    except exc.DBAPIError as error:
+        if sqlstate(error) == READ_ONLY and not connection.closed:
+            connection.invalidate()
+        raise
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether an error in one of our own statements will pass by itself."""
+    if isinstance(error, exc.DBAPIError) and (error.connection_invalidated or sqlstate(error) == READ_ONLY):
+        return True
+    return isinstance(error, exc.OperationalError | exc.InterfaceError | exc.TimeoutError)

@@ -1,0 +1,1 @@
+"""The transaction in which a handler's writes commit together with the claim on its event."""

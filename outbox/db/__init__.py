@@ -1,0 +1,1 @@
+"""Connections to PostgreSQL: the application's, which we borrow, and the services' own."""

@@ -1,0 +1,59 @@
+"""The services' own connections to PostgreSQL. `record()` uses none of this."""
+
+import os
+import socket
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Protocol
+
+import psycopg
+
+from outbox.db import urls
+from outbox.imports import is_instance
+from outbox.settings import Settings
+
+if TYPE_CHECKING:
+    from sqlalchemy import Engine
+
+
+class Rows(Protocol):
+    def __call__(self, statement: str, /, **values: Any) -> list[Any]:
+        """Run one statement, with `{schema}` and psycopg's named placeholders, and return its rows."""
+
+
+def connect(settings: Settings, **options: Any) -> psycopg.Connection[Any]:
+    """Open a connection that keeps no state on the server, so that it works through PgBouncer."""
+    return psycopg.connect(**urls.parameters(settings), prepare_threshold=None, **options)
+
+
+def engine(settings: Settings, **options: Any) -> "Engine":
+    from sqlalchemy import create_engine  # the relay and most commands do without it, and start sooner
+
+    urls.parameters(settings)  # a bad URL is reported now, not on first use
+    return create_engine(
+        "postgresql+psycopg://",
+        creator=lambda: connect(settings),
+        isolation_level="READ COMMITTED",
+        hide_parameters=True,
+        use_native_hstore=False,
+        **options,
+    )
+
+
+def cut(connection: Any) -> None:
+    """Break a driver's connection from another thread. Its open transaction can no longer commit."""
+    with suppress(Exception), socket.socket(fileno=os.dup(connection.fileno())) as link:  # it may be closed already
+        link.shutdown(socket.SHUT_RDWR)
+
+
+def is_database_error(error: BaseException) -> bool:
+    return isinstance(error, psycopg.Error) or _is_wrapped(error)
+
+
+def describe(error: BaseException) -> str:
+    """One line for a log. PostgreSQL's further lines can quote rows, and SQLAlchemy's can quote parameters."""
+    cause = getattr(error, "orig", error) if _is_wrapped(error) else error
+    return str(cause).strip().partition("\n")[0] or type(cause).__name__
+
+
+def _is_wrapped(error: BaseException) -> bool:
+    return is_instance(error, "sqlalchemy.exc", "DBAPIError")

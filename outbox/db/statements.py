@@ -1,0 +1,91 @@
+"""Run our statements in the caller's transaction, on any of the drivers, synchronously or not."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
+from itertools import count
+from typing import Any
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import StatementError
+
+from outbox.db import transactions
+from outbox.errors import SchemaError, sqlstate
+from outbox.settings import Settings, current
+
+Statement = tuple[str, tuple[Any, ...]]  # with psycopg's placeholders: %s, or %b for a value best sent as binary
+
+_MISSING_OBJECT = {"3F000", "42P01", "42703", "42883"}  # schema, table, column, function
+
+
+class PlainInsert(str):
+    """A template that returns no rows, and whose values are all bytes, None or text with no NUL."""
+
+
+def run(target: object, statements: Iterable[Statement], *, writes: bool = True) -> list[Any]:
+    """Return the rows of them all."""
+    connection = transactions.connection_of(target, writes=writes)
+    schema = current().schema
+    rows: list[Any] = []
+    try:
+        for template, values in statements:
+            if not isinstance(connection, Connection):
+                cursor = connection.cursor(row_factory=_tuples).execute(_sql(template, "psycopg", schema), values)
+                rows += cursor if cursor.description else ()
+                continue
+            driver = connection.dialect.driver
+            is_plain = driver == "psycopg" and isinstance(template, PlainInsert)
+            if not (is_plain and _shortcut()(connection, _sql(template, "libpq", schema), values)):
+                result = connection.exec_driver_sql(_sql(template, driver, schema), values)
+                rows += result if result.returns_rows else ()
+    except Exception as error:
+        _explain(error)
+        raise
+    return rows
+
+
+async def arun(target: Any, statements: Iterable[Statement], *, writes: bool = True) -> list[Any]:
+    if (wrapper := transactions.async_wrapper_of(target)) is not None:
+        return await wrapper.run_sync(run, statements, writes=writes)
+    connection = transactions.checked_psycopg(target, writes=writes)
+    schema = current().schema
+    rows: list[Any] = []
+    try:
+        for template, values in statements:
+            cursor = await connection.cursor(row_factory=_tuples).execute(_sql(template, "psycopg", schema), values)
+            rows += await cursor.fetchall() if cursor.description else ()
+    except Exception as error:
+        _explain(error)
+        raise
+    return rows
+
+
+@cache
+def _shortcut() -> Callable[[Connection, str, tuple[Any, ...]], bool]:
+    try:
+        from outbox.db.shortcut import ran  # imports psycopg, which an application on another driver is spared
+    except ImportError:  # a later psycopg has moved something
+        return lambda *_: False
+    return ran
+
+
+def _tuples(cursor: object) -> Any:
+    """Whatever row factory the application has chosen."""
+    return tuple
+
+
+@cache
+def _sql(template: str, driver: str, schema: str) -> str:
+    if driver != "psycopg":
+        numbers = count(1)
+        template = re.sub("%[sb]", lambda _: f"${next(numbers)}" if driver in ("asyncpg", "libpq") else "%s", template)
+    return Settings.model_construct(schema=schema).qualify(template)
+
+
+def _explain(error: Exception) -> None:
+    """Keep the payload out of a database error's text, and name the fix for a missing schema."""
+    if isinstance(error, StatementError):
+        error.hide_parameters = True
+    if sqlstate(error) in _MISSING_OBJECT:
+        problem = f'The outbox schema "{current().schema}" is missing or outdated in this database.'
+        raise SchemaError(f"{problem} Run `outbox migrate`.") from error

@@ -1,0 +1,1 @@
+"""Kafka clients, as every service and command builds them."""

@@ -1,0 +1,175 @@
+"""Read the snapshot. The cost follows the number of topics and of events set aside, not of events stored."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from outbox.db.database import Rows
+from outbox.monitoring import heartbeat, lag
+from outbox.monitoring.schedules import ScheduleReader
+from outbox.monitoring.snapshot import ConsumerState, HandlerState, OldTransaction, ProcessState, Snapshot, TopicState
+from outbox.monitoring.tables import Tables
+from outbox.settings import Settings
+
+COUNTED = 200_000  # over all topics; a longer backlog is estimated from its stamps
+ENDED_PROCESSES = 3  # of the relay and of each consumer
+SHOWN_SECONDS, SHOWN_TRANSACTIONS = 5, 10_000  # past which a transaction is listed, long before it is a problem
+
+# The tables swing between empty and huge faster than their statistics.
+_PRELUDE = """
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+SET LOCAL enable_seqscan = off; SET LOCAL jit = off; SET LOCAL statement_timeout = '30s'"""
+_NOW = """
+SELECT now() AS at, holder, stuck FROM (SELECT) AS once LEFT JOIN {schema}.lease ON expires_at > now()"""
+
+# Only the (topic, stamp) index can serve these comparisons and orders.
+_OF_TOPIC = "{schema}.pending WHERE (topic, stamp) > (topics.topic, 0) AND topic <= topics.topic"
+_PENDING = f"""
+WITH topics AS MATERIALIZED (
+    SELECT topic, greatest({COUNTED} / count(*) OVER (), 1000) AS most FROM {{schema}}.pending_topics
+)
+SELECT topics.topic, counted.*, newest.stamp AS newest, coalesce((
+    SELECT date_part('epoch', now() - greatest(recorded_at, due_at)) FROM {{schema}}.events WHERE id = oldest.event_id
+), 0) AS seconds
+FROM topics,
+LATERAL (SELECT * FROM {_OF_TOPIC} ORDER BY topic, stamp LIMIT 1) AS oldest,
+LATERAL (SELECT stamp FROM {_OF_TOPIC} ORDER BY topic DESC, stamp DESC LIMIT 1) AS newest,
+LATERAL (
+    SELECT count(*) AS events, min(stamp) AS first, max(stamp) AS last
+    FROM (SELECT stamp FROM {_OF_TOPIC} ORDER BY topic, stamp LIMIT most) AS head
+) AS counted"""
+_DUE = f"""
+SELECT topic, count(*) AS events, date_part('epoch', now() - min(due_at)) AS seconds
+FROM (SELECT topic, due_at FROM {{schema}}.scheduled WHERE due_at <= now() ORDER BY due_at LIMIT {COUNTED}) AS due
+GROUP BY topic"""
+_HELD = """
+SELECT topic, count(*) FILTER (WHERE state = 'dead') AS dead, count(*) FILTER (WHERE state <> 'dead') AS held,
+       coalesce(date_part('epoch', now() - min(held_at) FILTER (WHERE state <> 'dead')), 0) AS seconds
+FROM (
+    SELECT * FROM {schema}.held WHERE holds AND state IN ('waiting', 'dead', 'replaying')
+    UNION ALL
+    SELECT * FROM {schema}.held WHERE NOT holds AND state IN ('dead', 'replaying')
+) AS open GROUP BY topic"""
+
+_SUBSCRIPTIONS = "SELECT DISTINCT consumer, topic FROM {schema}.subscriptions ORDER BY consumer, topic"
+# An event that has only been postponed on purpose is not late.
+_PARKED = """
+SELECT consumer, count(*) FILTER (WHERE state = 'retrying') AS retrying,
+       count(*) FILTER (WHERE state = 'waiting') AS waiting, count(*) FILTER (WHERE state = 'dead') AS dead,
+       count(DISTINCT lane) FILTER (WHERE state <> 'waiting' AND holds AND key IS NOT NULL) AS held_keys,
+       coalesce(date_part('epoch', now() - min(parked_at) FILTER (
+           WHERE state = 'waiting' OR (state = 'retrying' AND (attempts > 0 OR next_attempt_at <= now()))
+       )), 0) AS seconds
+FROM {schema}.parked WHERE state IN ('waiting', 'retrying', 'dead') GROUP BY consumer"""
+
+_PROCESSES = f"""
+SELECT * FROM (
+    SELECT *, row_number() OVER (PARTITION BY consumer, is_alive ORDER BY seen_at DESC) AS recency
+    FROM {{schema}}.processes, date_part('epoch', now() - seen_at) AS seconds,
+         LATERAL (SELECT seconds < {heartbeat.SILENT_AFTER} AND NOT stopped AS is_alive) AS judged
+) AS ranked
+WHERE is_alive OR recency <= {ENDED_PROCESSES} ORDER BY consumer NULLS FIRST, is_alive DESC, started_at DESC"""
+
+# A snapshot holds back only its own database. A transaction id or a standby's feedback holds back all of them.
+_OLD_TRANSACTION = f"""
+SELECT * FROM (
+    SELECT 'session' AS kind, pid::text AS name, usename::text AS role, application_name AS application,
+           date_part('epoch', now() - xact_start) AS seconds, greatest(age(backend_xid), age(backend_xmin)) AS behind
+    FROM pg_stat_activity
+    WHERE pid <> pg_backend_pid() AND usename IS NOT NULL
+      AND (backend_xid IS NOT NULL OR (backend_xmin IS NOT NULL AND (datname <> current_database()) IS NOT TRUE))
+    UNION ALL
+    SELECT 'prepared transaction', gid, owner, NULL, date_part('epoch', now() - prepared), age(transaction)
+    FROM pg_prepared_xacts
+    UNION ALL
+    SELECT 'replication slot', slot_name, NULL, NULL, NULL, age(xmin) FROM pg_replication_slots WHERE xmin IS NOT NULL
+) AS holders
+WHERE coalesce(seconds > {SHOWN_SECONDS}, behind > {SHOWN_TRANSACTIONS})
+ORDER BY behind DESC, seconds DESC LIMIT 1"""
+
+
+def take_snapshot(settings: Settings) -> Snapshot:
+    with Tables(settings) as tables, tables.connection.transaction():
+        tables.connection.execute(_PRELUDE)
+        snapshot = read(tables.rows)
+    lag.measure(snapshot, settings)
+    return snapshot
+
+
+def read(rows: Rows) -> Snapshot:
+    """All that the database knows. The consumers' lags are left to `lag.measure`."""
+    [now], processes, subscriptions = rows(_NOW), rows(_PROCESSES), rows(_SUBSCRIPTIONS)
+    named = [row.topic for row in subscriptions] + [name for it in processes for name in it.report.get("topics", ())]
+    return Snapshot(
+        at=now.at,
+        leader=now.holder,
+        topics=_topics(rows, named, now.stuck or {}),
+        consumers=_consumers(rows, subscriptions, [process for process in processes if process.is_alive]),
+        processes=[_process(row, now.holder) for row in processes],
+        schedules=ScheduleReader(rows).standings(),
+        old_transaction=next((OldTransaction(*row) for row in rows(_OLD_TRANSACTION)), None),
+    )
+
+
+def _topics(rows: Rows, named: Iterable[str], stuck: dict[str, str]) -> list[TopicState]:
+    pending, due, held = rows(_PENDING), rows(_DUE), rows(_HELD)
+    names = {*named, *stuck, *(row.topic for row in (*pending, *due, *held))}
+    topics = {name: TopicState(name, stuck=stuck.get(name)) for name in sorted(names)}
+    for row in pending:
+        topic = topics[row.topic]
+        topic.backlog = round(row.events * (row.newest - row.first + 1) / (row.last - row.first + 1))
+        topic.backlog_is_estimate, topic.oldest_unsent_seconds = row.newest > row.last, max(row.seconds, 0)
+    is_cut_short = sum(row.events for row in due) == COUNTED
+    for row in due:
+        topic = topics[row.topic]
+        topic.backlog += row.events
+        topic.backlog_is_estimate |= is_cut_short
+        topic.oldest_unsent_seconds = max(topic.oldest_unsent_seconds, row.seconds)
+    for row in held:
+        topic = topics[row.topic]
+        topic.held, topic.dead_letters, topic.oldest_held_seconds = row.held, row.dead, max(row.seconds, 0)
+    return list(topics.values())
+
+
+def _consumers(rows: Rows, subscriptions: list[Any], alive: list[Any]) -> list[ConsumerState]:
+    parked = rows(_PARKED)
+    names = {row.consumer for row in (*subscriptions, *parked, *alive)} - {None}
+    consumers = {name: ConsumerState(name) for name in sorted(names)}
+    for row in subscriptions:
+        consumers[row.consumer].topics.append(row.topic)
+    for row in parked:
+        it = consumers[row.consumer]
+        it.retrying, it.waiting, it.dead_letters, it.held_keys = row.retrying, row.waiting, row.dead, row.held_keys
+        it.parked_seconds = it.oldest_waiting_seconds = max(row.seconds, 0)
+    for it in consumers.values():
+        reports = [row.report for row in alive if row.consumer == it.name]
+        it.processes, it.paused = len(reports), any(report["paused"] for report in reports)
+        it.handlers = _handlers(each for report in reports for each in report["handlers"])
+    return list(consumers.values())
+
+
+def _handlers(reports: Iterable[dict[str, Any]]) -> list[HandlerState]:
+    by_name = defaultdict(list)
+    for report in reports:
+        by_name[report["name"]].append(report)
+    return [_handler(name, by_name[name]) for name in sorted(by_name)]
+
+
+def _handler(name: str, reports: list[dict[str, Any]]) -> HandlerState:
+    calls = sum(each["calls"] for each in reports)
+    return HandlerState(
+        name,
+        calls=calls,
+        running=sum(each["running"] for each in reports),
+        mean_seconds=sum(each["seconds"] for each in reports) / max(calls, 1),
+        longest_seconds=max(each["longest"] for each in reports),
+        is_slow=any(each["longest"] > each["timeout"] / 2 for each in reports),
+        breaker_open=any(each["breaker_open"] for each in reports),
+    )
+
+
+def _process(row: Any, leader: str | None) -> ProcessState:
+    state: Any = "running" if row.consumer else "leading" if row.name == leader else "standby"
+    if not row.is_alive:
+        state = "stopped" if row.stopped else "silent"
+    return ProcessState(row.name, row.consumer, state, row.started_at, row.seen_at, max(row.seconds, 0))

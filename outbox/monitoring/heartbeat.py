@@ -1,0 +1,75 @@
+"""What a relay or a consumer tells the database about itself, for the snapshot and their history."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from outbox.db.database import Rows
+
+EVERY = 2.0
+SILENT_AFTER = 10.0
+BUCKET_SECONDS = 10
+SAMPLING_SHARE = 0.002  # of the time, at most: under an old snapshot the oldest pending row lies behind many dead ones
+
+_BEAT = f"""
+WITH seen AS (
+    INSERT INTO {{schema}}.processes (name, consumer, stopped, report)
+    VALUES (%(name)s, %(consumer)s, %(stopped)s, %(report)s::jsonb)
+    ON CONFLICT (name) DO UPDATE SET seen_at = now(), stopped = excluded.stopped, report = excluded.report
+)
+INSERT INTO {{schema}}.activity AS known (began_at, process, sent, processed, failures, oldest_unsent_at, unsent_for)
+SELECT date_bin('{BUCKET_SECONDS} s', now(), 'epoch'), %(name)s, %(sent)s, %(processed)s, %(failures)s,
+       %(oldest)s::timestamptz, now() - %(oldest)s::timestamptz
+WHERE %(is_news)s
+ON CONFLICT (began_at, process) DO UPDATE
+SET sent = known.sent + excluded.sent, processed = known.processed + excluded.processed,
+    failures = known.failures + excluded.failures, unsent_for = greatest(known.unsent_for, excluded.unsent_for),
+    oldest_unsent_at = least(known.oldest_unsent_at, excluded.oldest_unsent_at)"""
+
+_OLDEST_UNSENT = "SELECT since FROM {schema}.oldest_unsent"
+
+
+class Totals(NamedTuple):
+    """Since the service was made."""
+
+    sent: int = 0
+    processed: int = 0
+    failures: int = 0
+
+
+class Heartbeat:
+    def __init__(
+        self, name: str, consumer: str | None, totals: Callable[[], Totals], report: Callable[[], object]
+    ) -> None:
+        self._name, self._consumer, self._totals, self._report = name, consumer, totals, report
+        self._told = totals()
+        self._sample_at = 0.0
+        self.beat_at = float("-inf")
+
+    @property
+    def is_heard(self) -> bool:
+        return time.monotonic() - self.beat_at < SILENT_AFTER
+
+    def beat(self, rows: Rows, *, stopped: bool = False) -> None:
+        totals, oldest = self._totals(), self._oldest_unsent(rows)
+        news = Totals(*(now - before for now, before in zip(totals, self._told, strict=True)))
+        rows(
+            _BEAT,
+            name=self._name,
+            consumer=self._consumer,
+            stopped=stopped,
+            report=msgspec.json.encode(self._report()).decode(),
+            oldest=oldest,
+            is_news=bool(oldest or any(news)),
+            **news._asdict(),
+        )
+        self._told, self.beat_at = totals, time.monotonic()
+
+    def _oldest_unsent(self, rows: Rows) -> object:
+        if self._consumer or (started := time.monotonic()) < self._sample_at:
+            return None
+        found = rows(_OLDEST_UNSENT)
+        self._sample_at = started + min((time.monotonic() - started) / SAMPLING_SHARE, 60)
+        return found[0][0] if found else None

@@ -1,0 +1,104 @@
+"""The state of the whole outbox at one moment. Ages are in seconds on the database's clock, and 0 with no work."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from outbox.monitoring.schedules import Standing
+
+NOT_ASKED = "bootstrap_servers is not set"
+
+
+@dataclass
+class TopicState:
+    name: str
+    backlog: int = 0  # committed or due, and not yet confirmed by Kafka
+    backlog_is_estimate: bool = False
+    oldest_unsent_seconds: float = 0
+    held: int = 0  # behind one of the relay's dead letters
+    oldest_held_seconds: float = 0
+    dead_letters: int = 0
+    stuck: str | None = None  # why the active relay cannot publish it
+
+
+@dataclass
+class HandlerState:
+    """Over a consumer's live processes, and the last minute."""
+
+    name: str
+    calls: int = 0
+    running: int = 0
+    mean_seconds: float = 0
+    longest_seconds: float = 0  # of the calls that have ended and of those still running
+    is_slow: bool = False  # the longest took more than half of its timeout
+    breaker_open: bool = False
+
+
+@dataclass
+class ConsumerState:
+    name: str
+    topics: list[str] = field(default_factory=list)
+    processes: int = 0  # alive
+    lag: int | None = None  # messages above its committed offsets; None if Kafka did not say
+    lag_seconds: float | None = None  # the age of the oldest of them
+    lag_error: str | None = None  # why those two are missing, or only lower bounds
+    retrying: int = 0
+    waiting: int = 0  # parked behind an earlier event of their key
+    parked_seconds: float = 0  # since the oldest of those two kinds was parked
+    oldest_waiting_seconds: float = 0  # the greater of the two ages
+    held_keys: int = 0
+    dead_letters: int = 0
+    paused: bool = False  # at its cap on parked bytes
+    handlers: list[HandlerState] = field(default_factory=list)
+
+    @property
+    def lag_is_known(self) -> bool:
+        return self.lag_error is None
+
+
+@dataclass
+class ProcessState:
+    name: str
+    consumer: str | None  # None for a relay
+    state: Literal["leading", "standby", "running", "stopped", "silent"]
+    started_at: datetime
+    seen_at: datetime
+    silent_seconds: float
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state not in ("stopped", "silent")
+
+
+@dataclass
+class OldTransaction:
+    """What keeps vacuum from removing dead rows."""
+
+    kind: Literal["session", "prepared transaction", "replication slot"]
+    name: str  # a session's pid, or the name of the other two
+    role: str | None
+    application: str | None
+    seconds: float | None  # None for a slot, and for another role's session without pg_read_all_stats
+    transactions: int  # begun since
+
+
+@dataclass
+class Snapshot:
+    at: datetime
+    leader: str | None  # the relay that has the lease
+    topics: list[TopicState]
+    consumers: list[ConsumerState]
+    processes: list[ProcessState]
+    schedules: list[Standing]
+    old_transaction: OldTransaction | None
+    kafka_error: str | None = None  # why no broker answers
+
+    @property
+    def expects_relay(self) -> bool:
+        """A consumer's own database may have nothing to publish."""
+        return any(it.consumer is None for it in self.processes) or any(it.backlog for it in self.topics)
+
+    @property
+    def oldest_work_seconds(self) -> float:
+        ages = [max(topic.oldest_unsent_seconds, topic.oldest_held_seconds) for topic in self.topics]
+        return max([0, *ages, *(consumer.oldest_waiting_seconds for consumer in self.consumers)])

@@ -1,0 +1,41 @@
+"""Which consumers the database expects, and what each handles. They stay listed while they are not running."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+
+from outbox.db.database import Rows
+from outbox.errors import OutboxError
+from outbox.monitoring.heartbeat import SILENT_AFTER
+from outbox.settings import Settings
+
+# The consumer's row is locked first, so processes that start together take turns.
+_REGISTER = """
+INSERT INTO {schema}.consumers (name, keep_processed) VALUES (%(name)s, %(keep)s::interval)
+ON CONFLICT (name) DO UPDATE SET keep_processed = excluded.keep_processed"""
+_SUBSCRIBE = """
+WITH given AS (
+    SELECT * FROM unnest(%(topics)s::text[], %(types)s::text[]) AS given (topic, type)
+), dropped AS (
+    DELETE FROM {schema}.subscriptions WHERE consumer = %(name)s AND (topic, type) NOT IN (SELECT * FROM given)
+)
+INSERT INTO {schema}.subscriptions (consumer, topic, type) SELECT %(name)s, * FROM given ON CONFLICT DO NOTHING"""
+
+_RUNNING = """
+SELECT name FROM {schema}.processes WHERE consumer = %(name)s AND NOT stopped AND seen_at > now() - %(silence)s"""
+_FORGET = """
+WITH gone AS (DELETE FROM {schema}.processes WHERE consumer = %(name)s)
+DELETE FROM {schema}.subscriptions WHERE consumer = %(name)s RETURNING topic"""
+
+
+def register(rows: Rows, name: str, routes: Iterable[tuple[str, str]], settings: Settings) -> None:
+    """`routes` are topics and types. Call it inside a transaction."""
+    topics, types = zip(*routes, strict=True)
+    rows(_REGISTER, name=name, keep=None if settings.keep_processed == "forever" else settings.keep_processed)
+    rows(_SUBSCRIBE, name=name, topics=list(topics), types=list(types))
+
+
+def forget(rows: Rows, name: str) -> None:
+    if rows(_RUNNING, name=name, silence=timedelta(seconds=SILENT_AFTER)):
+        raise OutboxError(f"Consumer {name!r} is running. Stop it first.")
+    if not rows(_FORGET, name=name):
+        raise OutboxError(f"No consumer is named {name!r}. See `outbox status`.")

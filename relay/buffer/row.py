@@ -1,0 +1,72 @@
+"""A pending event in the relay's memory."""
+
+from datetime import datetime
+
+import msgspec
+
+from outbox import wire
+
+DOUBTFUL = "doubtful"  # a transaction that cancels it may still commit or roll back
+
+_headers = msgspec.json.Decoder(dict[str, str])
+
+
+class Row(msgspec.Struct, gc=False):
+    # As the reader selects them.
+    slot: int
+    stamp: int
+    id: str
+    size: int
+    key: bytes | None
+    payload: bytes | None
+    type: str | None  # None if somebody has deleted the event itself
+    source: str
+    time: str
+    content_type: str | None
+    extra_headers: str | None
+    due: str | None
+    deadline: str | None
+    expires_at: float | None  # the deadline on the monotonic clock
+    hold: str | None  # the state in which to hold it instead of sending it, or DOUBTFUL
+
+    overtaken: bool = False  # a higher stamp of its topic may have been read before it
+
+    # As the publisher fills them in.
+    sent_at: float = 0  # 0 unless it is in flight
+    isolated: bool = False
+    partition: int = -1
+    offset: int = -1
+
+    def ready_at(self) -> float:
+        """When it was recorded or due, whichever is later."""
+        return datetime.fromisoformat(max(self.time, self.due or "")).timestamp()
+
+    def shed(self) -> None:
+        """Once a producer has a copy. A retry reads it again."""
+        self.payload = self.type = self.content_type = self.extra_headers = None
+        self.source = ""
+
+    def headers(self, with_debezium_id: bool = False) -> dict[str, str | bytes | None]:
+        """Raises ValueError for a row that `record()` cannot have written."""
+        if self.type is None:
+            raise ValueError("its row in the events table has been deleted")
+        headers: dict[str, str | bytes | None] = {
+            wire.SPEC_VERSION: b"1.0",
+            wire.ID: self.id,
+            wire.SOURCE: self.source,
+            wire.TYPE: self.type,
+            wire.TIME: self.time,
+            wire.SEQUENCE: b"%019d" % self.stamp,  # CloudEvents compares sequences as text
+        }
+        if self.content_type:
+            headers[wire.CONTENT_TYPE] = self.content_type
+        if with_debezium_id:
+            headers[wire.DEBEZIUM_ID] = self.id
+        if self.due:
+            headers[wire.DUE] = self.due
+        if self.deadline:
+            headers[wire.DEADLINE] = self.deadline
+        if self.extra_headers:
+            for name, value in _headers.decode(self.extra_headers).items():
+                headers.setdefault(name, value)
+        return headers

@@ -1,0 +1,144 @@
+"""One term: stand by, take the lease, and publish until something fails or the relay is told to stop."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from outbox.db import database
+from outbox.db.connection import DatabaseConnection
+from outbox.errors import OutboxError
+from outbox.relay.buffer.state import LeaderState, RelayProgress
+from outbox.relay.lease import Lease
+from outbox.relay.publishing.publisher import Publisher
+from outbox.relay.reading.listener import Listener
+from outbox.relay.reading.reader import Reader
+from outbox.relay.results import marker
+from outbox.relay.results.sent import mark
+from outbox.relay.timers.cron import Schedule
+from outbox.relay.timers.timers import Timers
+from outbox.settings import Settings
+
+log = logging.getLogger("outbox.relay")
+
+STANDBY_POLL = 0.2
+STATEMENT_PATIENCE = 120.0  # for a peer that keeps the connection open and never answers
+DRAIN_SECONDS, DRAIN_QUIET_SECONDS = 10.0, 2.0
+
+
+class DatabaseSilent(OutboxError):
+    pass
+
+
+class Leadership:
+    """The calling thread only supervises, so no call that hangs can keep it from stopping."""
+
+    def __init__(
+        self, settings: Settings, schedules: Mapping[str, Schedule], holder: str, progress: RelayProgress
+    ) -> None:
+        self._schedules = schedules
+        self._state = LeaderState(settings, Lease(holder, settings.lease_seconds), progress)
+
+    def serve(self, stop: threading.Event) -> None:
+        """Return once `stop` is set, or raise what ended the term."""
+        state, threads = self._state, self._state.threads
+        try:
+            thread = threads.start("lease", self._keep_lease)
+            while not (stop.is_set() or threads.ended.is_set()):
+                state.progress.liveness.beat()
+                stop.wait(0.1)
+                self._check_statements()
+            self._drain()
+            self._end()
+            thread.join(0.1 if threads.error else 2)
+        finally:
+            self._end()
+            self._close()
+        if threads.error and not stop.is_set():
+            raise threads.error
+        if state.progress.unmarked:
+            log.warning("%d events were not marked sent, and will be published again.", len(state.progress.unmarked))
+
+    def _keep_lease(self) -> None:
+        state = self._state
+        lease, threads = state.lease, state.threads
+        threads.start("publisher", Publisher(state).run)  # a standby keeps its producer connected
+        with state.connect() as connection:
+            connection.check_schema()
+            # Before anything is sent: a relay that cannot mark must not go on publishing the same rows.
+            mark(connection, state.progress.unmarked)
+            state.progress.sent += len(state.progress.unmarked)
+            state.progress.unmarked, state.progress.connected = [], True
+            state.progress.serving = True
+            if not self._stand_by(connection):
+                return
+            self._lead()
+            while not threads.ended.wait(lease.seconds / 6):
+                with state.lock:
+                    state.progress.troubles = state.buffer.troubles()
+                lease.renew(connection, state.progress.troubles)
+            lease.release(connection)
+
+    def _stand_by(self, connection: DatabaseConnection) -> bool:
+        state = self._state
+        if state.lease.acquire(connection):
+            return True
+        log.info("Another relay is active. Standing by.")
+        while not state.threads.ended.wait(STANDBY_POLL):
+            if state.lease.acquire(connection):
+                return True
+        return False
+
+    def _lead(self) -> None:
+        state = self._state
+        state.progress.leading = True
+        log.info("Relay %s is active.", state.lease.holder)
+        listener = Listener(state)
+        state.threads.start("listener", listener.listen)
+        self._start("marker", lambda connection: marker.run(state, connection))
+        self._start(
+            "timers", lambda connection: Timers(connection, self._schedules, state.settings, state.lease).run(state)
+        )
+        self._start("reader", lambda connection: Reader(state, connection, listener).run())
+
+    def _start(self, name: str, work: Callable[[DatabaseConnection], None]) -> None:
+        def run() -> None:
+            with self._state.connect() as connection:
+                work(connection)
+
+        self._state.threads.start(name, run)
+
+    def _check_statements(self) -> None:
+        now = time.monotonic()
+        if any(now - (connection.busy_since or now) > STATEMENT_PATIENCE for connection in self._state.connections):
+            self._state.threads.fail(DatabaseSilent(f"PostgreSQL has not answered in {STATEMENT_PATIENCE:g} s"))
+
+    def _drain(self) -> None:
+        """Let what is loaded be published and marked, for as long as that makes progress."""
+        state = self._state
+        state.draining.set()
+        started = moved_at = time.monotonic()
+        sent = state.progress.sent
+        while not state.threads.ended.wait(0.01):
+            now = time.monotonic()
+            if state.progress.sent != sent or state.buffer.acknowledged:  # a slow mark is worth waiting for
+                sent, moved_at = state.progress.sent, now
+            with state.lock:
+                empty = not state.buffer.rows()
+            if empty or now - moved_at > DRAIN_QUIET_SECONDS or now - started > DRAIN_SECONDS:
+                return
+
+    def _end(self) -> None:
+        self._state.threads.ended.set()
+        self._state.wake_all()
+
+    def _close(self) -> None:
+        state = self._state
+        for connection in state.connections:
+            if connection.busy_since:
+                database.cut(connection.driver)
+        state.threads.join(1.5)
+        state.progress.serving, state.progress.leading, state.progress.troubles = False, False, {}
+        with state.lock:
+            left = [row for _, rows in state.buffer.acknowledged for row in rows]
+        state.progress.unmarked = state.progress.unmarked + left

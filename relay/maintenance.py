@@ -1,0 +1,71 @@
+"""What a relay does besides publishing: its heartbeat, its metrics and health, and pruning while it is active."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from outbox.db import database
+from outbox.db.connection import DatabaseConnection
+from outbox.maintenance import retention
+from outbox.maintenance.thread import MaintenanceThread
+from outbox.monitoring.heartbeat import Heartbeat, Totals
+from outbox.relay import leader
+from outbox.relay.buffer.state import RelayProgress
+from outbox.settings import Settings
+
+NO_PROGRESS_SECONDS = 10.0
+
+
+class RelayMaintenance:
+    def __init__(self, settings: Settings, name: str, progress: RelayProgress) -> None:
+        self._settings, self._progress = settings, progress
+        self._heartbeat = Heartbeat(
+            name, None, lambda: Totals(sent=progress.sent), lambda: {"topics": list(progress.topics)}
+        )
+        self._connection: DatabaseConnection | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._settings.metrics_port:
+                from outbox.monitoring import collector, metrics, server
+
+                meter = self._progress.meter = metrics.RelayMeter(lambda: collector.take_snapshot(self._settings))
+                stack.enter_context(
+                    server.serving(self._settings, meter.registry, self._progress.liveness, self._unready)
+                )
+            thread = MaintenanceThread(self._rows, self._heartbeat, self._progress.liveness, self._tasks)
+            stack.enter_context(thread.working(done=self._hang_up))
+            yield
+
+    def _tasks(self) -> list[retention.PruneTask]:
+        return retention.everything(self._rows, self._settings) if self._progress.leading else []
+
+    def _unready(self) -> list[str]:
+        progress = self._progress
+        if not (progress.serving and self._heartbeat.is_heard):
+            return ["PostgreSQL does not answer, or refuses the relay"]
+        if time.monotonic() - progress.sent_at > NO_PROGRESS_SECONDS:
+            return [f"nothing is being published: {why}" for why in sorted(set(progress.troubles.values()))]
+        return []
+
+    def _rows(self, statement: str, /, **values: object) -> list[Any]:
+        try:
+            self._connection = self._connection or DatabaseConnection(self._settings)
+            cutter = threading.Timer(leader.STATEMENT_PATIENCE, database.cut, [self._connection.driver])
+            cutter.daemon = True
+            cutter.start()
+            try:
+                return self._connection.rows(statement, **values)
+            finally:
+                cutter.cancel()
+        except BaseException:
+            self._hang_up()
+            raise
+
+    def _hang_up(self) -> None:
+        if self._connection:
+            self._connection.driver.close()
+        self._connection = None

@@ -1,0 +1,1 @@
+"""Step 3: hand events to Kafka, and hear its delivery reports."""

@@ -1,0 +1,132 @@
+"""A Kafka producer that reports on each row by itself."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from types import MethodType
+
+import confluent_kafka
+from confluent_kafka import KafkaError, KafkaException, Message
+
+from outbox.kafka import clients
+from outbox.relay.buffer.row import Row
+from outbox.relay.publishing import partitioner
+from outbox.settings import Settings
+
+DEFAULTS = {
+    "client.id": "outbox-relay",
+    "partitioner": partitioner.DEFAULT,
+    "linger.ms": 5,  # only within a backlog, where small requests would cost the broker more than the events do
+    "batch.size": 1_000_000,
+    "message.max.bytes": 100_000_000,  # the broker judges sizes; above this it would only hang up
+    "topic.metadata.propagation.max.ms": 3000,
+}
+# A message that timed out would let later ones of its key overtake it. The buffer bounds the queue.
+_FIXED = {
+    "acks": "all",
+    "message.timeout.ms": 0,
+    "queue.buffering.max.messages": 10_000_000,
+    "queue.buffering.max.kbytes": 2_147_483_647,
+}
+# Stops for good at the first refusal, so that nothing lands after a gap.
+_FAST = {"enable.idempotence": True, "enable.gapless.guarantee": True}
+# One event to a request, so that a refusal is that event's own. It is given one event of a key at a time.
+_ISOLATED = {"enable.idempotence": False, "batch.num.messages": 1}
+
+# librdkafka infers some successes from a later batch's, which a broker that has not yet seen this producer accepts
+# whatever came before it. Only a report with an offset shows that the row is in the log.
+UNCONFIRMED = KafkaError(KafkaError._STATE, "the broker did not confirm an offset")
+
+# A new producer asks for its id on hearing metadata from a broker that is up, or else only after this long.
+ID_RETRY_SECONDS = 0.5
+
+
+class Producer:
+    def __init__(self, settings: Settings, *, isolated: bool) -> None:
+        fixed = _FIXED | (_ISOLATED if isolated else _FAST)
+        self._client = clients.client(confluent_kafka.Producer, settings, defaults=DEFAULTS, fixed=fixed)
+        self.isolated = isolated
+        self._with_debezium_id = settings.debezium_id_header
+        self._starting_until: float | None = 0 if isolated else None
+        self._delivered: dict[str, list[Row]] = {}
+        self._failed: list[tuple[str, Row, KafkaError]] = []
+        self.broken: KafkaError | None = None  # once set, it must be given nothing more
+
+    def send(self, topic: str, rows: list[Row]) -> None:
+        if self._starting_until is None:
+            self._starting_until = time.monotonic() + ID_RETRY_SECONDS
+        self._serve(self._client.poll, 0)  # these rows may follow one that has failed since the last reports
+        produce, report = self._client.produce, self._reporter(topic)
+        with_id = self._with_debezium_id
+        for row in rows:
+            if self.broken:
+                return
+            try:
+                # Positional, because naming the arguments costs a tenth of the relay's time.
+                produce(topic, row.payload, row.key, -1, MethodType(report, row), None, 0, row.headers(with_id))
+                row.shed()
+            except KafkaException as error:
+                self._fail(topic, row, error.args[0])
+            except (ValueError, TypeError) as error:
+                self._fail(topic, row, KafkaError(KafkaError.INVALID_RECORD, f"The event is malformed: {error}"))
+
+    def hurry(self) -> None:
+        """Send without lingering. librdkafka does that only during a flush, and this is the shortest."""
+        self._serve(self._client.flush, 0.001)
+
+    def reports(self, wait: float = 0) -> tuple[dict[str, list[Row]], list[tuple[str, Row, KafkaError]]]:
+        """The rows delivered since the last call, by topic, and those that failed."""
+        self._serve(self._client.poll, wait)
+        delivered = {topic: rows.copy() for topic, rows in self._delivered.items() if rows}
+        for topic in delivered:
+            self._delivered[topic].clear()
+        failed, self._failed = self._failed, []
+        if delivered or failed:
+            self._starting_until = 0
+        elif self._starting_until and time.monotonic() < self._starting_until:
+            self.partitions(next(iter(self._delivered)), wait=0.05)
+        return delivered, failed
+
+    def outstanding(self) -> int:
+        return len(self._client)
+
+    def partitions(self, topic: str, wait: float) -> int | None:
+        """How many the topic has: 0 if it is missing or denied, None if no broker says in time."""
+        try:
+            return len(self._client.list_topics(topic, timeout=wait).topics[topic].partitions)
+        except (KafkaException, KeyError):
+            return None
+
+    def discard(self) -> None:
+        """Send nothing more. Queue and flight go together, or a retry could land after a gap."""
+        client = self._client
+        del self._client
+        with suppress(KafkaException):
+            client.purge(in_queue=True, in_flight=True, blocking=True)
+        for _ in range(3):  # frees the rows, which the callbacks hold; a fatal error cuts a poll short
+            with suppress(KafkaException):
+                client.poll(0)
+
+    def _serve(self, call: Callable[[float], object], wait: float) -> None:
+        try:
+            call(wait)
+        except KafkaException as error:  # how a fatal error is told
+            self.broken = error.args[0]
+
+    def _reporter(self, topic: str) -> Callable[[Row, KafkaError | None, Message], None]:
+        deliver = self._delivered.setdefault(topic, []).append
+
+        def report(row: Row, error: KafkaError | None, message: Message) -> None:
+            offset = message.offset()
+            if error is None and offset is not None and offset >= 0:
+                row.offset, row.partition = offset, message.partition()  # type: ignore[assignment]
+                deliver(row)
+            else:
+                self._fail(topic, row, error or UNCONFIRMED)
+
+        return report
+
+    def _fail(self, topic: str, row: Row, error: KafkaError) -> None:
+        self._failed.append((topic, row, error))
+        if not self.isolated:
+            self.broken = self.broken or error

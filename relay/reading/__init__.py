@@ -1,0 +1,1 @@
+"""Step 1: read pending events from PostgreSQL into the buffer."""

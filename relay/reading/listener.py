@@ -1,0 +1,85 @@
+"""Wake a sleeping relay at once, without making every commit notify.
+
+Writers notify only before a deadline that the relay sets just ahead of each nap, so a dead relay cannot leave them
+notifying. Where notifications do not arrive, as behind PgBouncer, the relay never naps and polls instead.
+"""
+
+import logging
+import secrets
+
+import psycopg
+
+from outbox import backoff
+from outbox.db.connection import DatabaseConnection
+from outbox.relay.buffer.state import LeaderState
+from outbox.relay.reading.pending import LAST_STAMP
+
+log = logging.getLogger("outbox.relay")
+
+NAP_SECONDS = 0.5
+RETEST_SECONDS = 300
+
+# On a server that allows prepared transactions, writers never notify.
+_ARM = """
+SELECT setval('{schema}.asleep_until', (date_part('epoch', clock_timestamp()) * 1000)::bigint + %(ms)s)
+WHERE current_setting('max_prepared_transactions') = '0';"""
+_DISARM = "SELECT setval('{schema}.asleep_until', 0)"
+
+
+class Listener:
+    def __init__(self, state: LeaderState) -> None:
+        self._state = state
+        self._hearing = False
+        self._refused = False
+        self.armed = False
+
+    def arm(self, connection: DatabaseConnection, last_stamp: int) -> bool:
+        """Have writers notify during the next nap. False if a commit after `last_stamp` might not wake us."""
+        if not self._hearing or self._refused:
+            return False
+        armed, drawn = connection.run(_ARM + LAST_STAMP, ms=int(NAP_SECONDS * 2000), durable=False)
+        self.armed = bool(armed)
+        self._refused = not armed  # the setting changes only with a restart, which ends the term
+        if self.armed and drawn != [(last_stamp,)]:
+            self.disarm(connection)
+            self._state.wake_reader.set()
+        return self.armed
+
+    def disarm(self, connection: DatabaseConnection) -> None:
+        connection.run(_DISARM, durable=False)
+        self.armed = False
+
+    def listen(self) -> None:
+        """The listening thread. Losing its connection costs only latency, so it does not end the term."""
+        ended = self._state.threads.ended
+        while not ended.is_set():
+            retrying = backoff.until_it_works("Cannot listen", lambda error: isinstance(error, psycopg.Error), ended)
+            if not retrying(self._listen_until_lost):
+                log.info("Notifications do not reach the relay, as is usual behind a pooler. It polls instead.")
+                ended.wait(RETEST_SECONDS)
+
+    def _listen_until_lost(self) -> bool:
+        state = self._state
+        with DatabaseConnection(state.settings) as connection:
+            connection.driver.execute(state.settings.qualify("LISTEN {schema}"))
+            if not self._hears_a_test(connection):
+                connection.driver.execute(state.settings.qualify("UNLISTEN {schema}"))
+                return False
+            self._hearing = True
+            try:
+                while not state.threads.ended.is_set():
+                    for _ in connection.driver.notifies(timeout=0.1):
+                        state.wake_reader.set()
+            except psycopg.OperationalError:
+                log.warning("The listening connection was lost. Polling until it is back.")
+            finally:
+                self._hearing = False
+                state.wake_reader.set()
+        return True
+
+    def _hears_a_test(self, connection: DatabaseConnection) -> bool:
+        """The test comes from another connection: a pooler does pass on a transaction's own notification."""
+        settings, word = self._state.settings, secrets.token_hex(8)
+        with DatabaseConnection(settings) as other:
+            other.run("SELECT pg_notify(%(channel)s, %(word)s)", channel=settings.schema, word=word)
+        return any(heard.payload == word for heard in connection.driver.notifies(timeout=2))

@@ -1,0 +1,126 @@
+"""A schedule as `outbox.toml` defines it, and which of its instants to fire. No I/O."""
+
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+from typing import Annotated, Any, Literal, NamedTuple
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from outbox import timing
+from outbox.errors import ConfigurationError, InvalidEventError
+from outbox.message import EventRow, Message, is_topic, prepare
+from outbox.settings import Settings, suggestion
+
+INSTANTS_PER_STEP = 1000
+_SECOND, _MINUTE, _HOUR = timedelta(seconds=1), timedelta(minutes=1), timedelta(hours=1)
+
+Span = Annotated[timedelta, BeforeValidator(timing.span_of), Field(ge=timedelta(0), le=timedelta(days=366))]
+
+
+class Occurrence(NamedTuple):
+    scheduled_for: datetime
+    overdue_at: datetime
+
+
+class Step(NamedTuple):
+    reached: datetime
+    skipped: list[Occurrence]
+    runs: list[Occurrence]
+    following: Occurrence
+
+
+class Schedule(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+    cron: str
+    topic: str
+    timezone: ZoneInfo = ZoneInfo("UTC")
+    type: str | None = None
+    data: Any = Field(default_factory=dict, repr=False)
+    offset: Span = timedelta(0)
+    missed: Literal["once", "all", "skip"] = "once"
+    overlap: bool = False
+    overdue_after: Span | None = None
+    success: Literal["processed", "sent"] = "processed"
+
+    @field_validator("cron")
+    @classmethod
+    def _comes_round(cls, cron: str) -> str:
+        try:
+            next(CronSim(cron, datetime.now(UTC)))
+        except CronSimError as error:
+            raise ValueError(f"{str(error).lower()}. Write five fields, or six with the seconds first") from None
+        except StopIteration:
+            raise ValueError("no date matches it") from None
+        return " ".join(cron.split())
+
+    def event(self, name: str, settings: Settings) -> EventRow:
+        """Runs that share a key are handled one at a time."""
+        message = Message(self.topic, self.data, type=self.type)
+        if not self.overlap:
+            message.key = name
+        return prepare(message, settings)[1]
+
+    def instants(self, after: datetime) -> Iterator[datetime]:
+        """In UTC. A fixed time in an hour that repeats comes once, and one in a missing hour comes as that ends."""
+        seconds = [second * _SECOND for second in sorted(CronSim(self.cron, after).seconds)]
+        # cronsim keeps that rule only for five fields. With six, it would skip or double a nightly run once a year.
+        for minute in CronSim(" ".join(self.cron.split()[-5:]), (after - _MINUTE).astimezone(self.timezone)):
+            for instant in (minute.astimezone(UTC) + second for second in seconds):
+                if instant > after:
+                    yield (after := instant)
+
+    def step(self, reached: datetime, now: datetime) -> Step:
+        """What to do about the instants after `reached` that are due, or about the first of them if they are many."""
+        due: list[tuple[datetime, datetime]] = []
+        for instant, following in pairwise(self.instants(reached)):
+            if instant + self.offset > now or len(due) == INSTANTS_PER_STEP:
+                break
+            due.append((instant, following))
+        step = Step(due[-1][0] if due else reached, [], [], self._run(instant, following))
+        for instant, following in due:
+            fires = self._fires(instant, following, now - self.offset)
+            (step.runs if fires else step.skipped).append(self._run(instant, following))
+        return step
+
+    def _fires(self, instant: datetime, following: datetime, now: datetime) -> bool:
+        # A takeover or a short restart does not make a run missed.
+        on_time = now - instant <= min(max((following - instant) / 10, _SECOND), _MINUTE)
+        return on_time or self.missed == "all" or (self.missed == "once" and following > now)
+
+    def _run(self, instant: datetime, following: datetime) -> Occurrence:
+        patience = self.overdue_after or min(max(following - instant, 10 * _SECOND), _HOUR)
+        return Occurrence(instant, instant + self.offset + patience)
+
+
+def read(settings: Settings) -> dict[str, Schedule]:
+    """Raises for the first schedule that is wrong, by name."""
+    return {name: _checked(name, table, settings) for name, table in settings.schedules.items()}
+
+
+def _checked(name: str, table: object, settings: Settings) -> Schedule:
+    try:
+        if not is_topic(name):
+            raise InvalidEventError("Its name must be 1 to 249 ASCII letters, digits, '.', '_' or '-'.")
+        if not isinstance(table, Mapping):
+            raise InvalidEventError("It must be a table with a cron and a topic, under [schedules.NAME].")
+        schedule = Schedule.model_validate(table)
+        schedule.event(name, settings)
+        return schedule
+    except ValidationError as error:
+        problem = " ".join(map(_explain, error.errors()))
+    except InvalidEventError as error:
+        problem = str(error)
+    raise ConfigurationError(f"Schedule {name!r}: {problem}")
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    field = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return f"There is no option {field!r}. {suggestion(field, Schedule.model_fields)}"
+    if field == "timezone":
+        return f"timezone: {problem['input']!r} is not a known zone. Use a name such as Europe/Amsterdam."
+    return f"{field}: {problem['msg'].removeprefix('Value error, ')}."

@@ -1,0 +1,139 @@
+"""The pages in headless Chromium, under a prefix. Some tests leave screenshots in their temporary folder."""
+
+import pytest
+from playwright.sync_api import expect
+from sqlalchemy import make_url
+
+import outbox
+from outbox.relay import Relay
+from tests.console.dashboard.dashboard import PAGES, TOKEN, Failures, malformed, mounted, serving
+from tests.consumers.rig import ONCE, write
+from tests.examples.test_browser import browser  # noqa: F401
+from tests.support.proxy import Proxy
+from tests.support.running import running
+
+MARKUP = "\"'><img src=x id=injected><script>document.title='injected'</script>{{ 7 * 7 }}"
+
+
+@pytest.fixture
+def page(browser):  # noqa: F811
+    """The content security policy reports what it blocks to the console."""
+    complaints = []
+    with browser.new_context(viewport={"width": 1360, "height": 900}) as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: complaints.append(error))
+        page.on("console", lambda message: "Failed to load" in message.text or complaints.append(message.text))
+        yield page
+    assert not complaints
+
+
+def sign_in(page, url):
+    page.goto(url)
+    page.get_by_label("Token").fill(TOKEN)
+    page.get_by_role("button", name="Sign in").click()
+    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+def test_an_operator_sees_a_poisoned_handler_finds_the_cause_and_replays_it(rig, engine, page, tmp_path):
+    broken, consumer = {"a1"}, rig.consumer()
+
+    @consumer.handler(rig.topic, retry=ONCE, breaker=None)
+    def invoice(event, session):
+        if event.data in broken:
+            raise ValueError(f"no price for {event.data}")
+        write(session, event.data)
+
+    with serving(mounted(rig.settings, TOKEN)) as url:
+        sign_in(page, url)
+        expect(page.get_by_text("No consumer has run yet")).to_be_visible()
+        page.screenshot(path=tmp_path / "empty.png")
+        with running(Relay(rig.settings)), running(consumer):
+            with engine.begin() as connection:
+                for name in ("a1", "a2", "b1"):
+                    outbox.record(connection, rig.topic, name, key=name[0])
+            expect(page.locator("#problems")).to_contain_text("has 1 dead letter")
+            expect(page.locator("#charts polyline")).to_have_count(4)
+            page.emulate_media(color_scheme="dark")
+            page.screenshot(path=tmp_path / "failing.png")
+
+            page.locator("#menu").get_by_text("Dead letters").click()
+            page.locator("#causes").get_by_role("link", name="no price for a1").click()
+            expect(page.locator("#example .frames")).to_contain_text("invoice")
+            broken.clear()
+            page.get_by_label("Tick all on this page").check()
+            page.get_by_role("button", name="Replay ticked").click()
+            page.get_by_role("button", name="Replay 1").click()
+            expect(page.locator("#jobs")).to_contain_text("1 of 1")
+            assert rig.wait_for_effects(3) == ["b1", "a1", "a2"]
+
+            page.locator("#menu").get_by_text("Events").click()
+            page.get_by_label("Id or key").fill("a")
+            page.keyboard.press("Enter")
+            expect(page.locator("#events tbody tr")).to_have_count(2)
+            page.locator("#events tbody tr").last.get_by_role("link").first.click()
+            expect(page.locator("#timeline")).to_contain_text(f"{rig.name}: processed")
+            page.locator("#menu").get_by_text("Processes").click()
+            expect(page.locator("#processes")).to_contain_text("leading")
+
+
+def test_updates_leave_typing_ticks_selections_and_open_details_alone(settings, engine, page):
+    failures = Failures(engine, settings)
+    failures.add("a", malformed)
+    rows = page.locator("#letters tbody tr")
+    with serving(mounted(settings, TOKEN)) as url:
+        sign_in(page, f"{url}/dead")
+        page.locator("#causes").get_by_role("link", name="ValueError").click()
+        page.get_by_text("Full traceback").click()
+        rows.get_by_role("checkbox").check()
+        page.get_by_label("Type").press_sequentially("ord")
+        failures.add("b", malformed)
+        expect(page.locator("#causes h2")).to_have_text("2 dead letters")
+        page.keyboard.type("ers")
+        expect(page.get_by_label("Type")).to_have_value("orders")
+        expect(page.locator("#traceback pre")).to_be_visible()
+        expect(rows.get_by_role("checkbox")).to_be_checked()
+
+        rows.get_by_role("checkbox").uncheck()
+        page.locator("#causes h2").select_text()
+        failures.add("c", malformed)
+        expect(rows).to_have_count(3)
+        assert page.evaluate("() => getSelection().toString()") == "2 dead letters"
+        expect(page.locator("#pulse")).to_have_text("Held while in use")
+
+
+def test_an_outage_marks_the_data_stale_gives_a_clear_page_and_both_recover(settings, page, tmp_path):
+    address = make_url(settings.database_url)
+    with Proxy(address.port) as proxy:
+        through = address.set(port=proxy.port).render_as_string(hide_password=False)
+        with serving(mounted(settings.model_copy(update={"database_url": through}))) as url:
+            page.goto(f"{url}/dead")
+            proxy.cut()
+            expect(page.locator("#stale")).to_contain_text("PostgreSQL is not available")
+            page.screenshot(path=tmp_path / "stale.png")
+            other = page.context.new_page()
+            assert other.goto(url + "/").status == 503
+            assert address.password not in other.content()
+            proxy.mend()
+            expect(other.get_by_role("heading", name="Overview")).to_be_visible()
+            expect(page.locator("#pulse")).to_have_text("Live")
+        expect(page.locator("#stale")).to_contain_text("does not answer")
+
+
+def test_event_text_stays_text_and_every_page_fits_a_phone(settings, engine, page):
+    long = MARKUP + "w" * 300
+    with engine.begin() as connection:
+        event_id = outbox.record(connection, "orders", {"text": long}, key=long, headers={"note": long})
+    failures = Failures(engine, settings)
+    failures.add(long, text=long, id=event_id, type=MARKUP)
+    failures.add("a\u202eb", id=MARKUP)
+    page.set_viewport_size({"width": 375, "height": 700})
+    with serving(mounted(settings, TOKEN)) as url:
+        sign_in(page, url)
+        quoting = ["/dead", "/keys", "/events", f"/events/{event_id}", f"/dead/letter?id={event_id}"]
+        quoting += [f"/dead?error={MARKUP}", f"/dead/discard?key={long}"]
+        for path in dict.fromkeys([*PAGES, *quoting]):
+            assert page.goto(url + path).ok
+            assert page.locator("#injected, main script").count() == 0
+            assert (MARKUP in page.locator("main").text_content()) == (path in quoting), path
+            assert "\u202e" not in page.locator("main").text_content()
+            assert page.evaluate("() => document.documentElement.scrollWidth") == 375, path

@@ -1,0 +1,212 @@
+"""The scheduler and the offset tracker, driven through random histories and checked against plain lists."""
+
+from collections import defaultdict
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from outbox.consumers import handlers
+from outbox.consumers.messages.envelope import Envelope
+from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.scheduling.scheduler import PATIENCE_SECONDS, Scheduler
+
+
+def handler(kind="handler", size=1, **options):
+    return handlers.build(kind, lambda *_: None, "t", size, options)
+
+
+def delivery(to, partition, offset, key):
+    return Delivery.of(Envelope("t", partition.number, offset, b"%d" % key, 0, {}, b""), to, partition)
+
+
+HANDLERS = [
+    handler(concurrency=2, breaker=2),
+    handler("batch", size=3, concurrency=2, priority=1),
+    handler("external", concurrency=3, rate_limit=10),
+]
+KEYS = st.integers(0, 5)
+
+
+class SchedulerHistory(RuleBasedStateMachine):
+    @initialize(limit=st.sampled_from([None, 1, 3]))
+    def begin(self, limit):
+        self.scheduler, self.limit, self.now, self.offset = Scheduler(HANDLERS, limit), limit, 0.0, 0
+        self.partitions = [Partition("t", number) for number in (0, 1)]
+        self.waiting = defaultdict(list)  # by lane, in the order that they must run
+        self.jobs = []
+
+    def new(self, to, key):
+        self.offset += 1
+        return delivery(to, self.partitions[key % 2], self.offset, key)
+
+    @rule(events=st.lists(st.tuples(st.sampled_from(HANDLERS), KEYS, st.sampled_from([0] * 9 + [1])), max_size=6))
+    def arrive(self, events):
+        for to, key, crashes in events:
+            each = self.new(to, key)
+            each.crashes = crashes
+            self.waiting[each.envelope.lane].append(each)
+            self.scheduler.add(each)
+
+    @rule(key=KEYS, owners=st.lists(st.sampled_from(HANDLERS), min_size=1, max_size=3))
+    def load_retries(self, key, owners):
+        run = [self.new(to, key) for to in owners]
+        lane = run[0].envelope.lane
+        if all(each.envelope.lane != lane for each in run[0].partition.retries):
+            for each in run:
+                each.parked = True
+            self.waiting[lane][:0] = run
+            self.scheduler.add_retries(run)
+
+    @rule(seconds=st.sampled_from([0, 0.05, 2]))
+    def dispatch(self, seconds):
+        self.now += seconds
+        while job := self.scheduler.next_job(self.now):
+            assert 1 <= len(job.deliveries) <= min(job.handler.size, *(each.batch_limit for each in job.deliveries))
+            busy = {each.envelope.lane for other in self.jobs for each in other.deliveries}
+            for each in job.deliveries:
+                assert each.envelope.lane not in busy
+                assert each is self.waiting[each.envelope.lane].pop(0)
+                assert each.handler is job.handler
+                assert each.parked or each.crashes or self.scheduler.fresh_allowed
+                assert not each.crashes or (job.alone and len(job.deliveries) == 1)
+            self.jobs.append(job)
+
+    @precondition(lambda self: self.jobs)
+    @rule(
+        index=st.integers(0, 9), outcome=st.sampled_from(["done", "failed", "again", "split"]), room=st.integers(0, 3)
+    )
+    def finish(self, index, outcome, room):
+        job = self.jobs.pop(index % len(self.jobs))
+        job.called, breaker = len(job.deliveries), self.scheduler.queues[job.handler].breaker
+        first, again = job.deliveries[0], outcome in ("again", "split")
+        lane = first.envelope.lane
+        if not first.parked:
+            self.scheduler.add_followers(job, [lane], room * first.weight)
+            assert job.followers == [each for each in self.waiting[lane] if not each.parked][: len(job.followers)]
+            self.waiting[lane] = [each for each in self.waiting[lane] if each not in job.followers]
+        if outcome == "done":
+            breaker.succeeded()
+        elif outcome == "failed":
+            breaker.failed(first.envelope.offset, self.now)
+            job.stale = {lane}
+            self.waiting[lane] = [each for each in self.waiting[lane] if not each.parked]
+        for each in reversed(job.deliveries + job.followers):
+            each.batch_limit = 1 if outcome == "split" else each.batch_limit
+            if again and not each.partition.revoked:
+                queue = self.waiting[each.envelope.lane]
+                queue.insert(0 if each.parked else sum(other.parked for other in queue), each)
+        self.scheduler.finish(job, self.now, again=again)
+
+    @rule(number=st.integers(0, 1))
+    def rebalance(self, number):
+        self.scheduler.revoke([self.partitions[number]])
+        self.partitions[number] = Partition("t", number)
+        for lane, queue in self.waiting.items():
+            self.waiting[lane] = [each for each in queue if not each.partition.revoked]
+
+    @rule(allowed=st.booleans())
+    def fill_or_empty_the_parked_table(self, allowed):
+        self.scheduler.fresh_allowed = allowed
+
+    @invariant()
+    def limits_hold(self):
+        assert len(self.jobs) <= (1 if any(job.alone for job in self.jobs) else self.limit or 99)
+        assert sum(job.handler.is_transactional for job in self.jobs) <= self.scheduler.connections
+        for each in HANDLERS:
+            assert sum(job.handler is each for job in self.jobs) <= each.concurrency
+
+    @invariant()
+    def partitions_know_what_is_unfinished(self):
+        known = [each for queue in self.waiting.values() for each in queue]
+        known += [each for job in self.jobs for each in job.deliveries]
+        for partition in self.partitions:
+            assert {*partition.unfinished, *partition.retries} == {
+                each for each in known if each.partition is partition
+            }
+
+    def teardown(self):
+        """Nothing is ever left behind."""
+        if not hasattr(self, "scheduler"):
+            return
+        self.scheduler.fresh_allowed = True
+        for _ in range(self.offset + 1):
+            while self.jobs:
+                self.finish(0, "done", 0)
+            self.dispatch(10)
+        assert not any(self.waiting.values())
+        assert not self.scheduler._lanes
+
+
+class OffsetHistory(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.partition, self.unfinished, self.log, self.committed = Partition("t", 0), [], [], -1
+
+    def next_offset(self, gap):
+        self.log.append((self.log[-1] if self.log else -1) + 1 + gap)
+        return self.log[-1]
+
+    @rule(gap=st.integers(0, 3))
+    def arrive(self, gap):
+        self.unfinished.append(delivery(HANDLERS[0], self.partition, self.next_offset(gap), 0))
+        self.partition.begin(self.unfinished[-1])
+
+    @rule(gap=st.integers(0, 3))
+    def pass_an_unmatched_event(self, gap):
+        self.partition.saw(self.next_offset(gap))
+
+    @rule(offset=st.integers(0, 200))
+    def load_a_retry(self, offset):
+        retry = delivery(HANDLERS[0], self.partition, offset, 0)
+        retry.parked = True
+        self.partition.begin(retry)
+
+    @precondition(lambda self: self.unfinished)
+    @rule(index=st.integers(0, 99))
+    def finish(self, index):
+        self.partition.finish(self.unfinished.pop(index % len(self.unfinished)))
+
+    @invariant()
+    def the_offset_goes_as_far_as_it_may_and_no_further(self):
+        safe = self.partition.safe_offset()
+        assert self.partition.weight == sum(each.weight for each in self.unfinished)
+        if not self.log:
+            assert safe is None
+            return
+        assert safe == (self.unfinished[0].envelope.offset if self.unfinished else self.log[-1] + 1)
+        assert safe >= self.committed
+        self.committed = safe
+
+
+TestScheduler = SchedulerHistory.TestCase
+TestScheduler.settings = settings(max_examples=150, stateful_step_count=40)
+TestOffsets = OffsetHistory.TestCase
+TestOffsets.settings = settings(max_examples=50)
+
+
+def loaded(limit, *loads):
+    scheduler, partition = Scheduler([to for to, _ in loads], limit), Partition("t", 0)
+    for number, (to, events) in enumerate(loads):
+        for key in range(number * 1000, number * 1000 + events):
+            scheduler.add(delivery(to, partition, key, key))
+    return scheduler
+
+
+def test_a_busy_handler_leaves_room_for_one_that_has_nothing_yet():
+    slow, quiet = handler(), handler()
+    scheduler = loaded(4, (slow, 100), (quiet, 0))
+    assert len(list(iter(lambda: scheduler.next_job(0), None))) == 3
+    scheduler.add(delivery(quiet, Partition("t", 1), 0, 5000))
+    assert scheduler.next_job(0).handler is quiet
+
+
+def test_an_urgent_handler_goes_first_but_cannot_starve_another():
+    bulk, urgent = handler(), handler(priority=1)
+    scheduler, served = loaded(1, (bulk, 100), (urgent, 100)), []
+    for step in range(24):
+        job = scheduler.next_job(step * PATIENCE_SECONDS / 9.5)
+        served.append(job.handler)
+        scheduler.finish(job, 0, again=False)
+    assert [step for step, each in enumerate(served) if each is bulk] == [10, 21]

@@ -1,0 +1,38 @@
+"""A connection reads alike on any thread, and the main thread's reads can be interrupted."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+from outbox.db.connection import DatabaseConnection
+from tests.support.waiting import wait_until
+
+
+def test_another_thread_gets_the_same_rows_and_errors(settings):
+    query, text = "SELECT %(text)s::text, 7 %% %(n)s::integer, %(text)s::bytea, NULL", "it's 100%s $1 é"
+    with DatabaseConnection(settings) as connection, ThreadPoolExecutor(1) as pool:
+        there = pool.submit(connection.read, query, text=text, n=4).result()
+        assert there == connection.read(query, text=text, n=4) == [(text, 3, text.encode(), None)]
+        with pytest.raises(psycopg.errors.DivisionByZero):
+            pool.submit(connection.read, query, text=text, n=0).result()
+        with pytest.raises(psycopg.OperationalError):
+            pool.submit(connection.read, "SELECT pg_terminate_backend(pg_backend_pid()), pg_sleep(60)").result()
+
+
+def test_ctrl_c_cancels_a_read(settings, ledger):
+    def interrupt():
+        wait_until(lambda: ledger.sql("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with DatabaseConnection(settings) as connection, ThreadPoolExecutor(1) as pool:
+            pool.submit(interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                connection.read("SELECT pg_sleep(60), setval('{schema}.stamps', 99)")
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert ledger.sql("SELECT last_value FROM outbox.stamps") == [(1,)]

@@ -1,0 +1,125 @@
+"""What other people's clients and a stock broker make of our messages."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from cloudevents.core.bindings.kafka import KafkaMessage, from_binary
+from cloudevents.core.formats.json import JSONFormat
+
+import outbox
+from outbox.errors import ConfigurationError, InvalidEventError
+from outbox.relay import Relay
+from outbox.relay.publishing import partitioner
+from outbox.relay.publishing.producer import Producer
+from outbox.settings import Settings
+from tests.relay.ledger import changed
+from tests.support.running import running
+
+
+def test_the_cloudevents_sdk_parses_our_messages(settings, ledger, topics):
+    topic, deadline = topics.create(), datetime(2099, 1, 2, 3, 4, 5, tzinfo=UTC)
+    ledger.sql(f"ALTER DATABASE {settings.database_url.rpartition('/')[2]} SET timezone = 'Asia/Tokyo'")
+    options = {"type": "order.placed", "headers": {"tenant": "zoë", "empty": ""}, "deadline": deadline}
+    ids = [ledger.record(topic, "ключ", data, **options) for data in ({"total": 42}, b"\xff\x00", None, b"")]
+    with running(Relay(settings)):
+        ledger.drained()
+    messages = topics.read(topic)
+    events = [from_binary(KafkaMessage(dict(m.headers()), m.key(), m.value()), JSONFormat()) for m in messages]
+
+    assert [message.value() for message in messages] == [b'{"total":42}', b"\xff\x00", None, b""]
+    assert [event.get_data() for event in events[:3]] == [{"total": 42}, b"\xff\x00", None]
+    assert [event.get_datacontenttype() for event in events[:3]] == [
+        "application/json",
+        "application/octet-stream",
+        None,
+    ]
+    assert [event.get_id() for event in events] == ids
+    times = [row[0] for row in ledger.sql("SELECT recorded_at FROM outbox.events ORDER BY 1")]
+    assert [event.get_time() for event in events] == times
+    for event, message in zip(events, messages, strict=True):
+        assert (event.get_specversion(), event.get_source(), event.get_type()) == ("1.0", "outbox", "order.placed")
+        assert event.get_extension("partitionkey") == "ключ"
+        assert datetime.fromisoformat(event.get_extension("deadline")) == deadline
+        assert [(name, value or b"") for name, value in message.headers()[-2:]] == [
+            ("tenant", "zoë".encode()),
+            ("empty", b""),
+        ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"deadline": timedelta(days=1), "type": "t" * 20_000},
+        {"deadline": timedelta(days=1), "headers": {f"{n:09000}": "v" * 9000 for n in range(40)}},
+    ],
+    ids=["plain", "deadline", "headers"],
+)
+def test_a_stock_broker_accepts_the_largest_event_that_record_does(settings, ledger, topics, options):
+    topic, key, fits, too_big = topics.create(), "k" * 20_000, 0, settings.max_event_bytes
+    with ledger.connect() as connection:
+        while too_big - fits > 1:
+            size = (fits + too_big) // 2
+            try:
+                outbox.record(connection, topic, bytes(size), key=key, **options)
+                fits = size
+            except InvalidEventError:
+                too_big = size
+        connection.rollback()
+    ledger.record(topic, key, bytes(fits), **options)
+    with running(Relay(settings)):
+        ledger.drained()
+    assert [len(message.value()) for message in ledger.check(topics, topic)] == [fits]
+
+
+@pytest.mark.parametrize("name", ["murmur2_random", "consistent_random", "fnv1a"])
+def test_the_relay_knows_where_each_partitioner_puts_a_key(settings, ledger, topics, name):
+    topic = topics.create(7)
+    ledger.fill(topic, 1500, keys=1500)
+    with running(Relay(changed(settings, kafka={"partitioner": name}))):
+        ledger.drained()
+    place = partitioner.for_topic(name, 7)
+    assert all(place(message.key()) == message.partition() for message in ledger.check(topics, topic))
+
+
+def producer(properties):
+    return Producer(Settings(bootstrap_servers=",", kafka=properties), isolated=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("acks", 1),
+        ("acks", 0),
+        ("topic.request.required.acks", "1"),
+        ("enable.idempotence", False),
+        ("enable.gapless.guarantee", "false"),
+        ("message.timeout.ms", 30_000),
+        ("delivery.timeout.ms", 30_000),
+        ("retries", 3),
+        ("partitioner", "random"),
+        ("topic.partitioner", "Random"),
+        ("queuing.strategy", "lifo"),
+        ("delivery.report.only.error", True),
+        ("transactional.id", "mine"),
+        ("test.mock.num.brokers", 1),
+    ],
+)
+def test_a_property_that_would_void_a_promise_is_refused(name, value):
+    with pytest.raises(ConfigurationError, match=rf"\[kafka\] .*{name.removeprefix('topic.')}.* is refused"):
+        producer({name: value})
+
+
+def test_an_unknown_property_is_named():
+    with pytest.raises(ConfigurationError, match=r"lingre\.ms"):
+        producer({"lingre.ms": 5})
+
+
+def test_harmless_properties_pass_through(settings, ledger, topics):
+    topic = topics.create(config={"max.message.bytes": "2048"})
+    ledger.record(topic, "a", bytes(50_000))  # it fits only if it is compressed
+    with running(
+        Relay(changed(settings, kafka={"acks": "all", "enable.idempotence": True, "compression.type": "zstd"}))
+    ):
+        ledger.drained()
+    ledger.check(topics, topic)

@@ -1,0 +1,138 @@
+"""The relay sleeps when idle, wakes at once, and does not make busy writers notify."""
+
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import outbox
+from outbox.relay import Relay
+from outbox.relay.buffer.topic import TopicBuffer
+from outbox.relay.publishing import producer, publisher
+from outbox.relay.reading import listener, pending, reader
+from tests.relay.buffer.test_buffer import row
+from tests.support.running import running
+from tests.support.waiting import wait_until
+
+LISTENERS = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN%'"
+
+
+@pytest.fixture
+def long_naps(monkeypatch):
+    """Only a notification can now wake the relay before a test gives up."""
+    monkeypatch.setattr(reader, "NAP_SECONDS", 3600)
+    monkeypatch.setattr(listener, "NAP_SECONDS", 3600)
+
+
+def test_an_idle_relay_reads_nothing_until_a_commit_wakes_it(settings, ledger, topics, long_naps, monkeypatch):
+    passes, read = [], reader.Reader._read
+    monkeypatch.setattr(reader.Reader, "_read", lambda self: passes.append(1) or read(self))
+    topic = topics.create()
+    with running(Relay(settings)):
+        wait_until(ledger.is_asleep)
+        before, expiry = len(passes), ledger.sql("SELECT expires_at FROM outbox.lease")
+        wait_until(lambda: ledger.sql("SELECT expires_at FROM outbox.lease") != expiry)
+        assert len(passes) == before
+        event_id = ledger.record(topic, "a")
+        wait_until(lambda: ledger.is_sent(event_id))
+
+
+def test_a_commit_that_races_the_relay_falling_asleep_is_not_missed(settings, ledger, topics, long_naps, monkeypatch):
+    monkeypatch.setattr(reader, "AWAKE_FOR", 0)
+    monkeypatch.setattr(reader, "SAMPLE_EVERY", 0)
+    topic, pauses = topics.create(), random.Random(1)
+    with running(Relay(settings)) as relay, ledger.connect() as connection:
+        wait_until(ledger.is_asleep)
+        for turn in range(1, 61):
+            for _ in range(2):
+                outbox.record(connection, topic, b"")
+                time.sleep(pauses.uniform(0, 0.008))  # spreads the second commit over the steps of falling asleep
+                connection.commit()
+            wait_until(lambda turn=turn: relay.progress.sent == 2 * turn, 20)
+
+
+def test_a_lull_lets_the_relay_sleep_without_waiting_for_the_next_sample(settings, ledger, topics, monkeypatch):
+    writing, committing = threading.Lock(), pending.committing
+
+    def between_commits(connection):
+        with writing:
+            return committing(connection)
+
+    monkeypatch.setattr(pending, "committing", between_commits)
+    monkeypatch.setattr(reader, "SAMPLE_EVERY", 3600)
+    with running(Relay(settings)):
+        wait_until(ledger.is_asleep)
+        with writing:
+            ledger.record(topics.create(), "a")
+        ledger.drained()
+        wait_until(ledger.is_asleep, 20)
+
+
+def test_32_busy_writers_never_take_the_notify_lock(settings, ledger, topics, monkeypatch):
+    topic = topics.create()
+
+    def write(key):
+        with ledger.connect() as connection:
+            for _ in range(25):
+                outbox.record(connection, topic, b"", key=key)
+                connection.commit()
+
+    with running(Relay(settings)), ledger.connect(autocommit=True) as listener:
+        wait_until(ledger.is_asleep)
+        monkeypatch.setattr(reader, "AWAKE_FOR", 3600)  # a pause of the machine is not a lull in the traffic
+        ledger.record(topic, "first")
+        ledger.drained()
+        listener.execute("LISTEN outbox")
+        with ThreadPoolExecutor(32) as pool:
+            list(pool.map(write, range(32)))
+        ledger.sql("NOTIFY outbox, 'the end'")
+        assert [heard.payload for heard in listener.notifies(timeout=30, stop_after=1)] == ["the end"]
+        ledger.drained()
+    assert ledger.count("sent") == 801
+
+
+def test_a_killed_relay_does_not_leave_writers_notifying(ledger, spawn):
+    relay = spawn("relay")
+    wait_until(ledger.is_asleep)
+    relay.end()
+    wait_until(lambda: not ledger.is_asleep(), 10)
+
+
+def test_polling_covers_a_lost_listening_connection_and_the_relay_listens_again(
+    settings, ledger, topics, long_naps, caplog
+):
+    topic = topics.create()
+    with running(Relay(settings)):
+        wait_until(ledger.is_asleep)
+        [(old,)] = ledger.sql(LISTENERS)
+        ledger.sql("SELECT pg_terminate_backend(%s)", [old])
+        ledger.record(topic, "a")
+        ledger.drained()
+        wait_until(lambda: ledger.sql(LISTENERS) not in ([], [(old,)]) and ledger.is_asleep())
+        ledger.record(topic, "a")
+        ledger.drained()
+    assert "The listening connection was lost" in caplog.text
+    assert len(ledger.check(topics, topic)) == 2
+
+
+def test_a_fresh_event_does_not_linger_beside_a_stuck_topics_backlog(settings, ledger, topics, monkeypatch):
+    hurried, hurry = [], producer.Producer.hurry
+    monkeypatch.setattr(producer.Producer, "hurry", lambda self: hurried.append(1) or hurry(self))
+    topic = topics.create()
+    ledger.fill("not a legal name", 20_000, keys=100)
+    with running(Relay(settings)):
+        wait_until(ledger.stuck)
+        assert not hurried
+        event_id = ledger.record(topic, "k")
+        wait_until(lambda: ledger.is_sent(event_id))
+    assert hurried
+
+
+@pytest.mark.parametrize(("size", "is_hurried"), [(10, False), (100_000, True)])
+def test_within_a_backlog_only_large_events_skip_the_lingering(size, is_hurried):
+    topic = TopicBuffer("orders")
+    topic.read_from(0)
+    topic.admit([row(stamp, b"%d" % stamp, size) for stamp in range(1, 31)], 1)
+    assert publisher._gains_nothing_by_lingering(topic, topic.take(1)) is is_hurried
