@@ -23,16 +23,17 @@ from outbox.consumers.storage.claims import Claims, Ended, Name, Subject, Verdic
 from outbox.consumers.storage.failures import Busy, HandlerFailed, HandlerTimeout
 from outbox.consumers.storage.parked import ParkedEvents
 from outbox.consumers.storage.progress import ProgressReporter
-from outbox.consumers.storage.store import Store, dropped_if_read_only, end_autocommit, is_outage
+from outbox.consumers.storage.store import Store, is_outage
 from outbox.consumers.transactions import sessions
-from outbox.consumers.transactions.connection import HandlerConnection
+from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
 
 RESERVE_SECONDS = 0.25  # after which other keys get the thread
 
 
 class Attempts:
     def __init__(self, consumer: str, store: Store, factory: sessions.SessionFactory, stop: threading.Event) -> None:
-        self._consumer, self._store, self._factory, self._stop = consumer, store, factory, stop
+        self._consumer, self._store, self._stop = consumer, store, stop
+        self._transactions = SessionTransactions(store.engine, factory)
         self._claims, self._parked_events = Claims(store, consumer), ParkedEvents(store, consumer)
         self._ask, self._mark = Batcher(self._ask_together), Batcher(self._mark_together)
         self._business_ids: set[Name] = set()
@@ -78,32 +79,28 @@ class Attempts:
                 self._id_freed.notify_all()
 
     def _in_transaction(self, job: Job, events: list[Event[Any]], business_ids: list[Name | None]) -> list[Verdict]:
-        connection = HandlerConnection(self._store.engine)
-        with connection, dropped_if_read_only(connection):
-            end_autocommit(connection)
-            transaction = connection.begin()
-            verdicts = self._claims.take(connection, list(zip(job.deliveries, business_ids, strict=True)))
+        with self._transactions.begin() as transaction:
+            verdicts = self._claims.take(transaction, list(zip(job.deliveries, business_ids, strict=True)))
             events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
-            connection.guard()
             if not events:
-                connection.conclude(transaction)
+                transaction.commit()
                 return verdicts
-            job.called, driver = len(events), connection.driver
+            job.called = len(events)
             try:
                 with (
-                    self.watchdog.watching(job, driver),
+                    self.watchdog.watching(job, transaction),
                     self._traced(job, events),
-                    sessions.joined(self._factory, connection) as session,
+                    transaction.session() as session,
                 ):
                     _refuse_lazy(job.handler.function(events if job.handler.kind == "batch" else events[0], session))
                 try:
-                    connection.conclude(transaction)
+                    transaction.commit()
                 except Exception as error:  # such as a deferred constraint, or the application's commit listener
                     raise HandlerFailed(error) from None
             except HandlerFailed as failed:
-                connection.abandon()
-                failed.lost_database = bool(driver.closed)
+                failed.lost_database = transaction.abort()
                 raise
+            transaction.run_commit_listeners()
             return verdicts
 
     def _outside(self, job: Job, event: Event[Any], business_id: Name | None) -> list[Verdict]:

@@ -19,7 +19,8 @@ from outbox.consumers.storage.claims import Verdict
 from outbox.consumers.storage.crashes import FATAL_CRASHES, CrashDetector
 from outbox.consumers.storage.failures import Busy, HandlerFailed, ProcessCrashed
 from outbox.consumers.storage.parked import TOO_OLD, Guard, ParkedEvents
-from outbox.consumers.storage.store import READ_ONLY, is_outage
+from outbox.consumers.storage.store import is_outage
+from outbox.consumers.transactions.checkout import READ_ONLY
 from outbox.db import database
 from outbox.errors import sqlstate
 

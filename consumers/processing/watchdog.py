@@ -12,7 +12,6 @@ from typing import Any
 
 from outbox.consumers.scheduling.scheduler import Job
 from outbox.consumers.storage.failures import HandlerFailed, HandlerTimeout
-from outbox.db import database
 
 log = logging.getLogger("outbox.consumers")
 
@@ -73,7 +72,7 @@ class Watchdog:
                 if call.stack is None and now >= call.deadline:
                     call.stack = "".join(traceback.format_stack(sys._current_frames()[call.thread], limit=20))
                     if call.connection is not None:
-                        database.cut(call.connection)
+                        call.connection.cut()
                     log.warning(
                         "%s has run past its timeout on event %s. The key waits until the call returns.",
                         call.job.handler.name,

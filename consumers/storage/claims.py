@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.storage.store import Store
-from outbox.consumers.transactions.connection import HandlerConnection
+from outbox.consumers.transactions.interface import HandlerTransaction
 
 Verdict = Literal["run", "cancelled", "done", "parked", "held", "expired"]
 Name = tuple[str, str]  # a source and an id
@@ -80,9 +80,9 @@ class Claims:
     def ask(self, connection: Connection, subjects: list[Subject]) -> list[Verdict]:
         return self._verdicts(partial(self._store.run, connection, take=False), subjects)
 
-    def take(self, connection: HandlerConnection, subjects: list[Subject]) -> list[Verdict]:
+    def take(self, transaction: HandlerTransaction, subjects: list[Subject]) -> list[Verdict]:
         """Ask, and claim the events that may run until the transaction ends."""
-        return self._verdicts(partial(self._store.claim, connection, take=True), subjects)
+        return self._verdicts(partial(self._store.claim, transaction, take=True), subjects)
 
     def _verdicts(self, run: Callable[..., list[Any]], subjects: list[Subject]) -> list[Verdict]:
         handler = subjects[0][0].handler

@@ -6,17 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Engine, exc
 
 from outbox import migrations
-from outbox.consumers.transactions.connection import HandlerConnection, driver_of
+from outbox.consumers.transactions.checkout import READ_ONLY, driver_of, dropped_if_read_only, end_autocommit
+from outbox.consumers.transactions.interface import HandlerTransaction
 from outbox.db import transactions
 from outbox.errors import ConfigurationError, sqlstate
 from outbox.settings import Settings
 
 CONNECTIONS = 3  # besides those of the handlers; with them, within SQLAlchemy's default pool
-READ_ONLY = "25006"
 PROMPT_SECONDS = 1.0
 
 # Offsets move on these commits, so they are durable. A frozen process soon loses its locks. The tables swing between
@@ -75,9 +74,9 @@ class Store:
         result = connection.exec_driver_sql(self._settings.qualify(statement), values)
         return list(result) if result.returns_rows else []
 
-    def claim(self, connection: HandlerConnection, statement: str, /, **values: object) -> list[Any]:
+    def claim(self, transaction: HandlerTransaction, statement: str, /, **values: object) -> list[Any]:
         """Run the statement that opens a handler's transaction."""
-        return connection.claim(self._settings.qualify(statement), values)
+        return transaction.claim(self._settings.qualify(statement), values)
 
     def rows(self, statement: str, /, **values: object) -> list[Any]:
         with self.transaction() as connection:
@@ -88,26 +87,6 @@ class Store:
         if len(text) > limit:
             text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
         return text.replace("\0", "\\x00").encode(self._encoding, "backslashreplace").decode()
-
-
-def end_autocommit(connection: Connection) -> None:
-    """The pool does not undo what the application has set on a driver's connection, as it might for a VACUUM."""
-    driver = driver_of(connection)
-    if driver.info.transaction_status == TransactionStatus.IDLE:
-        driver.rollback()  # after a COMMIT as text, psycopg2 believes that it is in a transaction, and sends no BEGIN
-    if driver.autocommit:
-        driver.autocommit = False
-
-
-@contextmanager
-def dropped_if_read_only(connection: Connection) -> Iterator[None]:
-    """After a failover a connection can stay open to a server that takes no more writes."""
-    try:
-        yield
-    except exc.DBAPIError as error:
-        if sqlstate(error) == READ_ONLY and not connection.closed:
-            connection.invalidate()
-        raise
 
 
 def is_outage(error: BaseException) -> bool:

@@ -18,6 +18,7 @@ from sqlalchemy import Connection, PoolProxiedConnection, RootTransaction, exc
 from sqlalchemy.sql.expression import ReleaseSavepointClause, RollbackToSavepointClause, SavepointClause
 
 from outbox.consumers.transactions import pipeline
+from outbox.consumers.transactions.checkout import driver_of
 from outbox.consumers.transactions.guard import TransactionGuard
 from outbox.errors import TransactionError
 
@@ -32,10 +33,6 @@ _SAVEPOINT_VERBS: dict[type, str] = {
     ReleaseSavepointClause: "RELEASE SAVEPOINT",
     RollbackToSavepointClause: "ROLLBACK TO SAVEPOINT",
 }
-
-
-def driver_of(connection: Connection) -> Any:
-    return connection.connection.dbapi_connection
 
 
 class HandlerConnection(Connection):

@@ -13,7 +13,8 @@ from sqlalchemy import Connection, Engine, NullPool, create_engine, exc
 from sqlalchemy.util import greenlet_spawn
 
 from outbox.consumers.storage.store import Store
-from outbox.consumers.transactions.connection import driver_of
+from outbox.consumers.transactions.checkout import driver_of
+from outbox.consumers.transactions.interface import HandlerTransaction
 from outbox.db import libpq, statements
 from outbox.settings import Settings
 
@@ -65,7 +66,10 @@ class BorrowedStore(Store):
         numbered, names = libpq.numbered(statement)
         return statements.run(connection, [(numbered, tuple(values[name] for name in names))])
 
-    claim = run  # a loan has no pipeline
+    def claim(self, transaction: HandlerTransaction, statement: str, /, **values: object) -> list[Any]:
+        rows = self.run(transaction._connection, statement, **values)  # type: ignore[attr-defined]
+        transaction._connection.guard()  # type: ignore[attr-defined]
+        return rows
 
 
 class _Loan:

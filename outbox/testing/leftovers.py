@@ -6,7 +6,7 @@ from uuid import UUID
 from sqlalchemy import Connection, Engine, event
 
 from outbox import recording
-from outbox.consumers.transactions.connection import driver_of
+from outbox.consumers.transactions.checkout import driver_of
 from outbox.db import statements
 
 _PATIENCE = "SET LOCAL lock_timeout = '5s'"

@@ -22,6 +22,7 @@ from outbox.consumers.storage.parked import ParkedEvents
 from outbox.consumers.storage.store import Store
 from outbox.errors import ConfigurationError, OutboxError
 from outbox.testing import parts
+from outbox.testing.rebinding import rebound
 from outbox.testing.recorded import Recorded
 from outbox.testing.report import Report
 
@@ -59,7 +60,7 @@ class ConsumerRunner:
         dispatcher = self._dispatcher = Dispatcher(self._scheduler, Counts(), lambda job: self._processor.do(job))
         dispatcher.partitions.update({(topic, 0): Partition(topic, 0) for topic in self._routes.topics})
         dispatcher.end()  # an ended dispatcher starts no thread, and cuts every wait short
-        factory = parts.rebound(consumer._plan.session_factory, store.engine)
+        factory = rebound(consumer._plan.session_factory, store.engine)
         self._attempts = parts.WatchedAttempts(self.name, store, factory, dispatcher.ended, self._observer)
         if loop:
             self._attempts.loop = parts.LoopOfTest(loop)

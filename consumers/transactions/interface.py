@@ -1,0 +1,32 @@
+"""What the rest of the consumer needs from a handler's transaction, whichever library the handler writes with."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+
+class HandlerTransaction(Protocol):
+    """Its methods are called in the order in which they stand here, and all but `cut` on the handler's thread."""
+
+    def claim(self, statement: str, values: Mapping[str, object]) -> list[Any]:
+        """Begin the transaction with this statement, which has psycopg's named placeholders, and return its rows."""
+
+    def session(self) -> AbstractContextManager[Any]:
+        """What the handler writes with. Leaving the block raises unless all of its work is ready to commit."""
+
+    def commit(self) -> None:
+        """Commit the claim together with the handler's work, or roll both back and raise."""
+
+    def run_commit_listeners(self) -> list[BaseException]:
+        """After `commit`, call the application's listeners that were kept waiting for it. Returns what they raised."""
+
+    def abort(self) -> bool:
+        """Roll back. Returns whether the connection had been lost."""
+
+    def cut(self) -> None:
+        """From any thread: break the connection, so that the transaction can never commit."""
+
+
+class Transactions(Protocol):
+    def begin(self) -> AbstractContextManager[HandlerTransaction]:
+        """Leaving the block rolls back whatever was not committed."""
