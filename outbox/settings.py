@@ -45,6 +45,7 @@ class Settings(BaseSettings):
     log_format: Literal["text", "json"] = "text"
     dashboard_token: str | None = Field(None, repr=False)
     debezium_id_header: bool = False
+    ignore_id_header: list[str] = Field(default_factory=list)  # topics
     kafka: dict[str, Any] = Field(default_factory=dict, repr=False)
     kafka_oauth: str | Callable[[], Any] | None = Field(None, repr=False)  # imported only by a Kafka client
     schedules: dict[str, Any] = Field(default_factory=dict, repr=False)  # checked by whoever uses them
