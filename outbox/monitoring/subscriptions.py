@@ -27,6 +27,13 @@ WITH gone AS (DELETE FROM {schema}.processes WHERE consumer = %(name)s)
 DELETE FROM {schema}.subscriptions WHERE consumer = %(name)s RETURNING topic"""
 
 
+def matches(pattern: str, type: str) -> bool:
+    """Whether a subscription covers an event's type. '' covers every type, and a trailing `*` those that begin so."""
+    if pattern.endswith("*"):
+        return type.startswith(pattern[:-1])
+    return pattern in ("", type)
+
+
 def register(rows: Rows, name: str, routes: Iterable[tuple[str, str]], settings: Settings) -> None:
     """`routes` are topics and types. Call it inside a transaction."""
     topics, types = zip(*routes, strict=True)
