@@ -97,3 +97,137 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET e
       AND NOT EXISTS (SELECT FROM {schema}.events WHERE id = given.id)
 $$;
 REVOKE ALL ON FUNCTION {schema}.lost_events(uuid[], timestamptz[]) FROM PUBLIC;
+
+-- As before, but it also stores each event's digest.
+CREATE OR REPLACE FUNCTION {schema}.claim(
+    who text, given json, take boolean, timeout_ms integer, oldest timestamptz, any_parked boolean
+) RETURNS text[] LANGUAGE plpgsql
+SET lock_timeout = '250ms' SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off
+AS $$
+DECLARE
+    setting text;
+    retry record;
+    head record;
+    lapsed record;
+    released bigint[] := '{}';
+    pruning bigint := pg_sequence_last_value('{schema}.pruning_up_to');
+    doubted bigint[] := '{}';
+    verdicts text[];
+    this_call bigint := CASE WHEN take THEN nextval('{schema}.call_ids') END;
+BEGIN
+    -- Assignments, unlike PERFORM, start no executor. Kafka's offset will move on the strength of this commit.
+    IF current_setting('synchronous_commit') = 'off' THEN
+        setting := set_config('synchronous_commit', 'on', true);
+    END IF;
+    -- A process that is frozen, or that has cut a handler off, must not keep the claim.
+    FOREACH setting IN ARRAY '{statement_timeout,idle_in_transaction_session_timeout}'::text[] LOOP
+        IF current_setting(setting)::interval NOT BETWEEN interval '1 ms' AND timeout_ms * interval '1 ms' THEN
+            setting := set_config(setting, timeout_ms::text, true);
+        END IF;
+    END LOOP;
+    IF version() LIKE '%linux%' THEN
+        setting := set_config('client_connection_check_interval', '500', true);
+    END IF;
+
+    IF any_parked THEN
+        FOR retry IN
+            SELECT * FROM json_to_recordset(given) AS (n bigint, lane bigint, id text, source text, parked boolean)
+            WHERE parked
+        LOOP
+            SELECT ctid, event_id, source, {schema}.is_due(state, next_attempt_at, deadline) AS is_due
+            INTO head FROM {schema}.parked WHERE lane = retry.lane AND consumer = who AND holds
+            ORDER BY place LIMIT 1 FOR UPDATE;
+            IF head.event_id = retry.id AND head.source = retry.source AND head.is_due THEN
+                released := released || retry.n;
+                DELETE FROM {schema}.parked WHERE take AND ctid = head.ctid;
+            END IF;
+        END LOOP;
+    END IF;
+
+    -- An insert succeeds where a row has just been pruned. So an old event is judged first, on one snapshot: that shows
+    -- either its row or the horizon that replaced it. Newer events are spared the read, on which SERIALIZABLE handlers
+    -- would conflict.
+    IF oldest <= to_timestamp(pruning / 1000.0)
+        OR oldest <= (SELECT pruned_up_to FROM {schema}.consumers WHERE name = who)
+    THEN
+        doubted := ARRAY(
+            SELECT lane
+            FROM json_to_recordset(given) AS e (lane bigint, id text, source text, parked boolean, at timestamptz)
+            WHERE NOT parked AND (
+                at <= (SELECT pruned_up_to FROM {schema}.consumers WHERE name = who)
+                OR at <= to_timestamp(pruning / 1000.0) AND EXISTS (
+                    SELECT FROM {schema}.processed_events WHERE event_id = e.id AND consumer = who AND source = e.source
+                    UNION ALL
+                    SELECT FROM {schema}.parked WHERE event_id = e.id AND consumer = who AND source = e.source
+                    OFFSET 0
+                )
+            )
+        );
+    END IF;
+
+    -- OFFSET 0 keeps each EXISTS a look-up. `alias` is a business id, which has a row of its own.
+    -- An expired event is claimed for a moment too, so that its key cannot pass a call that began in time elsewhere.
+    WITH asked AS MATERIALIZED (
+        SELECT n, id, source, at, alias, alias_source, attempts, error, digest, CASE
+            WHEN parked AND n <> ALL (released) THEN 'held'
+            WHEN NOT parked AND EXISTS (
+                SELECT FROM {schema}.parked WHERE event_id = e.id AND consumer = who AND source = e.source OFFSET 0
+            ) THEN 'parked'
+            WHEN NOT parked AND deadline <= statement_timestamp() THEN 'expired'
+            WHEN NOT parked AND (lane = ANY (doubted) OR EXISTS (
+                SELECT FROM {schema}.parked WHERE lane = e.lane AND consumer = who AND holds OFFSET 0
+            )) THEN 'held'
+            WHEN NOT take AND EXISTS (
+                SELECT FROM (VALUES (e.id, e.source), (e.alias, e.alias_source)) AS name (id, source), LATERAL (
+                    SELECT FROM {schema}.processed_events
+                    WHERE event_id = name.id AND consumer = who AND source = name.source OFFSET 0
+                ) AS found
+            ) THEN 'done'
+            WHEN EXISTS (SELECT FROM {schema}.cancellations WHERE event_id = e.id OFFSET 0) THEN 'cancelled'
+            ELSE 'run'
+        END AS verdict
+        FROM json_to_recordset(given) AS e (
+            n bigint, lane bigint, id text, source text, parked boolean, at timestamptz, deadline timestamptz,
+            alias text, alias_source text, attempts integer, error text, digest bigint
+        )
+    ), claimed AS (
+        INSERT INTO {schema}.processed_events
+            (event_id, consumer, source, event_time, cancelled, attempts, error, call_id, digest)
+        SELECT name.id, who, name.source, name.at, verdict = 'cancelled',
+               coalesce(attempts, 0) + (verdict = 'run')::integer, error, CASE WHEN verdict = 'run' THEN this_call END,
+               name.digest
+        FROM asked, LATERAL (
+            VALUES (id, source, at, digest), (CASE WHEN verdict = 'run' THEN alias END, alias_source, NULL, NULL)
+        ) AS name (id, source, at, digest)
+        WHERE take AND verdict IN ('run', 'cancelled', 'expired') AND name.id IS NOT NULL
+        ON CONFLICT DO NOTHING
+        RETURNING source || E'\n' || event_id AS name
+    )
+    SELECT array_agg(CASE
+        WHEN NOT take OR verdict NOT IN ('run', 'cancelled', 'expired') THEN verdict
+        WHEN source || E'\n' || id NOT IN (SELECT name FROM claimed) THEN 'done'
+        WHEN verdict <> 'run' THEN verdict
+        WHEN alias IS NOT NULL AND alias_source || E'\n' || alias NOT IN (SELECT name FROM claimed) THEN 'done'
+        ELSE 'run'
+    END ORDER BY n) INTO verdicts FROM asked;
+
+    IF pruning IS DISTINCT FROM pg_sequence_last_value('{schema}.pruning_up_to')
+        AND oldest <= to_timestamp(pg_sequence_last_value('{schema}.pruning_up_to') / 1000.0)
+    THEN
+        RAISE serialization_failure USING MESSAGE = 'Pruning has reached these events. Ask again.';
+    END IF;
+    INSERT INTO {schema}.calls (id) SELECT this_call WHERE take AND 'run' = ANY (verdicts);
+    IF take AND 'expired' = ANY (verdicts) THEN
+        -- Another copy in the batch may have a later deadline, and then keeps the claim.
+        FOR lapsed IN
+            SELECT id, source FROM json_to_recordset(given) AS (n integer, id text, source text)
+            WHERE verdicts[n + 1] IN ('run', 'cancelled', 'expired')
+            GROUP BY id, source HAVING every(verdicts[n + 1] = 'expired')
+        LOOP
+            DELETE FROM {schema}.processed_events
+            WHERE event_id = lapsed.id AND consumer = who AND source = lapsed.source;
+        END LOOP;
+    END IF;
+    RETURN verdicts;
+END
+$$;

@@ -36,29 +36,31 @@ _APP = RECORD.union(
 )
 
 # The figures of `outbox status`, which relays and consumers also serve as metrics. They include no payload.
-_SURVEY = _SCHEMA.union(
+_SNAPSHOT = _SCHEMA.union(
     _on("TABLE", "SELECT", "migrations lease pending pending_topics scheduled held subscriptions processes"),
     _on("TABLE", "SELECT", "parked schedules schedule_runs watched_runs"),
+    _on("TABLE", "SELECT", "positions unhandled_types incidents"),
     _columns("events", "id recorded_at due_at"),
     _on("FUNCTION", "EXECUTE", "status"),
 )
-_PULSE = _on("TABLE", "SELECT INSERT UPDATE", "processes activity")
+_HEARTBEAT = _on("TABLE", "SELECT INSERT UPDATE", "processes activity")
 
 # Locking a row takes UPDATE, even to delete it.
 _PRUNE_CONSUMERS = _on("FUNCTION", "EXECUTE", "begin_pruning").union(
-    _on("TABLE", "SELECT DELETE", "processed_events parked progress calls"),
+    _on("TABLE", "SELECT DELETE", "processed_events parked progress calls incidents"),
     _on("TABLE", "SELECT UPDATE", "consumers"),
     _on("TABLE", "SELECT UPDATE DELETE", "processes activity"),
 )
 _PRUNE_ALL = _PRUNE_CONSUMERS.union(
     _on("TABLE", "SELECT", "sent"),
     _on("TABLE", "SELECT DELETE", "events"),
+    _on("TABLE", "SELECT UPDATE", "origin"),
     _on("FUNCTION", "EXECUTE", "unmark"),
     _on("TABLE", "SELECT UPDATE DELETE", "sent_batches held schedule_runs dedup_keys cancellations"),
 )
 
-_RELAY = _SURVEY.union(
-    _PULSE,
+_RELAY = _SNAPSHOT.union(
+    _HEARTBEAT,
     _PRUNE_ALL,
     _on("TABLE", "SELECT", "oldest_unsent"),
     _on("TABLE", "INSERT", "events sent_batches held schedule_runs"),
@@ -68,26 +70,28 @@ _RELAY = _SURVEY.union(
     _on("SEQUENCE", "SELECT USAGE", "stamps"),
     _on("SEQUENCE", "SELECT UPDATE", "read_up_to"),
     _on("SEQUENCE", "UPDATE", "asleep_until"),
+    _on("FUNCTION", "EXECUTE", "current_origin"),
 )
-_CONSUMER = _SURVEY.union(
-    _PULSE,
+_CONSUMER = _SNAPSHOT.union(
+    _HEARTBEAT,
     _PRUNE_CONSUMERS,
     _on("TABLE", "SELECT", "cancellations"),
     _on("TABLE", "INSERT", "consumers processed_events calls"),
     _on("TABLE", "INSERT DELETE", "subscriptions"),
     _on("TABLE", "INSERT UPDATE", "parked progress"),
     _on("TABLE", "SELECT INSERT UPDATE DELETE", "parked_keys partition_owners unfinished_calls"),
+    _on("TABLE", "INSERT UPDATE DELETE", "positions unhandled_types incidents"),
     _on("SEQUENCE", "USAGE", "call_ids"),
     _on("SEQUENCE", "SELECT", "pruning_up_to"),
-    _on("FUNCTION", "EXECUTE", "claim is_due"),
+    _on("FUNCTION", "EXECUTE", "claim is_due instance require_instance current_origin lost_events"),
 )
-_OPERATOR = _SURVEY.union(
+_OPERATOR = _SNAPSHOT.union(
     _PRUNE_ALL,
     _on("TABLE", "SELECT", "oldest_unsent"),
     _on("TABLE", "UPDATE", "parked"),
     _on("FUNCTION", "EXECUTE", "sent_as batch_floor"),
     _on("TABLE", "SELECT INSERT UPDATE DELETE", "parked_keys"),
-    _on("TABLE", "DELETE", "schedules subscriptions"),
+    _on("TABLE", "DELETE", "schedules subscriptions positions unhandled_types incidents"),
     _on("TABLE", "INSERT", "pending scheduled"),  # audit --repair
     _on("SEQUENCE", "USAGE", "stamps"),
     _on("SEQUENCE", "UPDATE", "read_up_to"),

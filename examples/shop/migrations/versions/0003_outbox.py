@@ -9,7 +9,7 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
-    outbox.migrations.install(op, version=2)
+    outbox.migrations.install(op, version=3)
 
 
 def downgrade() -> None:
