@@ -17,15 +17,15 @@ def schedules(
     config: options.Config = None,
 ) -> None:
     """Show each schedule's last run, its outcome and the next run, and whether it is overdue."""
+    from outbox.db.connection import DatabaseConnection
     from outbox.monitoring.schedules import ScheduleReader, Standing
-    from outbox.monitoring.tables import Tables
     from outbox.relay.timers import cron
 
     settings = options.start(config=config, database_url=database_url, schema=schema)
     if forget and name is None:
         raise OutboxError("--forget needs a schedule's name.")
-    with Tables(settings) as tables:
-        report = ScheduleReader(tables.rows)
+    with DatabaseConnection.for_tool(settings) as connection:
+        report = ScheduleReader(connection.rows)
         if name is None:
             found = {
                 name: Standing(name, it.cron, it.timezone.key, None, "no relay has loaded it", None, 0, False)

@@ -29,9 +29,9 @@ def status(
     config: options.Config = None,
 ) -> None:
     """Show the backlog, each consumer's lag and failures, the processes, and what needs attention."""
+    from outbox.db.connection import DatabaseConnection
     from outbox.monitoring import subscriptions
     from outbox.monitoring.collector import take_snapshot
-    from outbox.monitoring.tables import Tables
 
     if max_age is not None and (watch or not max_age >= 0):
         raise typer.BadParameter("it takes a number, and does not go with --watch.", param_hint="--max-age")
@@ -39,8 +39,8 @@ def status(
         config=config, database_url=database_url, bootstrap_servers=bootstrap_servers, schema=schema
     )
     if forget is not None:
-        with Tables(settings) as tables:
-            subscriptions.forget(tables.rows, forget)
+        with DatabaseConnection.for_tool(settings) as connection:
+            subscriptions.forget(connection.rows, forget)
         print(f"Forgot {terminal.plain(forget)}. Its processed events and dead letters are kept.")
     elif watch:
         with suppress(KeyboardInterrupt):

@@ -19,12 +19,12 @@ from outbox.consumers.dead_letters import letters
 from outbox.consumers.dead_letters.search import Search
 from outbox.consumers.storage.store import Store
 from outbox.db import database
+from outbox.db.connection import DatabaseConnection
 from outbox.errors import UnknownEventError
 from outbox.monitoring.collector import take_snapshot
 from outbox.monitoring.history import Point, history
 from outbox.monitoring.schedules import Run, ScheduleReader
 from outbox.monitoring.snapshot import Snapshot
-from outbox.monitoring.tables import Tables
 from outbox.settings import Settings
 
 PAGE = 50
@@ -124,45 +124,45 @@ class Reads:
 
     def count(self, filters: tuple[Filter, ...], until: datetime | None) -> tuple[int, datetime]:
         """The letters that were dead at `until`, which is now by default, and that instant."""
-        with self._tables() as tables:
-            instant = until or tables.rows("SELECT now()")[0].now
+        with self._connect() as connection:
+            instant = until or connection.rows("SELECT now()")[0].now
         return sum(self._search(each, instant).count() for each in filters), instant
 
     def held_keys(self, wanted: Filter, page: int) -> list[Any]:
         values = {"consumer": wanted.consumer, "relay": wanted.relay, "topic": wanted.topic, "key": wanted.key_bytes}
-        with self._tables() as tables:
-            return tables.rows(_HELD_KEYS, **values, reveal=self._reveal, limit=PAGE, skip=PAGE * (page - 1))
+        with self._connect() as connection:
+            return connection.rows(_HELD_KEYS, **values, reveal=self._reveal, limit=PAGE, skip=PAGE * (page - 1))
 
     def events(self, key: bytes | None, topic: str | None, before: UUID | None) -> EventPage:
         """The newest first, from slices that are read until there is a page of them, or no more time."""
         ids: list[UUID] = []
         before, searched = before or UUID(int=2**128 - 1), 0
         size, deadline = PAGE + 1 if key is None and topic is None else SLICE, time.monotonic() + SEARCH_SECONDS
-        with self._tables() as tables:
-            while rows := tables.rows(_SLICE, key=key, topic=topic, before=before, size=size, limit=PAGE + 1):
+        with self._connect() as connection:
+            while rows := connection.rows(_SLICE, key=key, topic=topic, before=before, size=size, limit=PAGE + 1):
                 ids, before, searched = ids + rows[0].ids, rows[0].last_id, searched + rows[0].size
                 if len(ids) > PAGE:
-                    return EventPage(self._statuses(tables, ids[:PAGE]), ids[PAGE - 1])
+                    return EventPage(self._statuses(connection, ids[:PAGE]), ids[PAGE - 1])
                 if rows[0].size == size and time.monotonic() > deadline:
-                    return EventPage(self._statuses(tables, ids), before, searched, rows[0].recorded_at)
-            return EventPage(self._statuses(tables, ids), None)
+                    return EventPage(self._statuses(connection, ids), before, searched, rows[0].recorded_at)
+            return EventPage(self._statuses(connection, ids), None)
 
     def event(self, event_id: UUID) -> tuple[outbox.Status, hiding.Content | None] | None:
-        with self._tables() as tables:
-            found = self._statuses(tables, [event_id])
-            rows = tables.rows(_CONTENT, id=event_id, size=hiding.LONGEST_PAYLOAD) if self._reveal else []
+        with self._connect() as connection:
+            found = self._statuses(connection, [event_id])
+            rows = connection.rows(_CONTENT, id=event_id, size=hiding.LONGEST_PAYLOAD) if self._reveal else []
         contents = [hiding.content(msgspec.json.decode(it.headers or "{}"), it.payload, it.size) for it in rows]
         return (found[0], contents[0] if contents else None) if found else None
 
     def runs(self, name: str) -> list[Run]:
-        with self._tables() as tables:
-            return ScheduleReader(tables.rows).runs(name, PAGE)
+        with self._connect() as connection:
+            return ScheduleReader(connection.rows).runs(name, PAGE)
 
-    def _statuses(self, tables: Tables, ids: list[UUID]) -> list[outbox.Status]:
+    def _statuses(self, connection: DatabaseConnection, ids: list[UUID]) -> list[outbox.Status]:
         found = []
         for each in ids:
             with suppress(UnknownEventError):
-                found.append(hiding.status(outbox.status(tables.connection, each), reveal=self._reveal))
+                found.append(hiding.status(outbox.status(connection.driver, each), reveal=self._reveal))
         return found
 
     def _search(self, wanted: Filter, until: datetime | None = None) -> Search:
@@ -171,7 +171,7 @@ class Reads:
         return Search(store, wanted.state, wanted.selection(self._reveal, until), seconds=STATEMENT_SECONDS)
 
     @contextmanager
-    def _tables(self) -> Iterator[Tables]:
-        with Tables(self._settings) as tables, tables.connection.transaction():
-            tables.connection.execute(_LIMITS)
-            yield tables
+    def _connect(self) -> Iterator[DatabaseConnection]:
+        with DatabaseConnection.for_tool(self._settings) as connection, connection.driver.transaction():
+            connection.driver.execute(_LIMITS)
+            yield connection

@@ -10,7 +10,7 @@ import psycopg
 from outbox.console.doctor.cluster import Cluster
 from outbox.console.doctor.findings import Unchecked
 from outbox.console.doctor.grants import Role
-from outbox.console.doctor.reader import Reader
+from outbox.db.connection import DatabaseConnection
 from outbox.errors import OutboxError
 from outbox.lifecycle import in_background
 from outbox.relay.timers import cron
@@ -37,7 +37,7 @@ class Installation:
         self._named = list(topics)
         self.unread: dict[Use, Exception] = {}  # the places that `uses` could not look in
         # Both at once, so that two silent servers cost one timeout.
-        self.postgres = in_background(lambda: Reader(settings, timeout))
+        self.postgres = in_background(lambda: DatabaseConnection.read_only(settings, timeout))
         self.kafka = in_background(lambda: Cluster(settings, timeout))
 
     def close(self) -> None:
@@ -45,9 +45,11 @@ class Installation:
             self.postgres.result().close()
 
     @property
-    def database(self) -> Reader:
+    def database(self) -> DatabaseConnection:
         if self.postgres.exception():
             raise Unchecked("There is no connection to PostgreSQL")
+        if self.postgres.result().driver.closed:
+            raise Unchecked("The connection to PostgreSQL was lost")
         return self.postgres.result()
 
     @property

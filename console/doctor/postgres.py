@@ -1,13 +1,11 @@
 """Whether PostgreSQL answers, what stands in front of it, and whether it keeps what it has committed."""
 
-from contextlib import closing
-
 import psycopg
 
 from outbox.console.doctor.case import Installation
 from outbox.console.doctor.findings import Finding, Findings, failure, ok, warning
-from outbox.console.doctor.reader import Reader
 from outbox.db import database
+from outbox.db.connection import DatabaseConnection
 from outbox.errors import ConfigurationError
 
 OLDEST_VERSION = 14
@@ -43,7 +41,7 @@ def connection(case: Installation) -> Findings:
     if error := case.postgres.exception():
         yield _refusal(error)
         return
-    version = case.database.connection.info.server_version // 10_000
+    version = case.database.driver.info.server_version // 10_000
     if version < OLDEST_VERSION:
         yield failure(f"PostgreSQL {version} is too old.", f"Upgrade to {OLDEST_VERSION} or later.")
     try:
@@ -64,10 +62,10 @@ def _refusal(error: BaseException) -> Finding:
 
 def pooler(case: Installation) -> Findings:
     """A pooler makes up the process id that it gives at login."""
-    if case.database.scalar(_BACKEND) == case.database.connection.info.backend_pid:
+    if case.database.scalar(_BACKEND) == case.database.driver.info.backend_pid:
         yield ok("The connection is direct.")
         return
-    with closing(Reader(case.settings, case.timeout)) as other:
+    with DatabaseConnection.read_only(case.settings, case.timeout) as other:
         ours, theirs = ({reader.scalar(_BACKEND) for _ in range(5)} for reader in (case.database, other))
         if len(ours) == len(theirs) == 1 and ours != theirs:
             yield ok("A pooler or proxy is in the way, and gives each client a session of its own.")
@@ -83,10 +81,10 @@ def pooler(case: Installation) -> Findings:
             yield ok(f"A pooler in transaction mode is in the way, which suits the {case.role}.")
 
 
-def _allows_transactions(reader: Reader) -> bool:
+def _allows_transactions(reader: DatabaseConnection) -> bool:
     try:
-        with reader.connection.transaction():
-            return reader.connection.execute("SELECT true").fetchone() is not None
+        with reader.driver.transaction():
+            return reader.driver.execute("SELECT true").fetchone() is not None
     except psycopg.OperationalError as error:
         if "statement pooling" not in str(error):
             raise

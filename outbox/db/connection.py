@@ -1,22 +1,39 @@
-"""One relay thread's connection to PostgreSQL."""
+"""One thread's connection to PostgreSQL, for the relay and for operators' tools."""
 
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Self
 
 import msgspec
 import psycopg
 from psycopg.pq import ExecStatus
+from psycopg.rows import namedtuple_row, tuple_row
 
 from outbox import migrations
 from outbox.db import database
 from outbox.db.prepared import Prepared
+from outbox.lifecycle import in_background
 from outbox.settings import Settings
 
+LAZY = "set_config('synchronous_commit', 'off', true)"  # the commit does not wait for the disk
+NEAR_SECONDS = 0.001
+
+
+@dataclass(frozen=True)
+class Profile:
+    """How a connection runs its statements."""
+
+    for_transaction: tuple[str, ...] = ()  # sent at the start of each transaction
+    for_session: str = ""  # has the same effect, and is sent once in its place if no pooler shares the session
+    named_rows: bool = True  # named tuples take longer to make, and need every column to have a name of its own
+    durable_rows: bool = True  # whether `rows` waits for its commit to reach the disk
+
+
 # The pending table swings between empty and huge faster than its statistics, so the planner is given no choice
-# but the indexes, and room to hash a window's ids.
+# but the indexes, and room to hash the ids of all the events that the relay has in memory.
 _UNWANTED = ("seqscan", "bitmapscan", "sort", "hashjoin", "mergejoin", "material", "memoize")
 _SETTINGS = {
     **{f"enable_{step}": "off" for step in _UNWANTED},
@@ -25,45 +42,75 @@ _SETTINGS = {
     "work_mem": "32MB",
     "synchronous_commit": "on",
 }
-_FOR_TRANSACTION = (
-    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",
-    "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in _SETTINGS.items()),
+_BULK = Profile(
+    for_transaction=(
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",
+        "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in _SETTINGS.items()),
+    ),
+    for_session="".join(f"SET {name} = '{value}';" for name, value in _SETTINGS.items())
+    + "SET default_transaction_isolation = 'read committed'; SET plan_cache_mode = force_generic_plan",
+    named_rows=False,
+    durable_rows=False,
 )
-_FOR_SESSION = "".join(f"SET {name} = '{value}';" for name, value in _SETTINGS.items()) + (
-    "SET default_transaction_isolation = 'read committed'; SET plan_cache_mode = force_generic_plan"
-)
-LAZY = "set_config('synchronous_commit', 'off', true)"  # the commit does not wait for the disk
-NEAR_SECONDS = 0.001
 
 
 class DatabaseConnection:
-    """Behind a pooler the session is shared, so nothing outlasts a transaction. A direct connection saves that work."""
+    """Each call is a transaction of its own, unless it is inside `driver.transaction()`.
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self.driver = database.connect(settings, autocommit=True)
+    The default profile is for work on events in bulk, as the relay's. `timeout` bounds connecting and each call.
+    """
+
+    def __init__(self, settings: Settings, profile: Profile = _BULK, *, timeout: float | None = None) -> None:
+        self._settings, self._profile, self._timeout = settings, profile, timeout
+        self.driver = _connect(settings, timeout)
         self.busy_since: float | None = None
-        self._is_direct: bool | None = None
+        self._owns_session: bool | None = None if profile.for_session else False  # None until the first call
         self._quickest = float("inf")
         self._prepared: dict[str, Prepared] = {}
+
+    @classmethod
+    def for_tool(cls, settings: Settings) -> Self:
+        """With the server's own settings and named rows. Raises SchemaError unless the schema is new enough."""
+        connection = cls(settings, Profile())
+        try:
+            connection.check_schema()
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    @classmethod
+    def read_only(cls, settings: Settings, timeout: float) -> Self:
+        """With named rows. It cannot write, and the server cancels a statement after `timeout` seconds."""
+        limits = (
+            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED, READ ONLY",
+            "SET LOCAL jit = off",
+            f"SET LOCAL statement_timeout = {int(timeout * 1000)}",
+        )
+        return cls(settings, Profile(limits), timeout=timeout)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.driver.close()
 
     def is_costly(self) -> bool:
         """Whether any statement takes a while, because the server is far or it has to be planned each time."""
-        return not self._is_direct or self._quickest > NEAR_SECONDS
+        return not self._owns_session or self._quickest > NEAR_SECONDS
 
     def run(self, statements: str, *, durable: bool = True, **values: object) -> list[list[Any]]:
         """Run statements as one transaction, and return the rows of each.
 
-        They travel as one message and the server commits by itself, so a frozen relay never holds a lock.
+        They travel as one message and the server commits by itself, so a frozen relay never keeps a lock, and even a
+        pooler in statement mode passes them.
         """
-        with self._busy(), psycopg.ClientCursor(self.driver) as cursor:
-            prelude = [] if self._is_direct else [*_FOR_TRANSACTION]
+        row_factory: Any = namedtuple_row if self._profile.named_rows else tuple_row
+        with self._busy(), psycopg.ClientCursor(self.driver, row_factory=row_factory) as cursor:
+            prelude = [] if self._owns_session else [*self._profile.for_transaction]
             prelude += [] if durable else [f"SELECT {LAZY}"]
             cursor.execute(";".join([*prelude, self._settings.qualify(statements)]), values)
             results = [_rows(cursor)]
@@ -72,55 +119,77 @@ class DatabaseConnection:
             return results[len(prelude) :]
 
     def rows(self, statement: str, /, **values: Any) -> list[Any]:
-        """For a statement whose effect a crash may undo."""
-        return self.run(statement, durable=False, **values)[0]
-
-    def check_schema(self) -> None:
-        migrations.check(self.scalar, self._settings)
+        """Run one statement. Under the default profile, a crash of the server may undo its effect."""
+        return self.run(statement, durable=self._profile.durable_rows, **values)[0]
 
     def scalar(self, statement: str, **values: Any) -> Any:
         rows = self.run(statement, **values)[0]
         return rows[0][0] if rows else None
 
+    def check_schema(self) -> None:
+        migrations.check(self.scalar, self._settings)
+
     def read(self, query: str, **values: object) -> list[Any]:
-        """Run a query that returns payloads, which are twice the size as text."""
+        """Run a query in binary format, for payloads, which are twice the size as text. Its rows have no names."""
         driver, query = self.driver, self._settings.qualify(query)
         with self._busy():
-            if self._is_direct and threading.current_thread() is threading.main_thread():  # Ctrl-C must get through
-                return _rows(driver.execute(query, values, binary=True))
-            if self._is_direct:
+            if self._owns_session and threading.current_thread() is threading.main_thread():
+                return _rows(driver.execute(query, values, binary=True))  # Ctrl-C cannot interrupt `Prepared`
+            if self._owns_session:
                 if query not in self._prepared:
                     self._prepared[query] = Prepared(driver, f"outbox_{len(self._prepared)}", query)
                 return self._prepared[query].rows(values)
             with driver.pipeline():
-                for step in ("BEGIN", *_FOR_TRANSACTION):
+                for step in ("BEGIN", *self._profile.for_transaction):
                     driver.execute(step)
                 cursor = driver.execute(query, values, binary=True)
                 driver.execute("COMMIT")
             return cursor.fetchall()
 
     def often(self, query: str, **values: object) -> list[Any]:
-        """Prepared if it can be. It may take a lock, which behind a pooler a relay frozen in `read` would keep."""
-        return self.read(query, **values) if self._is_direct else self.rows(query, **values)
+        """Run a frequent query, prepared if no pooler is in the way.
 
-    def _meet_server(self) -> None:
+        It may take a lock. Behind a pooler `read` sends its COMMIT apart, so a relay frozen there would keep the lock.
+        """
+        return self.read(query, **values) if self._owns_session else self.rows(query, **values)
+
+    def _set_up_session(self) -> None:
         """A pooler gives its clients process ids of its own making, or it could not pass their cancellations on."""
         driver = self.driver
         is_direct = driver.execute("SELECT pg_backend_pid()").fetchone() == (driver.info.backend_pid,)
         if is_direct:
-            driver.execute(_FOR_SESSION)
-        self._is_direct = is_direct
+            driver.execute(self._profile.for_session)
+        self._owns_session = is_direct
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
         self.busy_since = started = time.monotonic()
+        # A silent server cannot enforce a timeout. The extra second lets one that can give its own, clearer error.
+        cutter = self._timeout and threading.Timer(self._timeout + 1, database.cut, [self.driver])
+        if cutter:
+            cutter.daemon = True
+            cutter.start()
         try:
-            if self._is_direct is None:
-                self._meet_server()
+            if self._owns_session is None:
+                self._set_up_session()
             yield
             self._quickest = min(self._quickest, time.monotonic() - started)
         finally:
             self.busy_since = None
+            if cutter:
+                cutter.cancel()
+
+
+def _connect(settings: Settings, timeout: float | None) -> psycopg.Connection[Any]:
+    """libpq's own connect_timeout is for each host, and does not cover looking up its name."""
+    if timeout is None:
+        return database.connect(settings, autocommit=True)
+    connecting = in_background(lambda: database.connect(settings, autocommit=True))
+    try:
+        return connecting.result(timeout)
+    except TimeoutError:
+        connecting.add_done_callback(lambda late: None if late.exception() else late.result().close())
+        raise psycopg.OperationalError(f"no answer in {timeout:g} s") from None
 
 
 def _rows(cursor: psycopg.Cursor[Any]) -> list[Any]:

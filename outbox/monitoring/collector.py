@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from outbox.db.connection import DatabaseConnection
 from outbox.db.database import Rows
 from outbox.monitoring import heartbeat, lag
 from outbox.monitoring.schedules import ScheduleReader
 from outbox.monitoring.snapshot import ConsumerState, HandlerState, OldTransaction, ProcessState, Snapshot, TopicState
-from outbox.monitoring.tables import Tables
 from outbox.settings import Settings
 
 COUNTED = 200_000  # over all topics; a longer backlog is estimated from its stamps
@@ -89,9 +89,9 @@ ORDER BY behind DESC, seconds DESC LIMIT 1"""
 
 
 def take_snapshot(settings: Settings) -> Snapshot:
-    with Tables(settings) as tables, tables.connection.transaction():
-        tables.connection.execute(_PRELUDE)
-        snapshot = read(tables.rows)
+    with DatabaseConnection.for_tool(settings) as connection, connection.driver.transaction():
+        connection.driver.execute(_PRELUDE)
+        snapshot = read(connection.rows)
     lag.measure(snapshot, settings)
     return snapshot
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
+from outbox.db.connection import DatabaseConnection
 from outbox.monitoring.heartbeat import BUCKET_SECONDS
-from outbox.monitoring.tables import Tables
 from outbox.settings import Settings
 
 POINTS = 120
@@ -44,8 +44,8 @@ class Point:
 def history(settings: Settings, span: timedelta) -> list[Point]:
     bucket = timedelta(seconds=BUCKET_SECONDS)
     step = bucket * math.ceil(span / POINTS / bucket)
-    with Tables(settings) as tables:
-        rows = tables.rows(_HISTORY, span=span, step=step)
+    with DatabaseConnection.for_tool(settings) as connection:
+        rows = connection.rows(_HISTORY, span=span, step=step)
     if rows[-1].length < step.total_seconds() / 2:  # too young for its rates to mean much
         rows.pop()
     return list(map(_point, rows))

@@ -10,10 +10,10 @@ import pytest
 from confluent_kafka import Producer
 
 from outbox.consumers import PermanentError, RetryLater
+from outbox.db.connection import DatabaseConnection
 from outbox.monitoring import collector, lag, subscriptions
 from outbox.monitoring.history import history
 from outbox.monitoring.problems import problems
-from outbox.monitoring.tables import Tables
 from outbox.relay import Relay
 from tests.consumers.rig import NEVER_SOON, message
 from tests.relay.ledger import changed, unreachable_kafka
@@ -28,8 +28,8 @@ def kinds(settings):
 
 
 def register(rig):
-    with Tables(rig.settings) as tables:
-        subscriptions.register(tables.rows, rig.name, [(rig.topic, "")], rig.settings)
+    with DatabaseConnection.for_tool(rig.settings) as connection:
+        subscriptions.register(connection.rows, rig.name, [(rig.topic, "")], rig.settings)
 
 
 def test_an_empty_outbox_needs_nothing(settings):
@@ -65,13 +65,13 @@ def test_the_snapshot_read_neither_the_history_nor_all_of_a_long_backlog(setting
     if statistics == "fresh":
         ledger.sql("ANALYZE")
     monkeypatch.setattr(collector, "_PENDING", collector._PENDING.replace(str(collector.COUNTED), "2000"))
-    plain, plans = Tables.rows, []
+    plain, plans = DatabaseConnection.rows, []
 
-    def explaining(tables, statement, **values):
-        plans.append(plain(tables, f"EXPLAIN (ANALYZE, FORMAT JSON) {statement}", **values)[0][0][0]["Plan"])
-        return plain(tables, statement, **values)
+    def explaining(connection, statement, **values):
+        plans.append(plain(connection, f"EXPLAIN (ANALYZE, FORMAT JSON) {statement}", **values)[0][0][0]["Plan"])
+        return plain(connection, statement, **values)
 
-    monkeypatch.setattr(Tables, "rows", explaining)
+    monkeypatch.setattr(DatabaseConnection, "rows", explaining)
     topics = collector.take_snapshot(settings).topics
     assert [(each.name, each.backlog_is_estimate) for each in topics] == [("a", True), ("b", True)]
     assert all(10_000 <= each.backlog < 20_000 for each in topics)
@@ -116,8 +116,8 @@ def test_a_lag_that_kafka_does_not_give_is_unknown_and_fails_a_probe(rig, monkey
 
 
 def test_a_topic_that_cannot_be_read_is_a_problem_and_hides_no_other_lag(rig):
-    with Tables(rig.settings) as tables:
-        subscriptions.register(tables.rows, rig.name, [("not a topic", ""), (rig.topic, "")], rig.settings)
+    with DatabaseConnection.for_tool(rig.settings) as connection:
+        subscriptions.register(connection.rows, rig.name, [("not a topic", ""), (rig.topic, "")], rig.settings)
     rig.send("a1")
     assert (consumer_snapshot(rig).lag, ("lag unknown", rig.name) in kinds(rig.settings)) == (1, True)
 
