@@ -1,8 +1,11 @@
 """Find the caller's transaction, whichever kind of session or connection holds it."""
 
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import WeakKeyDictionary
 
-from sqlalchemy import Connection, Engine, insert, table
+from sqlalchemy import Connection, Delete, Engine, Insert, MetaData, Table, Update, select
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import Session, scoped_session
 
@@ -18,12 +21,66 @@ AsyncTarget: TypeAlias = "AsyncSession | async_scoped_session[Any] | AsyncConnec
 
 _SESSIONS = (Session, scoped_session)
 _ASYNCIO = "sqlalchemy.ext.asyncio"
-# A session that routes reads to a replica chooses its connection by the kind of statement.
-_A_WRITE = insert(table("events"))
 _AUTOCOMMIT = (
     "The connection is in autocommit mode, so the event would not share a transaction with your writes. "
     "Use a connection without autocommit."
 )
+
+
+class _AnyWrite(Insert, Update, Delete):  # type: ignore[misc]
+    """A statement that is only ever shown to `get_bind`. Routers differ in which of these classes they look for."""
+
+    inherit_cache = False
+
+
+_EVENTS = Table("events", MetaData())
+_A_READ, _A_WRITE = select(_EVENTS), _AnyWrite(_EVENTS)
+# It has what routers read from a mapper. A real one would be announced to the application's listeners on Mapper.
+_A_MAPPER = SimpleNamespace(class_=object, local_table=_EVENTS, persist_selectable=_EVENTS, tables=[_EVENTS])
+_read_only: WeakKeyDictionary[Engine | Connection, bool] = WeakKeyDictionary()
+
+
+def write_bind(session: "Session | scoped_session[Any] | AsyncSession") -> Engine | Connection:
+    """Return the engine or connection that the session writes to, even if its `get_bind` sends reads to a replica.
+
+    An `AsyncSession` gives the synchronous engine inside its own. Raises SQLAlchemy's `UnboundExecutionError` for a
+    session that has binds only for particular tables.
+    """
+    given = session() if isinstance(session, scoped_session) else session
+    plain = given if isinstance(given, Session) else given.sync_session
+    if getattr(plain.get_bind, "__func__", None) is Session.get_bind:
+        return plain.get_bind()
+    # A write reaches `get_bind` in one of two forms: as a statement, or from a flush, as a mapper with no statement.
+    for_flush = None
+    with suppress(Exception):  # a router may know only the application's own mappers
+        for_flush = _bind_while_flushing(plain, mapper=_A_MAPPER)
+    try:
+        for_statement = _bind_while_flushing(plain, clause=_A_WRITE)
+    except (TypeError, AttributeError):  # a router may insist on a mapper
+        if for_flush is None:
+            raise
+        return for_flush
+    if for_flush is None or for_flush is for_statement or for_statement is not plain.get_bind(clause=_A_READ):
+        return for_statement
+    # The router sends all statements, reads too, to one database and unknown mappers to another. The first may be a
+    # replica, or the main one of two primaries, and only the server can say which.
+    return for_flush if _is_read_only(plain, for_statement) else for_statement
+
+
+def _bind_while_flushing(session: Session, **question: Any) -> Engine | Connection:
+    # SQLAlchemy's documented RoutingSession recognises a write by this private flag, which nothing public can set.
+    was_flushing, session._flushing = session._flushing, True
+    try:
+        return session.get_bind(**question)
+    finally:
+        session._flushing = was_flushing
+
+
+def _is_read_only(session: Session, bind: Engine | Connection) -> bool:
+    if bind not in _read_only:
+        connection = session.connection(bind_arguments={"bind": bind})
+        _read_only[bind] = connection.exec_driver_sql("SHOW transaction_read_only").scalar() == "on"
+    return _read_only[bind]
 
 
 def connection_of(target: object, *, writes: bool = True) -> "Connection | psycopg.Connection[Any]":
@@ -80,7 +137,7 @@ def _checked(connection: Connection, writes: bool) -> Connection:
 
 def _connection_of_session(session: "Session | scoped_session[Any]") -> Connection:
     try:
-        return session.connection(bind_arguments={"clause": _A_WRITE})
+        return session.connection(bind_arguments={"bind": write_bind(session)})
     except UnboundExecutionError:
         raise TransactionError(
             "The session has no default bind. Pass the connection that makes the business change: "

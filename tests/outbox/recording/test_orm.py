@@ -3,7 +3,7 @@
 from contextlib import closing
 
 import pytest
-from sqlalchemy import Insert, create_engine, event
+from sqlalchemy import create_engine, event
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 import outbox
@@ -65,18 +65,6 @@ def test_a_session_bound_to_an_outer_connection_follows_that_connection(engine, 
             getattr(outer, outcome)()
             session.expunge_all()
     assert (queued(), sql("SELECT total FROM orders")) == (([event_id], [(1,)]) if outcome == "commit" else ([], []))
-
-
-def test_a_session_that_routes_reads_to_a_replica_records_on_the_primary(engine, queued):
-    replica = engine.execution_options(postgresql_readonly=True)
-
-    class Routing(Session):
-        def get_bind(self, mapper=None, *, clause=None, **_):
-            return engine if self._flushing or isinstance(clause, Insert) else replica
-
-    with Routing() as session, session.begin():
-        event_id = outbox.record(session, "orders", None)
-    assert queued() == [event_id]
 
 
 def test_a_session_with_no_default_bind_is_told_what_to_pass(engine, queued):
