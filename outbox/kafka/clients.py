@@ -39,6 +39,7 @@ _GUARDED: dict[str, tuple[set[str], str]] = {
     "auto.commit.enable": (set(), _OWNED),
     "enable.partition.eof": ({"false"}, _OWNED),
     "isolation.level": ({"read_committed"}, "a consumer could act on aborted messages"),
+    "check.crcs": ({"true"}, "a consumer could act on a message that was damaged on a disk or on the way"),
     "group.id": (set(), "the group is the Consumer's name"),
     "bootstrap.servers": (set(), "the brokers are the bootstrap_servers setting"),
     "metadata.broker.list": (set(), "the brokers are the bootstrap_servers setting"),
@@ -160,6 +161,7 @@ def offset_reader(settings: Settings, group: str, **defaults: Any) -> Consumer:
         "enable.partition.eof": True,
         "auto.offset.reset": "earliest",
         "allow.auto.create.topics": False,
+        "check.crcs": True,
     }
     return client(_OffsetReader, settings, defaults=defaults, fixed=fixed)
 
