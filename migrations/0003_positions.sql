@@ -51,7 +51,7 @@ CREATE TABLE {schema}.incidents (
 -- Tells this database from others that publish to the same topics. A backup or a replica has the same database_id.
 CREATE TABLE {schema}.origin (
     only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
-    database_id text NOT NULL DEFAULT right(gen_random_uuid()::text, 12),
+    database_id text NOT NULL DEFAULT left(encode(uuid_send(gen_random_uuid()), 'base64'), 7),
     instance text NOT NULL,  -- what instance() said when a service last asked
     instance_since timestamptz NOT NULL DEFAULT now(),
     pruned_up_to timestamptz NOT NULL DEFAULT '-infinity'  -- no event that was recorded after this has been pruned
@@ -66,7 +66,7 @@ ALTER TABLE {schema}.parked ADD digest bigint;
 CREATE FUNCTION {schema}.instance() RETURNS text LANGUAGE sql STABLE AS $$
     SELECT left(encode(sha256(
         timestamptz_send(pg_postmaster_start_time()) || textsend(pg_relation_filepath('{schema}.positions'))
-    ), 'hex'), 12)
+    ), 'base64'), 7)
 $$;
 
 -- Fails a consumer's transaction if the database is not the one from which the consumer read its positions.
@@ -79,6 +79,7 @@ END
 $$;
 
 -- The ce_origin header of the events that are published from here now: the database's id, a dot, and its instance.
+-- Its 15 characters are all the room that record()'s size limit leaves beside the other headers.
 CREATE FUNCTION {schema}.current_origin() RETURNS text
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO {schema}.origin AS known (instance) VALUES ({schema}.instance())

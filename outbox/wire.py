@@ -16,8 +16,10 @@ DEBEZIUM_ID = "id"
 JSON = "application/json"
 BYTES = "application/octet-stream"
 
-# Upper bounds, in bytes, on what a broker counts besides the texts that the caller chose.
-FRAMING = 410  # Kafka's batch and record headers, and our own header names and fixed-size values
+# Upper bounds, in bytes, on what a broker counts besides the texts that the caller chose. Stored events were accepted
+# under these, so they cannot rise. With every optional header, Kafka's batch and record headers take up to 77 and our
+# header names and fixed-size values 333: there is no room for another header.
+FRAMING = 410
 FRAMING_PER_HEADER = 8
 
 

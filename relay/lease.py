@@ -22,7 +22,7 @@ RETURNING true"""
 _RENEW = """
 UPDATE {schema}.lease SET expires_at = now() + %(seconds)s * interval '1 second', stuck = %(stuck)s
 WHERE term = %(term)s
-RETURNING true"""
+RETURNING {schema}.instance()"""
 
 _RELEASE = "DELETE FROM {schema}.lease WHERE term = %(term)s"
 
@@ -51,16 +51,29 @@ class Lease:
         self.holder = holder
         self.seconds = seconds
         self.term = uuid.uuid4()
+        self.origin = b""  # the ce_origin header, once it has been read
 
     def acquire(self, connection: DatabaseConnection) -> bool:
         return bool(connection.scalar(_ACQUIRE, holder=self.holder, term=self.term, seconds=self.seconds))
 
     def renew(self, connection: DatabaseConnection, stuck: dict[str, str]) -> None:
-        """Extend the term, and publish which topics are stuck and why."""
-        if not connection.scalar(
-            _RENEW, term=self.term, seconds=self.seconds, stuck=msgspec.json.encode(stuck).decode()
-        ):
+        """Extend the lease, and publish which topics are stuck and why.
+
+        A clean restart keeps the lease's row, a restore can bring it back, and behind a pooler neither need break a
+        connection. Both change the database's instance, which the origin ends with, so that ends the leadership too.
+        """
+        origin, reasons = self.origin, msgspec.json.encode(stuck).decode()
+        instance = connection.scalar(_RENEW, term=self.term, seconds=self.seconds, stuck=reasons)
+        if not instance or (origin and not origin.endswith(instance.encode())):
             raise LeaseLost
+
+    def read_origin(self, connection: DatabaseConnection) -> None:
+        """Call this before reading any event. The commit is durable, so the database's id outlasts what is sent.
+
+        A consumer looks for an event's row only if its origin names an earlier instance of the database. So an origin
+        that is older than the event costs a look-up, but one that is newer would hide that the event has been lost.
+        """
+        self.origin = connection.scalar("SELECT {schema}.current_origin()").encode()
 
     def confirm(self, connection: DatabaseConnection) -> None:
         """Make what has been read durable, and check that the database has not crashed since the term began."""

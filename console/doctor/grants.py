@@ -70,7 +70,7 @@ _RELAY = _SNAPSHOT.union(
     _on("SEQUENCE", "SELECT USAGE", "stamps"),
     _on("SEQUENCE", "SELECT UPDATE", "read_up_to"),
     _on("SEQUENCE", "UPDATE", "asleep_until"),
-    _on("FUNCTION", "EXECUTE", "current_origin"),
+    _on("FUNCTION", "EXECUTE", "instance current_origin"),
 )
 _CONSUMER = _SNAPSHOT.union(
     _HEARTBEAT,

@@ -17,6 +17,7 @@ _LONGEST_NAME = 300
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _LAST_TIMESTAMP = 253_402_300_799_000  # the end of the year 9999
 _USUAL_HEADERS = {wire.SPEC_VERSION, wire.ID, wire.SOURCE, wire.TYPE, wire.TIME, wire.SEQUENCE, wire.CONTENT_TYPE}
+_USUAL_HEADERS.add(wire.ORIGIN)
 _OWN_HEADERS = _USUAL_HEADERS | {wire.DUE, wire.DEADLINE, wire.SCHEDULED_FOR}
 _pack = msgspec.msgpack.Encoder().encode
 # For a name that is not UTF-8, headers() sets an error and still returns a list, with a null pointer in it. A direct

@@ -46,7 +46,7 @@ class Row(msgspec.Struct, gc=False):
         self.payload = self.type = self.content_type = self.extra_headers = None
         self.source = ""
 
-    def headers(self, with_debezium_id: bool = False) -> dict[str, str | bytes | None]:
+    def headers(self, with_debezium_id: bool = False, origin: bytes = b"") -> dict[str, str | bytes | None]:
         """Raises ValueError for a row that `record()` cannot have written."""
         if self.type is None:
             raise ValueError("its row in the events table has been deleted")
@@ -58,6 +58,8 @@ class Row(msgspec.Struct, gc=False):
             wire.TIME: self.time,
             wire.SEQUENCE: b"%019d" % self.stamp,  # CloudEvents compares sequences as text
         }
+        if origin:
+            headers[wire.ORIGIN] = origin
         if self.content_type:
             headers[wire.CONTENT_TYPE] = self.content_type
         if with_debezium_id:

@@ -52,7 +52,7 @@ class Producer:
         self._failed: list[tuple[str, Row, KafkaError]] = []
         self.broken: KafkaError | None = None  # once set, it must be given nothing more
 
-    def send(self, topic: str, rows: list[Row]) -> None:
+    def send(self, topic: str, rows: list[Row], origin: bytes) -> None:
         if self._starting_until is None:
             self._starting_until = time.monotonic() + ID_RETRY_SECONDS
         self._serve(self._client.poll, 0)  # these rows may follow one that has failed since the last reports
@@ -62,8 +62,9 @@ class Producer:
             if self.broken:
                 return
             try:
+                headers = row.headers(with_id, origin)
                 # Positional, because naming the arguments costs a tenth of the relay's time.
-                produce(topic, row.payload, row.key, -1, MethodType(report, row), None, 0, row.headers(with_id))
+                produce(topic, row.payload, row.key, -1, MethodType(report, row), None, 0, headers)
                 row.shed()
             except KafkaException as error:
                 self._fail(topic, row, error.args[0])

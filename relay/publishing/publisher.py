@@ -90,9 +90,9 @@ class Publisher:
         for topic, rows in sorted(batches, key=lambda batch: len(batch[1])):
             if rows[0].isolated:
                 self._isolated = self._isolated or Producer(self._state.settings, isolated=True)
-                self._isolated.send(topic.name, rows)
+                self._isolated.send(topic.name, rows, self._state.lease.origin)
             else:
-                self._fast.send(topic.name, rows)
+                self._fast.send(topic.name, rows, self._state.lease.origin)
             self._active_at = now
         if is_urgent:
             self._fast.hurry()

@@ -34,6 +34,7 @@ class Reader:
 
     def run(self) -> None:
         state = self._state
+        state.lease.read_origin(self._connection)  # not on the lease's thread, since it can wait for a replica
         state.buffer.highest = pending.read_up_to(self._connection)
         self._sample(pending.last_stamp(self._connection))
         while not (state.draining.is_set() or state.threads.ended.is_set()):

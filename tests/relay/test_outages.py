@@ -119,6 +119,30 @@ def test_a_crash_after_asynchronous_commits_invents_nothing(own_postgres, topics
     assert set(map(id_of, topics.read(topic))) == {row[0] for row in ledger.sql("SELECT id::text FROM outbox.events")}
 
 
+@pytest.mark.parametrize("change", ["clean restart", "restore"])
+def test_behind_a_pooler_the_origin_follows_a_change_that_leaves_the_lease_in_place(own_postgres, topics, change):
+    postgres, ledger = own_postgres
+    topic, origins = topics.create(), []
+
+    def publish_one():
+        ledger.record(topic, "a")
+        ledger.drained()
+        origins.append(ledger.sql("SELECT database_id || '.' || outbox.instance() FROM outbox.origin")[0][0].encode())
+
+    with pgbouncer(postgres.url) as url, running(Relay(changed(ledger.settings, database_url=url))):
+        publish_one()
+        before = ledger.sql("SELECT term FROM outbox.lease")
+        if change == "restore":
+            ledger.sql("TRUNCATE outbox.positions")  # gives the table a new file, as a restore does
+        else:
+            postgres.stop()
+            postgres.start()
+        wait_until(lambda: ledger.sql("SELECT term FROM outbox.lease") not in ([], before))
+        publish_one()
+    assert [dict(each.headers())["ce_origin"] for each in ledger.check(topics, topic)] == origins
+    assert origins[0] != origins[1]
+
+
 def test_a_crash_that_a_pooler_hides_still_resets_what_the_relay_believes(own_postgres, topics):
     """The marks are lost in the crash, so their rows are pending again, below everything that the relay has read."""
     postgres, ledger = own_postgres

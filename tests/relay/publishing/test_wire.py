@@ -14,6 +14,7 @@ from outbox.relay.publishing.producer import Producer
 from outbox.settings import Settings
 from tests.relay.ledger import changed
 from tests.support.running import running
+from tests.support.waiting import wait_until
 
 
 def test_the_cloudevents_sdk_parses_our_messages(settings, ledger, topics):
@@ -52,10 +53,12 @@ def test_the_cloudevents_sdk_parses_our_messages(settings, ledger, topics):
         {},
         {"deadline": timedelta(days=1), "type": "t" * 20_000},
         {"deadline": timedelta(days=1), "headers": {f"{n:09000}": "v" * 9000 for n in range(40)}},
+        {"deadline": timedelta(days=1), "delay": timedelta(0), "type": "t" * 20_000},
     ],
-    ids=["plain", "deadline", "headers"],
+    ids=["plain", "deadline", "headers", "all-of-ours"],
 )
 def test_a_stock_broker_accepts_the_largest_event_that_record_does(settings, ledger, topics, options):
+    settings = outbox.configure(**changed(settings, debezium_id_header=True, source="s" * 200).model_dump())
     topic, key, fits, too_big = topics.create(), "k" * 20_000, 0, settings.max_event_bytes
     with ledger.connect() as connection:
         while too_big - fits > 1:
@@ -66,9 +69,9 @@ def test_a_stock_broker_accepts_the_largest_event_that_record_does(settings, led
             except InvalidEventError:
                 too_big = size
         connection.rollback()
-    ledger.record(topic, key, bytes(fits), **options)
+    event_id = ledger.record(topic, key, bytes(fits), **options)
     with running(Relay(settings)):
-        ledger.drained()
+        wait_until(lambda: ledger.is_sent(event_id) or ledger.held())
     assert [len(message.value()) for message in ledger.check(topics, topic)] == [fits]
 
 
@@ -102,6 +105,7 @@ def producer(properties):
         ("queuing.strategy", "lifo"),
         ("delivery.report.only.error", True),
         ("transactional.id", "mine"),
+        ("check.crcs", False),
         ("test.mock.num.brokers", 1),
     ],
 )

@@ -39,7 +39,7 @@ class ExplainingConnection(DatabaseConnection):
 
 
 def buffers(plan):
-    return plan["LeaderState Hit Blocks"] + plan["LeaderState Read Blocks"]
+    return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
 
 
 def rows(plan):
