@@ -192,8 +192,8 @@ def test_a_producer_hears_of_a_refusal_before_it_takes_more(settings, topic):
         return Row(0, 1, "id", 0, b"key", payload, "type", "source", "", None, None, None, None, None, None)
 
     producer, later = Producer(settings, isolated=False), row(b"later")
-    producer.send(topic, [row(BIG)])
-    wait_until(lambda: producer.send(topic, []) or producer.broken, 20)  # nobody asks for its reports
-    producer.send(topic, [later])
+    producer.send(topic, [row(BIG)], b"")
+    wait_until(lambda: producer.send(topic, [], b"") or producer.broken, 20)  # nobody asks for its reports
+    producer.send(topic, [later], b"")
     producer.discard()
     assert later.payload == b"later"  # a producer that had taken it would have shed it
