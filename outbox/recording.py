@@ -10,38 +10,55 @@ from msgspec import UNSET, UnsetType
 
 from outbox import timing, tracing
 from outbox.db import statements
-from outbox.db.statements import PlainInsert, Statement
+from outbox.db.statements import Statement
 from outbox.db.transactions import AsyncTarget, SyncTarget
 from outbox.errors import InvalidEventError
 from outbox.message import EventRow, Headers, Key, Message, is_topic, prepare
 from outbox.settings import current
 
 _BYTES_PER_STATEMENT = 16_000_000
+_FIRST_TIME = EventRow._fields.index("due_at")
 
-# Each is told the id drawn for an event with a dedup_key. That is how outbox.testing knows which keys are a test's.
+# Each is called with the id drawn for an event that has a dedup_key, so that outbox.testing can remove a test's keys.
 dedup_observers: list[Callable[[UUID], None]] = []
 
-_INSERT = """
-INSERT INTO {schema}.events (id, topic, key, type, source, content_type, headers, payload, due_at, deadline)"""
-_CONTENT = "{id}::uuid, {topic}, {key}, {type}, {source}, {content_type}, {headers}::json, {payload}"
-_TIMES = """
-coalesce({due_at}, clock_timestamp() + make_interval(secs => {due_in})),
-coalesce({deadline_at}, clock_timestamp() + make_interval(secs => {deadline_in}))"""
-_FIRST_TIME = EventRow._fields.index("due_at")
-_PLACES = dict.fromkeys(EventRow._fields, "%s")
-_COLUMNS = f"{_CONTENT}, {_TIMES}".format_map({name: name for name in EventRow._fields})
-_TYPES = ("text", "text", "bytea", "text", "text", "text", "text", "bytea", *("timestamptz", "float8") * 2, "bytea")
-_ARRAYS = ", ".join(f"%b::{kind}[]" for kind in _TYPES)
-_GIVEN = f"unnest({_ARRAYS}) WITH ORDINALITY AS given ({', '.join(EventRow._fields)}, place)"
+# Each statement takes its values in the order of EventRow's fields.
 
-# Where statements are not prepared, as on psycopg2, planning the times would be a tenth of an event's cost.
-_UNTIMED = PlainInsert(f"{_INSERT} VALUES ({_CONTENT.format_map(_PLACES)}, NULL, NULL)")
-_TIMED = f"{_INSERT} VALUES ({_CONTENT.format_map(_PLACES)}, {_TIMES.format_map(_PLACES)})"
-_MANY = f"{_INSERT} SELECT {_COLUMNS} FROM {_GIVEN} ORDER BY place"
+# Most events have no times. On a driver that does not prepare statements, such as psycopg2, planning the two
+# expressions of _INSERT_TIMED would be a tenth of such an event's cost.
+_INSERT = """
+INSERT INTO {schema}.events (id, topic, key, type, source, content_type, headers, payload)
+VALUES (%s::uuid, %s, %s, %s, %s, %s, %s::json, %s)"""
+
+_INSERT_TIMED = """
+INSERT INTO {schema}.events (id, topic, key, type, source, content_type, headers, payload, due_at, deadline)
+VALUES (%s::uuid, %s, %s, %s, %s, %s, %s::json, %s,
+        coalesce(%s, clock_timestamp() + make_interval(secs => %s)),
+        coalesce(%s, clock_timestamp() + make_interval(secs => %s)))"""
+
+_INSERT_MANY = """
+INSERT INTO {schema}.events (id, topic, key, type, source, content_type, headers, payload, due_at, deadline)
+SELECT id::uuid, topic, key, type, source, content_type, headers::json, payload,
+       coalesce(due_at, clock_timestamp() + make_interval(secs => due_in)),
+       coalesce(deadline_at, clock_timestamp() + make_interval(secs => deadline_in))
+FROM unnest(%b::text[], %b::text[], %b::bytea[], %b::text[], %b::text[], %b::text[], %b::text[], %b::bytea[],
+            %b::timestamptz[], %b::float8[], %b::timestamptz[], %b::float8[], %b::bytea[])
+    WITH ORDINALITY AS given (id, topic, key, type, source, content_type, headers, payload,
+                              due_at, due_in, deadline_at, deadline_in, dedup_digest, place)
+ORDER BY place"""
+
+# Inserts an event that has a dedup_key only if it is the first with that key, and returns each key's first event.
+# Keys are locked in sorted order, so that two calls with the same keys cannot deadlock. A conflict is met with
 # DO UPDATE, because DO NOTHING would not return a row that committed while we waited for it.
-_GUARDED = f"""
-WITH given AS MATERIALIZED (SELECT * FROM {_GIVEN}), firsts AS (
-    INSERT INTO {{schema}}.dedup_keys AS known (digest, event_id, expires_at)
+_INSERT_DEDUPLICATED = """
+WITH given AS MATERIALIZED (
+    SELECT *
+    FROM unnest(%b::text[], %b::text[], %b::bytea[], %b::text[], %b::text[], %b::text[], %b::text[], %b::bytea[],
+                %b::timestamptz[], %b::float8[], %b::timestamptz[], %b::float8[], %b::bytea[])
+        WITH ORDINALITY AS given (id, topic, key, type, source, content_type, headers, payload,
+                                  due_at, due_in, deadline_at, deadline_in, dedup_digest, place)
+), firsts AS (
+    INSERT INTO {schema}.dedup_keys AS known (digest, event_id, expires_at)
     SELECT dedup_digest, id::uuid, greatest(now(), due_at, now() + make_interval(secs => due_in)) + interval '168 hours'
     FROM given WHERE dedup_digest IS NOT NULL ORDER BY dedup_digest
     ON CONFLICT (digest) DO UPDATE
@@ -49,8 +66,11 @@ WITH given AS MATERIALIZED (SELECT * FROM {_GIVEN}), firsts AS (
         expires_at = CASE WHEN known.expires_at > now() THEN known.expires_at ELSE excluded.expires_at END
     RETURNING digest, event_id
 ), recorded AS (
-    {_INSERT} SELECT {_COLUMNS} FROM given
-    WHERE dedup_digest IS NULL OR id::uuid IN (SELECT event_id FROM firsts) ORDER BY place
+    INSERT INTO {schema}.events (id, topic, key, type, source, content_type, headers, payload, due_at, deadline)
+    SELECT id::uuid, topic, key, type, source, content_type, headers::json, payload,
+           coalesce(due_at, clock_timestamp() + make_interval(secs => due_in)),
+           coalesce(deadline_at, clock_timestamp() + make_interval(secs => deadline_in))
+    FROM given WHERE dedup_digest IS NULL OR id::uuid IN (SELECT event_id FROM firsts) ORDER BY place
 )
 SELECT digest, event_id::text FROM firsts"""
 
@@ -77,11 +97,7 @@ def record(
     message = Message(
         topic, data, key=key, type=type, headers=headers, delay=delay, at=at, deadline=deadline, dedup_key=dedup_key
     )
-    event_id, insert = _unplanned(message)
-    if event_id is None:
-        return record_many(session, [message])[0]
-    statements.run(session, insert)
-    return event_id
+    return record_many(session, [message])[0]
 
 
 def record_many(session: SyncTarget, messages: Iterable[Message]) -> list[UUID]:
@@ -107,11 +123,7 @@ async def arecord(
     message = Message(
         topic, data, key=key, type=type, headers=headers, delay=delay, at=at, deadline=deadline, dedup_key=dedup_key
     )
-    event_id, insert = _unplanned(message)
-    if event_id is None:
-        return (await arecord_many(session, [message]))[0]
-    await statements.arun(session, insert)
-    return event_id
+    return (await arecord_many(session, [message]))[0]
 
 
 async def arecord_many(session: AsyncTarget, messages: Iterable[Message]) -> list[UUID]:
@@ -120,15 +132,8 @@ async def arecord_many(session: AsyncTarget, messages: Iterable[Message]) -> lis
         return plan.ids(await statements.arun(session, plan.statements()))
 
 
-def _unplanned(message: Message) -> tuple[UUID | None, list[Statement]]:
-    """The id and INSERT of an event that needs no plan, as most do. A plan would be a good part of their time."""
-    if message.dedup_key is not None or tracing.is_on():
-        return None, []
-    event_id, row, _ = prepare(message, current())
-    return event_id, [_single(row)]
-
-
 def _planned(messages: Iterable[Message]) -> "AbstractContextManager[_Plan]":
+    """The plan, inside a tracing span if the application traces."""
     if not isinstance(messages, Iterable):
         raise InvalidEventError(f"Expected a list of outbox.Message, not {type(messages).__name__}.")
     return _traced(list(messages)) if tracing.is_on() else nullcontext(_Plan(messages, {}))
@@ -142,17 +147,18 @@ def _traced(messages: list[Message]) -> Iterator["_Plan"]:
 
 
 class _Plan:
-    """Checks every message before the first statement runs."""
+    """The statements of one call. Every message is checked here, so that a refusal comes before any of them runs."""
 
     def __init__(self, messages: Iterable[Message], trace: tracing.Carrier) -> None:
         settings = current()
-        self._names: list[UUID | bytes] = []  # an id, or a digest that the database will answer with one
+        # For each message its id, or the digest of its dedup_key, for which the database will return the id.
+        self._ids: list[UUID | bytes] = []
         self._chunks: list[list[EventRow]] = []
         digests: set[bytes] = set()
         room = 0
         for message in messages:
             event_id, row, size = prepare(message, settings, trace)
-            self._names.append(row.dedup_digest or event_id)
+            self._ids.append(row.dedup_digest or event_id)
             if row.dedup_digest in digests:
                 continue
             if row.dedup_digest:
@@ -170,16 +176,13 @@ class _Plan:
 
     def ids(self, answers: list[Any]) -> list[UUID]:
         firsts = {bytes(digest): UUID(event_id) for digest, event_id in answers}
-        return [firsts[name] if isinstance(name, bytes) else name for name in self._names]
-
-
-def _single(row: EventRow) -> Statement:
-    return (_UNTIMED, row[:_FIRST_TIME]) if row[_FIRST_TIME:-1] == timing.UNTIMED else (_TIMED, row[:-1])
+        return [firsts[each] if isinstance(each, bytes) else each for each in self._ids]
 
 
 def _statement(rows: list[EventRow]) -> Statement:
     if len(rows) == 1 and not rows[0].dedup_digest:
-        return _single(rows[0])
-    # unnest() reads a missing array as a column of nulls.
+        content, times = rows[0][:_FIRST_TIME], rows[0][_FIRST_TIME:-1]
+        return (_INSERT, content) if times == timing.UNTIMED else (_INSERT_TIMED, content + times)
+    # A column that is all nulls is sent as one NULL, which unnest() pads to the length of the other arrays.
     arrays = tuple(list(column) if column.count(None) < len(rows) else None for column in zip(*rows, strict=True))
-    return _MANY if arrays[-1] is None else _GUARDED, arrays
+    return _INSERT_MANY if arrays[-1] is None else _INSERT_DEDUPLICATED, arrays

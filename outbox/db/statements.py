@@ -1,7 +1,7 @@
 """Run our statements in the caller's transaction, on any of the drivers, synchronously or not."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from itertools import count
 from typing import Any
@@ -18,26 +18,19 @@ Statement = tuple[str, tuple[Any, ...]]  # with psycopg's placeholders: %s, or %
 _MISSING_OBJECT = {"3F000", "42P01", "42703", "42883"}  # schema, table, column, function
 
 
-class PlainInsert(str):
-    """A template that returns no rows, and whose values are all bytes, None or text with no NUL."""
-
-
 def run(target: object, statements: Iterable[Statement], *, writes: bool = True) -> list[Any]:
-    """Return the rows of them all."""
+    """Run the statements in order, and return all their rows. Unless `writes`, autocommit is allowed."""
     connection = transactions.connection_of(target, writes=writes)
     schema = current().schema
     rows: list[Any] = []
     try:
         for template, values in statements:
-            if not isinstance(connection, Connection):
+            if isinstance(connection, Connection):
+                result = connection.exec_driver_sql(_sql(template, connection.dialect.driver, schema), values)
+                rows += result if result.returns_rows else ()
+            else:
                 cursor = connection.cursor(row_factory=_tuples).execute(_sql(template, "psycopg", schema), values)
                 rows += cursor if cursor.description else ()
-                continue
-            driver = connection.dialect.driver
-            is_plain = driver == "psycopg" and isinstance(template, PlainInsert)
-            if not (is_plain and _shortcut()(connection, _sql(template, "libpq", schema), values)):
-                result = connection.exec_driver_sql(_sql(template, driver, schema), values)
-                rows += result if result.returns_rows else ()
     except Exception as error:
         _explain(error)
         raise
@@ -60,25 +53,17 @@ async def arun(target: Any, statements: Iterable[Statement], *, writes: bool = T
     return rows
 
 
-@cache
-def _shortcut() -> Callable[[Connection, str, tuple[Any, ...]], bool]:
-    try:
-        from outbox.db.shortcut import ran  # imports psycopg, which an application on another driver is spared
-    except ImportError:  # a later psycopg has moved something
-        return lambda *_: False
-    return ran
-
-
 def _tuples(cursor: object) -> Any:
-    """Whatever row factory the application has chosen."""
+    """A psycopg row factory. The application may have given its connection another, such as `dict_row`."""
     return tuple
 
 
 @cache
 def _sql(template: str, driver: str, schema: str) -> str:
+    """The statement with its schema's name, and with the placeholders that this driver takes."""
     if driver != "psycopg":
         numbers = count(1)
-        template = re.sub("%[sb]", lambda _: f"${next(numbers)}" if driver in ("asyncpg", "libpq") else "%s", template)
+        template = re.sub("%[sb]", lambda _: f"${next(numbers)}" if driver == "asyncpg" else "%s", template)
     return Settings.model_construct(schema=schema).qualify(template)
 
 

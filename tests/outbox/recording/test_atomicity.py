@@ -8,7 +8,7 @@ from uuid import UUID
 import pytest
 
 import outbox
-from outbox import Message, TransactionError, migrations, recording
+from outbox import Message, TransactionError, migrations
 from tests.outbox.recording.writers import ONE_PER_DRIVER, Writer, kinds
 
 each_driver = pytest.mark.parametrize("kind", ONE_PER_DRIVER)
@@ -85,9 +85,9 @@ def test_the_statement_still_works_once_the_driver_has_prepared_it(writer, queue
 
 
 @each_driver
-def test_a_batch_too_large_for_one_statement_keeps_its_order(writer, queued, monkeypatch):
-    monkeypatch.setattr(recording, "_BYTES_PER_STATEMENT", 1000)
-    sizes = [10, 10, 10, 10, 2000, 10, 600, 10, 10]
+def test_a_batch_too_large_for_one_statement_keeps_its_order(writer, queued):
+    outbox.configure(max_event_bytes=20_000_000)
+    sizes = [10, 10, 16_000_000, 10, 600, 10]
     ids = writer.record_many(Message("orders", bytes(size)) for size in sizes)
     assert writer.record_many([]) == []
     writer.commit()

@@ -14,7 +14,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
 import outbox
-from outbox import InvalidEventError, Message, SchemaError, TransactionError, recording
+from outbox import InvalidEventError, Message, SchemaError, TransactionError
 from tests.outbox.recording.writers import ONE_PER_DRIVER, Writer, url_for
 
 each_driver = pytest.mark.parametrize("kind", ONE_PER_DRIVER)
@@ -60,12 +60,12 @@ def test_a_bad_field_is_refused_with_its_reason_before_any_sql(engine, statement
 
 
 @each_driver
-def test_the_transaction_commits_after_every_refusal_without_any_of_a_refused_batch(writer, queued, sql, monkeypatch):
-    monkeypatch.setattr(recording, "_BYTES_PER_STATEMENT", 1)
+def test_the_transaction_commits_after_every_refusal_without_any_of_a_refused_batch(writer, queued, sql):
     writer.execute("INSERT INTO orders (total) VALUES (1)")
     good = Message("orders", 1)
     bad = [Message(**{"topic": "orders", "data": 1, field: value}) for field, value, _ in BAD_FIELDS]
-    for messages in [*([good, good, each] for each in bad), [good, ("orders", 1)], good, None]:
+    several_statements = [*[Message("orders", bytes(1_000_000))] * 20, bad[0]]
+    for messages in [*([good, good, each] for each in bad), several_statements, [good, ("orders", 1)], good, None]:
         with pytest.raises(InvalidEventError):
             writer.record_many(messages)
     event_id = writer.record("orders", 1)
@@ -153,7 +153,7 @@ def test_a_missing_or_outdated_schema_names_the_command_and_not_the_payload(writ
     if state == "missing":
         outbox.configure(schema="absent")
     else:
-        writer.execute("ALTER TABLE outbox.events DROP COLUMN deadline")  # never committed
+        writer.execute("ALTER TABLE outbox.events DROP COLUMN content_type CASCADE")  # never committed
     with pytest.raises(SchemaError, match="Run `outbox migrate`") as refused:
         writer.record_many([Message("orders", {"card": PRIVATE}, key=PRIVATE, headers={"a": PRIVATE})] * count)
     assert_private(refused.value)
