@@ -1,4 +1,4 @@
-"""The snapshot as `outbox status` prints them."""
+"""The snapshot as `outbox status` prints it."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,6 +6,8 @@ from outbox.console.terminal import plain, print_table
 from outbox.monitoring.problems import holding_back, problems
 from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, HandlerState, Snapshot, TopicState
 from outbox.timing import duration
+
+MOST_LISTED = 20  # of the notes and of the unhandled types. The JSON has them all.
 
 
 def show(snapshot: Snapshot) -> None:
@@ -34,11 +36,29 @@ def show(snapshot: Snapshot) -> None:
         ("SCHEDULE", "LAST RUN", "OUTCOME", "NEXT RUN", ""),
         ((it.name, it.last_run, it.outcome, it.next_run, "OVERDUE" * it.overdue) for it in snapshot.schedules),
     )
-    notes = [f"The lags are unknown: {NOT_ASKED}."] * any(it.lag_error == NOT_ASKED for it in snapshot.consumers)
+    unhandled = [
+        (it.type, consumer.name, it.topic, it.events, it.last_seen_at)
+        for consumer in snapshot.consumers
+        for it in consumer.unhandled_types
+    ]
+    unhandled.sort(key=lambda row: row[-1], reverse=True)
+    _section(("TYPE WITH NO HANDLER", "CONSUMER", "TOPIC", "PASSED OVER", "LAST SEEN"), unhandled[:MOST_LISTED])
+    _print_omitted(len(unhandled), "types")
+    if snapshot.notes:
+        print()
+    for it in snapshot.notes[:MOST_LISTED]:
+        print(f"Note {it.id}, {plain(it.happened_at)}: {plain(it.text)}")
+    _print_omitted(len(snapshot.notes), "notes")
+    remarks = [f"The lags are unknown: {NOT_ASKED}."] * any(it.lag_error == NOT_ASKED for it in snapshot.consumers)
     if snapshot.old_transaction and all(problem.kind != "old transaction" for problem in found):
-        notes.append(holding_back(snapshot.old_transaction))
-    if notes:
-        print("", *map(plain, notes), sep="\n")
+        remarks.append(holding_back(snapshot.old_transaction))
+    if remarks:
+        print("", *map(plain, remarks), sep="\n")
+
+
+def _print_omitted(total: int, what: str) -> None:
+    if total > MOST_LISTED:
+        print(f"These are the latest {MOST_LISTED} of {total:,} {what}. --json lists them all.")
 
 
 def _section(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -141,6 +141,43 @@ tests:
           - {labels: '{alertname="OutboxBrokerUnreachable"}', value: 1}
       - *quiet_after
 
+  - name: an incident fires once with its range and its fix, whoever exports it, until it is repaired or dismissed
+    interval: 15s
+    input_series:
+      - *up
+      - series: outbox_incidents{instance="a",consumer="billing",topic="orders",partition="3",kind="removed",offsets="100-199"}
+        values: _ 1x7 stale
+      - series: outbox_incidents{instance="b",consumer="billing",topic="orders",partition="3",kind="removed",offsets="100-199"}
+        values: _ 1x7 stale
+      - series: outbox_incidents{consumer="mail",topic="orders",partition="0",kind="type missed",offsets="5-9"}
+        values: _ 1x7 stale
+      - series: outbox_incidents{consumer="mail",topic="orders",partition="1",kind="listener failed",offsets="0-0"}
+        values: _ 1x7 stale
+    promql_expr_test:
+      - *quiet_before
+      - *quiet_after
+    alert_rule_test:
+      - alertname: OutboxIncident
+        eval_time: 55s
+        exp_alerts:
+          - exp_labels: {severity: critical, consumer: billing, topic: orders, partition: 3, kind: removed, offsets: 100-199}
+            exp_annotations:
+              summary: "Consumer billing, partition 3 of orders: removed, at offsets 100-199."
+              description: Run `outbox audit --repair` while the consumer runs. `outbox status` prints the commands.
+              runbook_url: docs/runbook.md#outboxincident
+          - exp_labels: {severity: critical, consumer: mail, topic: orders, partition: 0, kind: type missed, offsets: 5-9}
+            exp_annotations:
+              summary: "Consumer mail, partition 0 of orders: type missed, at offsets 5-9."
+              description: >-
+                Stop the consumer, and move its group's offset back to the first of these.
+                `outbox status` prints the commands.
+              runbook_url: docs/runbook.md#outboxincident
+          - exp_labels: {severity: critical, consumer: mail, topic: orders, partition: 1, kind: listener failed, offsets: 0-0}
+            exp_annotations:
+              summary: "Consumer mail, partition 1 of orders: listener failed."
+              description: Check the effects, and dismiss it. `outbox status` prints the commands.
+              runbook_url: docs/runbook.md#outboxincident
+
   - name: the relay and a consumer have dead letters that are not growing
     interval: 15s
     input_series:

@@ -58,6 +58,22 @@ groups:
           summary: No Kafka broker answers {{ $value }} of the processes.
           runbook_url: docs/runbook.md#outboxbrokerunreachable
 
+      # It lasts until the incident is repaired or dismissed. A gap that grows has new offsets, and so fires anew.
+      - alert: OutboxIncident
+        expr: max by (outbox, consumer, topic, partition, kind, offsets) (outbox_incidents) > 0
+        for: 20s
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Consumer {{ $labels.consumer }}, partition {{ $labels.partition }} of {{ $labels.topic }}:
+            {{ $labels.kind }}{{ if ne $labels.kind "listener failed" }}, at offsets {{ $labels.offsets }}{{ end }}.
+          description: >-
+            {{ if match "removed|log truncated|topic recreated" $labels.kind }}Run `outbox audit --repair`
+            while the consumer runs.{{ else if match "type missed|not reread" $labels.kind }}Stop the consumer,
+            and move its group's offset back to the first of these.{{ else }}Check the effects, and dismiss
+            it.{{ end }} `outbox status` prints the commands.
+          runbook_url: docs/runbook.md#outboxincident
+
       - alert: OutboxDeadLetters
         expr: |
           max by (outbox, consumer) (outbox_consumer_dead_letters) > 0
@@ -123,7 +139,7 @@ groups:
         for: 20s
         labels: {severity: critical}
         annotations:
-          summary: Consumer {{ $labels.consumer }} is at max_parked_bytes, and takes no new events.
+          summary: Consumer {{ $labels.consumer }} is at max_parked_bytes, and has paused some of its partitions.
           runbook_url: docs/runbook.md#outboxconsumerpaused
 
       - alert: OutboxSlowHandler

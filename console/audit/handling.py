@@ -1,10 +1,11 @@
 """Find the events of one topic that one consumer should have handled, and never will."""
 
-from collections import Counter
+import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from outbox.console.audit import missing
+from outbox.console.audit import incidents, missing
 from outbox.console.audit.case import AuditContext
 from outbox.console.audit.cluster import KafkaReader
 from outbox.console.audit.log import TopicLog
@@ -13,6 +14,10 @@ from outbox.console.audit.report import Discrepancy, Rewind
 from outbox.console.audit.scratch import SECOND, micros, short, shown
 from outbox.consumers.messages.envelope import Envelope, storable
 from outbox.db.connection import array
+from outbox.incidents import IncidentKind
+from outbox.monitoring.incidents import Incident
+from outbox.monitoring.incidents import read as read_incidents
+from outbox.monitoring.subscriptions import matches
 
 PRUNED = "the consumer has pruned its record of events so old"
 OLDER_THAN_HANDLER = "they are not processed, and may have been passed before their handler was added"
@@ -20,6 +25,8 @@ OLDER_THAN_HANDLER = "they are not processed, and may have been passed before th
 SUBSCRIBERS = "SELECT DISTINCT topic, consumer FROM {schema}.subscriptions ORDER BY topic, consumer"
 _HANDLERS = f"""
 SELECT type, {micros("since")} FROM {{schema}}.subscriptions WHERE consumer = %(consumer)s AND topic = %(topic)s"""
+_POSITIONS = """
+SELECT kafka_partition, next_offset FROM {schema}.positions WHERE consumer = %(consumer)s AND topic = %(topic)s"""
 
 # One statement, so one snapshot: an event leaves parked in the commit that processes it, and pruning raises its mark in
 # the commit that deletes. The rows are the events that have no trace, and those processed since a time that is given.
@@ -55,19 +62,30 @@ class Handling:
     ) -> None:
         self._case, self._cluster, self._consumer, self._topic = case, cluster, consumer, topic
         before = self._handlers()
-        self._committed = cluster.committed(consumer, topic, partitions)
+        stored, committed = self._offsets(partitions)
+        # The database has the effects, so its position says what is unread. But the consumer resumes from the lower of
+        # the two offsets, and so has passed for good only what lies below both.
+        self._reached = committed | stored
+        self._passed = {number: min(at, committed.get(number, at)) for number, at in self._reached.items()}
+        # A consumer records a gap no later than it moves its position past it, so these are read after the positions.
+        self._incidents = [
+            it
+            for it in read_incidents(case.connection.rows)
+            if (it.consumer, it.topic) == (consumer, topic) and it.kind in incidents.KINDS
+        ]
+        self._accounts = incidents.Accounts(case, consumer, topic)
         # A handler that is there both before and after was there when the offsets were read.
         self._since: dict[str, int] = dict(before & self._handlers())
+        self._handler = lru_cache(1000)(self._find_handler)
         self._at_work: set[tuple[int, str]] = set()  # each handler that has processed an earlier message of a partition
         self._rewinds: dict[int, Rewind] = {}
-        self._known_gone = Counter[int]()  # at or above the committed offset, by partition
 
     def check_messages(self, envelopes: list[Envelope]) -> None:
-        """An offset is committed only after the database has what lies below it, so no later look could differ."""
+        """An offset is stored only after the database has what lies below it, so no later look could differ."""
         passed = [
             (it, handler)
             for it in envelopes
-            if it.offset < self._committed.get(it.partition, 0) and (handler := self._handler(it.type)) is not None
+            if it.offset < self._passed.get(it.partition, 0) and (handler := self._handler(it.type)) is not None
         ]
         asked = [
             (it.id, it.source, None if (it.partition, handler) in self._at_work else self._since[handler])
@@ -82,12 +100,13 @@ class Handling:
 
     def check_gone(self, gone: list[tuple[Absent, Absence]]) -> None:
         """Our own events that retention has removed. Compaction is meant to skip some, and loss is a finding anyway."""
-        self._known_gone.update(it.partition for it, _ in gone if self._is_ahead(it))
         owed = [it for it, cause in gone if cause.kind in ("retention", "unknown") and self._is_owed(it)]
+        in_doubt = set()
         for trace in self._traces([(it.id, storable(it.source.encode()), None) for it in owed]):
             event = owed[trace.n]
             if trace.has_forgotten(event.time):
                 self._cannot_check(PRUNED)
+                in_doubt.add(event.id)
                 continue
             detail, place = "retention removed it first", (event.partition, event.offset)
             self._case.report.add(
@@ -96,18 +115,19 @@ class Handling:
                 )
             )
             missing.resend(self._case, self._topic, event)
+        self._accounts.add([it for it, _ in gone if it.id not in in_doubt])
 
-    def check_starts(self, log: TopicLog) -> None:
-        """Messages between the committed offset and the log's start, of which the sent table knows nothing."""
-        behind = [number for number, offset in self._committed.items() if offset < log.partitions[number].start]
-        for number, offset in self._cluster.committed(self._consumer, self._topic, behind).items():
-            start = log.partitions[number].start
-            if (count := start - offset - self._known_gone[number]) > 0:
-                detail = f"Kafka removed offsets {offset} to {start - 1} first"
-                finding = Discrepancy(
-                    "removed_unhandled", self._topic, detail, None, None, number, offset, self._consumer
-                )
-                self._case.report.add(finding, count)
+    def check_gaps(self, log: TopicLog) -> None:
+        """The consumer's incidents, and what it has yet to find gone between its position and the log's start."""
+        behind = [number for number, offset in self._reached.items() if offset < log.start_of(number)]
+        stored, committed = self._offsets(behind)  # a running consumer may have read them since the audit began
+        recorded = {(it.partition, it.first_offset) for it in self._incidents if it.kind == IncidentKind.REMOVED}
+        unrecorded = []
+        for number in behind:
+            first, start = (committed | stored).get(number, self._reached[number]), log.start_of(number)
+            if first < start and (number, first) not in recorded:
+                unrecorded.append(Incident(self._consumer, self._topic, number, IncidentKind.REMOVED, first, start - 1))
+        self._accounts.judge(self._incidents + unrecorded)
 
     def _judge(self, envelope: Envelope, handler: str, trace: Trace) -> None:
         partition, offset = envelope.partition, envelope.offset
@@ -124,17 +144,27 @@ class Handling:
                 self._rewinds[partition] = Rewind(self._consumer, self._topic, partition, offset)
                 self._case.report.rewinds.append(self._rewinds[partition])
 
-    def _is_ahead(self, event: Absent) -> bool:
-        return event.partition in self._committed and event.offset >= self._committed[event.partition]
+    def _is_unread(self, event: Absent) -> bool:
+        return event.offset >= self._reached.get(event.partition, math.inf) or any(
+            it.partition == event.partition and it.first_offset <= event.offset <= it.last_offset
+            for it in self._incidents
+            if it.kind == IncidentKind.REMOVED
+        )
 
     def _is_owed(self, event: Absent) -> bool:
         handler = self._handler(event.type)
         if handler is None or event.is_expired:
             return False
-        return event.sent_at > self._since[handler] or self._is_ahead(event)
+        return event.sent_at > self._since[handler] or self._is_unread(event)
 
-    def _handler(self, type: str) -> str | None:
-        return type if type in self._since else "" if "" in self._since else None
+    def _find_handler(self, type: str) -> str | None:
+        """The type as the subscription gives it, which may be a pattern."""
+        return next((pattern for pattern in self._since if matches(pattern, type)), None)
+
+    def _offsets(self, partitions: list[int]) -> tuple[dict[int, int], dict[int, int]]:
+        """The stored positions and the group's offsets, by partition."""
+        stored = self._case.connection.read(_POSITIONS, consumer=self._consumer, topic=self._topic)
+        return dict(stored), self._cluster.committed(self._consumer, self._topic, partitions)
 
     def _handlers(self) -> set[tuple[str, int]]:
         return set(self._case.connection.read(_HANDLERS, consumer=self._consumer, topic=self._topic))

@@ -2,6 +2,7 @@
 
 from outbox.console import terminal
 from outbox.console.audit.report import KINDS, AuditReport, Kind
+from outbox.monitoring.incidents import rewind_command
 
 _TITLES: dict[Kind, str] = {
     "missing": "Marked sent, but missing from Kafka",
@@ -14,13 +15,12 @@ _FIXES: dict[Kind, str] = {
     "missing": "`outbox audit --repair` sends them again.",
     "no_state": "`outbox audit --repair` queues them. `outbox doctor` checks the trigger that should have.",
     "passed": "stop the consumer, move its offsets back, and start it. It skips what it has processed.",
-    "removed_unhandled": "`outbox audit --repair` sends those with an id again. Others must come from their producer.",
+    "removed_unhandled": (
+        "`outbox audit --repair` sends those with an id again. Others must come from their producer, unless an "
+        "earlier repair has sent them. Then dismiss the incident that `outbox status` shows."
+    ),
     "out_of_order": "none can undo it. Check what consumers made of these keys.",
 }
-_REWIND = (
-    "  kafka-consumer-groups.sh --bootstrap-server BROKER --group {0.consumer} --topic {0.topic}:{0.partition} "
-    "--reset-offsets --to-offset {0.offset} --execute"
-)
 _HEADS = ("ID", "CONSUMER", "TOPIC", "PARTITION", "OFFSET", "KEY", "DETAIL")
 
 
@@ -38,6 +38,10 @@ def print_report(report: AuditReport) -> None:
         _print_unchecked(report)
     if report.repair.events:
         _print_repair(report)
+    if incidents := report.repair.incidents:
+        closed = report.repair.incidents_closed
+        what = "that --repair would close:" if closed is None else f"closed: {closed:,} of"
+        print(f"\nIncidents {what} {len(incidents):,}")
     print(f"\n{_conclusion(report)}")
 
 
@@ -49,8 +53,8 @@ def _print_findings(report: AuditReport, kind: Kind) -> None:
     if len(listed) == report.limit < report.counts[kind]:
         print("Raise --limit to list more.")
     print(f"Fix: {_FIXES[kind]}")
-    for rewind in report.rewinds if kind == "passed" else ():
-        print(terminal.plain(_REWIND.format(rewind)))
+    for it in report.rewinds if kind == "passed" else ():
+        print(" ", terminal.plain(rewind_command(it.consumer, it.topic, it.partition, it.offset)))
 
 
 def _print_unchecked(report: AuditReport) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal, get_args
 
+from outbox.monitoring.incidents import Incident
+
 Kind = Literal["missing", "no_state", "passed", "removed_unhandled", "out_of_order"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
@@ -48,6 +50,8 @@ class Repair:
     queued: int | None = None  # by this one; None if none was asked for
     unordered_keys: int = 0  # have a later event that Kafka gets, or got, first
     keys: list[dict[str, str | None]] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)  # that sending those events again would put right
+    incidents_closed: int | None = None  # by this repair; None if none was asked for
 
 
 @dataclass

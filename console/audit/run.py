@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from rich.markup import escape
 
 from outbox.console import terminal
-from outbox.console.audit import copies, missing, order, stateless
+from outbox.console.audit import copies, incidents, missing, order, stateless
 from outbox.console.audit import repair as repairs
 from outbox.console.audit.case import AuditContext, Progress
 from outbox.console.audit.cluster import KafkaReader, Unreadable
@@ -112,16 +112,17 @@ def _examine_topic(
         for handling in handlings:
             handling.check_gone(gone)
     for handling in handlings:
-        handling.check_starts(log)
+        handling.check_gaps(log)
     order.find(case, log)
 
 
 def _mend(case: AuditContext, bar: Bar, repair: bool) -> None:
     outcome = case.report.repair
     outcome.events, outcome.queued = repairs.plan(case), 0 if repair else None
-    if not outcome.events:
-        return
-    if repair:
+    if repair and outcome.events:
         with bar("Queueing again") as progress:
             outcome.queued = repairs.queue(case, progress)
-    repairs.find_unordered_keys(case)
+    if repair:  # an event that was not queued may have been pruned meanwhile, and then it is still missing
+        outcome.incidents_closed = incidents.close(case, outcome.incidents) if outcome.queued == outcome.events else 0
+    if outcome.events:
+        repairs.find_unordered_keys(case)

@@ -36,11 +36,16 @@ CREATE TABLE late (id TEXT PRIMARY KEY, stamp INT, part INT, place INT, key BLOB
 
 CREATE TABLE passed (consumer TEXT, source TEXT, id TEXT, PRIMARY KEY (consumer, source, id)) WITHOUT ROWID;
 
+-- Of one topic at a time: the offsets at which a consumer is known to be missing nothing, or nothing after a repair.
+CREATE TABLE accounted (consumer TEXT, part INT, place INT, PRIMARY KEY (consumer, part, place)) WITHOUT ROWID;
+
 -- `stamp` is its place in the original order. `sent_stamp` is that of its row in the sent table, if it has one.
 CREATE TABLE resend (id TEXT PRIMARY KEY, topic TEXT, key BLOB, time INT, stamp INT, sent_stamp INT, new_stamp INT);
 CREATE TABLE later (topic TEXT, id TEXT, stamp INT, key BLOB);
 """
-_FORGET_MESSAGES = "DROP INDEX IF EXISTS messages_by_id; DROP INDEX IF EXISTS messages_by_key; DELETE FROM messages"
+_FORGET_MESSAGES = """
+DROP INDEX IF EXISTS messages_by_id; DROP INDEX IF EXISTS messages_by_key;
+DELETE FROM messages; DELETE FROM accounted"""
 
 
 class Scratch:

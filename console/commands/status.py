@@ -18,36 +18,50 @@ WATCH_SECONDS = 2
 
 def status(
     max_age: Annotated[
-        float | None, typer.Option(min=0, metavar="SECONDS", help="Exit with status 1 if any work is older.")
+        float | None, typer.Option(min=0, metavar="SECONDS", help="Also exit with status 1 if any work is older.")
     ] = None,
     watch: Annotated[bool, typer.Option("--watch", help=f"Look again every {WATCH_SECONDS} seconds.")] = False,
     forget: Annotated[str | None, typer.Option(metavar="CONSUMER", help="Stop expecting a retired consumer.")] = None,
+    dismiss: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Delete an incident that needs no more. It can be repeated.")
+    ] = None,
     json: options.Json = False,
     database_url: options.DatabaseUrl = None,
     bootstrap_servers: options.BootstrapServers = None,
     schema: options.Schema = None,
     config: options.Config = None,
 ) -> None:
-    """Show the backlog, each consumer's lag and failures, the processes, and what needs attention."""
+    """Show the backlog, each consumer's lag and failures, the processes, and what needs attention.
+
+    It exits 1 while a consumer has an open incident, or events set aside untried. With --json, only under --max-age.
+    """
     from outbox.db.connection import DatabaseConnection
-    from outbox.monitoring import subscriptions
+    from outbox.monitoring import incidents, subscriptions
     from outbox.monitoring.collector import take_snapshot
 
     if max_age is not None and (watch or not max_age >= 0):
         raise typer.BadParameter("it takes a number, and does not go with --watch.", param_hint="--max-age")
+    if dismiss and (watch or json or max_age is not None or forget is not None):
+        raise typer.BadParameter("it does not go with --watch, --json, --max-age or --forget.", param_hint="--dismiss")
     settings = options.start(
         config=config, database_url=database_url, bootstrap_servers=bootstrap_servers, schema=schema
     )
     if forget is not None:
         with DatabaseConnection.for_tool(settings) as connection:
             subscriptions.forget(connection.rows, forget)
-        print(f"Forgot {terminal.plain(forget)}. Its processed events and dead letters are kept.")
+        print(f"Forgot {terminal.plain(forget)}. Its positions, processed events and dead letters are kept.")
+    elif dismiss:
+        with DatabaseConnection.for_tool(settings) as connection:
+            for each in dict.fromkeys(dismiss):
+                print(f"Dismissed: {terminal.plain(incidents.dismiss(connection.rows, each.strip()).text)}")
     elif watch:
         with suppress(KeyboardInterrupt):
             _watch(settings, json=json)
     else:
         snapshot = take_snapshot(settings)
         _print(snapshot, json=json)
+        if max_age is not None or not json:  # a program that reads the JSON finds the same among its `problems`
+            _check_nothing_is_missed(snapshot)
         if max_age is not None:
             _check_age(snapshot, max_age, settings)
 
@@ -78,9 +92,20 @@ def _print(snapshot: "Snapshot", *, json: bool) -> None:
 
     if json:
         found = [problem._asdict() for problem in problems(snapshot)]
-        terminal.print_json(asdict(snapshot) | {"oldest_work_seconds": snapshot.oldest_work_seconds, "problems": found})
+        notes = [{"kind": it.kind, "subject": it.consumer, "text": it.text, "incident": it.id} for it in snapshot.notes]
+        derived = {"oldest_work_seconds": snapshot.oldest_work_seconds, "problems": found, "notes": notes}
+        terminal.print_json(asdict(snapshot) | derived)
     else:
         status_page.show(snapshot)
+
+
+def _check_nothing_is_missed(snapshot: "Snapshot") -> None:
+    """These never clear by themselves, and no backlog grows behind them, so no age would ever show them."""
+    for it in snapshot.consumers:
+        if it.open_incidents:
+            raise OutboxError(f"Consumer {terminal.plain(it.name)} has an incident to repair or dismiss.")
+        if it.untried_dead_letters:
+            raise OutboxError(f"Consumer {terminal.plain(it.name)} has set events aside for a decision.")
 
 
 def _check_age(snapshot: "Snapshot", max_age: float, settings: "Settings") -> None:

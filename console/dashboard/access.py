@@ -19,7 +19,7 @@ COOKIE = "outbox_dashboard"
 SESSION_SECONDS = 12 * 3600
 SHORTEST_TOKEN = 16
 LARGEST_FORM = 256_000
-READ_ONLY = "The dashboard is read-only. Set OUTBOX_DASHBOARD_TOKEN to replay and discard."
+READ_ONLY = "The dashboard is read-only. Set OUTBOX_DASHBOARD_TOKEN to replay, discard and dismiss."
 
 HEADERS = {
     "content-security-policy": (

@@ -18,7 +18,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outbox.console.dashboard import access, dead, pages
+from outbox.console.dashboard import access, dead, incidents, pages
 from outbox.console.dashboard.cache import Cache
 from outbox.console.dashboard.jobs import Jobs
 from outbox.console.dashboard.reads import Reads
@@ -63,6 +63,8 @@ def build(settings: Settings, *, app_checks_access: bool) -> Starlette:
         *(route(f"/dead/{verb}", dead.act, "POST") for verb in ("replay", "discard")),
         route("/actions", dead.actions),
         route("/actions/{id}/stop", dead.stop, "POST"),
+        route("/incidents/{id}/dismiss", incidents.ask_to_dismiss),
+        route("/incidents/{id}/dismiss", incidents.dismiss, "POST"),
         route("/keys", pages.held_keys),
         route("/events", pages.events),
         route("/events/{id}", pages.event),
@@ -128,7 +130,7 @@ async def _sign_in(visit: Visit) -> Response:
         await asyncio.sleep(0.5)
         return visit.render("login", 401, wrong=True, then=then)
     is_our_page = re.fullmatch(
-        r"/(?:(?:dead|actions|keys|events|schedules|processes)[\w/-]*)?(?:\?[!-~]*)?", then, re.A
+        r"/(?:(?:dead|actions|incidents|keys|events|schedules|processes)[\w/-]*)?(?:\?[!-~]*)?", then, re.A
     )
     response = visit.redirect(then if is_our_page and not then.endswith("/stop") else "/")
     response.set_cookie(access.COOKIE, keeper.new_cookie(name), access.SESSION_SECONDS, **_cookie_scope(visit))

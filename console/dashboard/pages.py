@@ -12,6 +12,7 @@ from outbox.console.dashboard.charts import chart
 from outbox.console.dashboard.filters import Filter
 from outbox.console.dashboard.reads import PAGE
 from outbox.console.dashboard.visit import Visit
+from outbox.console.status_page import MOST_LISTED
 from outbox.console.timeline import timeline
 from outbox.errors import OutboxError
 
@@ -30,7 +31,7 @@ async def overview(visit: Visit) -> Response:
         chart("Backlog age", times, {"oldest": [it.oldest_unsent_seconds for it in points]}, ages=True),
         chart("Failures", times, {"failed": [it.failures for it in points]}),
     ]
-    return await visit.page("overview", charts=charts, span=span, spans=SPANS)
+    return await visit.page("overview", charts=charts, span=span, spans=SPANS, most_listed=MOST_LISTED)
 
 
 async def held_keys(visit: Visit) -> Response:

@@ -21,6 +21,7 @@ from outbox.consumers.storage.store import Store
 from outbox.db import database
 from outbox.db.connection import DatabaseConnection
 from outbox.errors import UnknownEventError
+from outbox.monitoring import incidents
 from outbox.monitoring.collector import take_snapshot
 from outbox.monitoring.history import Point, history
 from outbox.monitoring.schedules import Run, ScheduleReader
@@ -157,6 +158,11 @@ class Reads:
     def runs(self, name: str) -> list[Run]:
         with self._connect() as connection:
             return ScheduleReader(connection.rows).runs(name, PAGE)
+
+    def dismiss(self, incident_id: str) -> incidents.Incident:
+        """The one method here that writes. It is too quick to need a background job."""
+        with self._connect() as connection:
+            return incidents.dismiss(connection.rows, incident_id)
 
     def _statuses(self, connection: DatabaseConnection, ids: list[UUID]) -> list[outbox.Status]:
         found = []

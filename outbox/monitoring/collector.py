@@ -2,13 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
 from outbox.db.connection import DatabaseConnection
 from outbox.db.database import Rows
-from outbox.monitoring import heartbeat, lag
+from outbox.monitoring import heartbeat, incidents, lag
 from outbox.monitoring.schedules import ScheduleReader
-from outbox.monitoring.snapshot import ConsumerState, HandlerState, OldTransaction, ProcessState, Snapshot, TopicState
+from outbox.monitoring.snapshot import (
+    ConsumerState,
+    HandlerState,
+    OldTransaction,
+    Position,
+    ProcessState,
+    Snapshot,
+    TopicState,
+    UnhandledType,
+)
 from outbox.settings import Settings
 
 COUNTED = 200_000  # over all topics; a longer backlog is estimated from its stamps
@@ -56,11 +66,20 @@ _SUBSCRIPTIONS = "SELECT DISTINCT consumer, topic FROM {schema}.subscriptions OR
 _PARKED = """
 SELECT consumer, count(*) FILTER (WHERE state = 'retrying') AS retrying,
        count(*) FILTER (WHERE state = 'waiting') AS waiting, count(*) FILTER (WHERE state = 'dead') AS dead,
+       count(*) FILTER (
+           WHERE state = 'dead' AND error_class IN ('ConflictingId', 'LostTransaction', 'PossibleDuplicate')
+       ) AS untried,
        count(DISTINCT lane) FILTER (WHERE state <> 'waiting' AND holds AND key IS NOT NULL) AS held_keys,
        coalesce(date_part('epoch', now() - min(parked_at) FILTER (
            WHERE state = 'waiting' OR (state = 'retrying' AND (attempts > 0 OR next_attempt_at <= now()))
        )), 0) AS seconds
 FROM {schema}.parked WHERE state IN ('waiting', 'retrying', 'dead') GROUP BY consumer"""
+_POSITIONS = """
+SELECT consumer, topic, kafka_partition, next_offset FROM {schema}.positions
+ORDER BY consumer, topic, kafka_partition"""
+_UNHANDLED_TYPES = """
+SELECT consumer, topic, type, sum(events)::bigint AS events, max(last_seen_at) AS last_seen_at
+FROM {schema}.unhandled_types GROUP BY consumer, topic, type ORDER BY last_seen_at DESC, topic, type"""
 
 _PROCESSES = f"""
 SELECT * FROM (
@@ -104,7 +123,7 @@ def read(rows: Rows) -> Snapshot:
         at=now.at,
         leader=now.holder,
         topics=_topics(rows, named, now.stuck or {}),
-        consumers=_consumers(rows, subscriptions, [process for process in processes if process.is_alive]),
+        consumers=_consumers(rows, subscriptions, [process for process in processes if process.is_alive], now.at),
         processes=[_process(row, now.holder) for row in processes],
         schedules=ScheduleReader(rows).standings(),
         old_transaction=next((OldTransaction(*row) for row in rows(_OLD_TRANSACTION)), None),
@@ -131,9 +150,10 @@ def _topics(rows: Rows, named: Iterable[str], stuck: dict[str, str]) -> list[Top
     return list(topics.values())
 
 
-def _consumers(rows: Rows, subscriptions: list[Any], alive: list[Any]) -> list[ConsumerState]:
-    parked = rows(_PARKED)
-    names = {row.consumer for row in (*subscriptions, *parked, *alive)} - {None}
+def _consumers(rows: Rows, subscriptions: list[Any], alive: list[Any], now: datetime) -> list[ConsumerState]:
+    # A consumer records a gap no later than it moves its position past it. So in this order, one of the two shows it.
+    positions, recorded, parked = rows(_POSITIONS), incidents.listed(rows, now), rows(_PARKED)
+    names = {row.consumer for row in (*subscriptions, *parked, *alive, *recorded)} - {None}
     consumers = {name: ConsumerState(name) for name in sorted(names)}
     for row in subscriptions:
         consumers[row.consumer].topics.append(row.topic)
@@ -141,6 +161,15 @@ def _consumers(rows: Rows, subscriptions: list[Any], alive: list[Any]) -> list[C
         it = consumers[row.consumer]
         it.retrying, it.waiting, it.dead_letters, it.held_keys = row.retrying, row.waiting, row.dead, row.held_keys
         it.parked_seconds = it.oldest_waiting_seconds = max(row.seconds, 0)
+        it.untried_dead_letters = row.untried
+    for incident in recorded:
+        consumers[incident.consumer].incidents.append(incident)
+    for name, topic, *position in positions:
+        if name in consumers and topic in consumers[name].topics:
+            consumers[name].positions.append(Position(topic, *position))
+    for name, topic, *passed_over in rows(_UNHANDLED_TYPES):
+        if name in consumers and topic in consumers[name].topics:
+            consumers[name].unhandled_types.append(UnhandledType(topic, *passed_over))
     for it in consumers.values():
         reports = [row.report for row in alive if row.consumer == it.name]
         it.processes, it.paused = len(reports), any(report["paused"] for report in reports)

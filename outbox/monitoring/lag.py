@@ -3,12 +3,15 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 
 import confluent_kafka
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicPartition
 
+from outbox.incidents import IncidentKind
 from outbox.kafka import clients
+from outbox.monitoring.incidents import Incident
 from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, Snapshot
 from outbox.settings import Settings
 
@@ -21,7 +24,7 @@ Place = tuple[str, int]  # a topic and a partition
 
 
 def measure(snapshot: Snapshot, settings: Settings) -> None:
-    """Fill in the lags, or why there are none."""
+    """Fill in the lags, or why there are none, and add the incidents that the offsets show and no consumer has met."""
     snapshot.kafka_error = unreachable(settings) if settings.bootstrap_servers else None
     if snapshot.kafka_error or not settings.bootstrap_servers:
         for consumer in snapshot.consumers:
@@ -45,37 +48,80 @@ def _measure(settings: Settings, now: float, consumer: ConsumerState) -> None:
     with closing(clients.offset_reader(settings, consumer.name, **_FRUGAL)) as client:
         group = _Group(client)
         try:
-            lag, oldest = group.backlog(consumer.topics)
+            partitions = group.offsets(consumer)
+            lag, oldest = group.backlog(partitions)
         except KafkaException as error:
             consumer.lag_error = error.args[0].str()
             return
-    consumer.lag, consumer.lag_seconds, consumer.lag_error = lag, max(0, now - (oldest or now)), group.gap
+    consumer.lag, consumer.lag_seconds, consumer.lag_error = lag, max(0, now - (oldest or now)), group.shortfall
     consumer.oldest_waiting_seconds = max(consumer.parked_seconds, consumer.lag_seconds)
+    recorded = {(it.topic, it.partition, it.kind, it.first_offset) for it in consumer.incidents}
+    for (topic, number), offsets in partitions.items():
+        if (loss := offsets.loss()) and (topic, number, *loss[:2]) not in recorded:
+            consumer.incidents.append(Incident(consumer.name, topic, number, *loss))
+
+
+@dataclass(frozen=True)
+class PartitionOffsets:
+    """What Kafka has of a partition, and how far a consumer has come in it."""
+
+    start: int
+    end: int
+    stored: int | None  # the consumer's position, in its database
+    committed: int | None  # the group's offset, in Kafka
+
+    @property
+    def reached(self) -> int | None:
+        """The database is what has the effects, so the group's offset counts only if no position is stored."""
+        return self.committed if self.stored is None else self.stored
+
+    @property
+    def resumes_at(self) -> int:
+        """If the log ends below what was read, it has been truncated or replaced, and any of it may be new."""
+        if self.reached is None or self.reached > self.end:
+            return self.start
+        return max(self.start, min(it for it in (self.stored, self.committed) if it is not None))
+
+    def loss(self) -> tuple[IncidentKind, int, int] | None:
+        """The kind, first offset and last offset of the incident that the consumer will find when it next reads."""
+        if self.reached is None or self.start <= self.reached <= self.end:
+            return None
+        if self.reached < self.start:
+            return IncidentKind.REMOVED, self.reached, self.start - 1
+        return IncidentKind.LOG_TRUNCATED, self.end, self.reached - 1
 
 
 class _Group:
     def __init__(self, client: confluent_kafka.Consumer) -> None:
         self._client, self._deadline = client, time.monotonic() + PATIENCE_SECONDS
-        self.gap: str | None = None  # why the answer is only a lower bound
+        self.shortfall: str | None = None  # why the answer is only a lower bound
 
-    def backlog(self, topics: list[str]) -> tuple[int, float | None]:
-        """The messages above the committed offsets, and the earliest time among each partition's first."""
-        places = [(topic, number) for topic in topics for number in self._partitions(topic)]
+    def offsets(self, consumer: ConsumerState) -> dict[Place, PartitionOffsets]:
+        places = [(topic, number) for topic in consumer.topics for number in self._partitions(topic)]
         if not places:
-            return 0, None
+            return {}
+        stored = {(it.topic, it.partition): it.next_offset for it in consumer.positions}
         committed = _offsets(self._client.committed([TopicPartition(*place) for place in places], self._left()))
-        lows, highs = self._marks(places, OFFSET_BEGINNING), self._marks(places, OFFSET_END)
-        starts = {place: at for place in places if (at := max(committed[place], lows[place])) < highs[place]}
+        starts, ends = self._bounds(places, OFFSET_BEGINNING), self._bounds(places, OFFSET_END)
+        return {
+            it: PartitionOffsets(starts[it], ends[it], stored.get(it), committed[it] if committed[it] >= 0 else None)
+            for it in places
+        }
+
+    def backlog(self, partitions: dict[Place, PartitionOffsets]) -> tuple[int, float | None]:
+        """The messages that are still to be read, and the earliest time among each partition's first."""
+        starts = {place: it.resumes_at for place, it in partitions.items() if it.resumes_at < it.end}
         times = self._first_times(starts)
-        return sum(highs[place] - starts[place] for place in times), min(filter(None, times.values()), default=None)
+        lag = sum(partitions[place].end - starts[place] for place in times)
+        return lag, min(filter(None, times.values()), default=None)
 
     def _partitions(self, topic: str) -> list[int]:
         found = self._client.list_topics(topic, timeout=self._left()).topics[topic]
         if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
-            self.gap = f"topic {topic}: {found.error.str()}"
+            self.shortfall = f"topic {topic}: {found.error.str()}"
         return list(found.partitions)
 
-    def _marks(self, places: list[Place], end: int) -> dict[Place, int]:
+    def _bounds(self, places: list[Place], end: int) -> dict[Place, int]:
         asked = [TopicPartition(*place, end) for place in places]
         return _offsets(self._client.offsets_for_times(asked, self._left()))
 
@@ -96,7 +142,7 @@ class _Group:
                 if not error:
                     times[place] = max(message.timestamp()[1], 0) / 1000
         if unheard:
-            self.gap = f"Kafka has not returned a message of {len(unheard)} partitions in time"
+            self.shortfall = f"Kafka has not returned a message of {len(unheard)} partitions in time"
         return times | dict.fromkeys(unheard, 0)
 
     def _left(self) -> float:

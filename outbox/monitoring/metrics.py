@@ -1,6 +1,7 @@
 """Every Prometheus metric: gauges from the snapshot, which any process can export, and each process's own counts."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,15 +28,17 @@ _OF_TOPICS = {
 }
 _OF_CONSUMERS = {
     "consumer_processes": ("processes", "Live processes."),
-    "consumer_lag_messages": ("lag", "Messages above the committed offsets."),
-    "consumer_lag_seconds": ("lag_seconds", "The age of the oldest message above the committed offsets."),
+    "consumer_lag_messages": ("lag", "Messages above the lower of the stored position and the group's offset."),
+    "consumer_lag_seconds": ("lag_seconds", "The age of the oldest of those messages."),
     "consumer_lag_known": ("lag_is_known", "0 if the lag is missing, or only a lower bound."),
     "consumer_oldest_waiting_seconds": ("oldest_waiting_seconds", "The oldest unfinished work, in Kafka or parked."),
     "consumer_retrying_events": ("retrying", "Events that wait for their next attempt."),
     "consumer_waiting_events": ("waiting", "Events that are parked behind an earlier one of their key."),
     "consumer_held_keys": ("held_keys", "Keys that a retrying or dead event holds."),
     "consumer_dead_letters": ("dead_letters", "Events that wait for a replay or a discard."),
-    "consumer_paused": ("paused", "1 while a process is at max_parked_bytes."),
+    "consumer_paused": ("paused", "1 while some partitions wait at max_parked_bytes."),
+    "consumer_incidents": ("open_incidents", "Incidents that wait to be repaired or dismissed."),
+    "consumer_notes": ("notes", "Incidents of the last week that the consumer has put right by itself."),
 }
 _OF_HANDLERS = {
     "handler_running_calls": ("running", "Calls in progress."),
@@ -118,6 +121,7 @@ def gauges(it: Snapshot) -> Iterator[Metric]:
         yield _gauge("relay_active", "1 if a relay has the lease.", it.leader is not None)
     yield from _topic_gauges(it)
     yield from _gauges(_OF_CONSUMERS, ["consumer"], {(each.name,): each for each in it.consumers})
+    yield _incident_gauge(it)
     handlers = {(each.name, handler.name): handler for each in it.consumers for handler in each.handlers}
     yield from _gauges(_OF_HANDLERS, ["consumer", "handler"], handlers)
     overdue = {"schedule_overdue": ("overdue", "1 while the schedule is overdue.")}
@@ -125,6 +129,20 @@ def gauges(it: Snapshot) -> Iterator[Metric]:
     seconds, behind = (it.old_transaction.seconds, it.old_transaction.transactions) if it.old_transaction else (0, 0)
     yield _gauge("old_transaction_seconds", "The age of what holds back vacuum, or 0 if it is unknown.", seconds or 0)
     yield _gauge("old_transaction_xids", "Transactions begun since the one that holds back vacuum.", behind)
+
+
+def _incident_gauge(snapshot: Snapshot) -> Metric:
+    """A partition's incidents of one kind share a series, which keeps the number of series bounded."""
+    alike = defaultdict(list)
+    for it in snapshot.incidents:
+        if it.is_problem:
+            alike[it.consumer, it.topic, str(it.partition), str(it.kind)].append(it)
+    what = "Incidents that wait to be repaired or dismissed. `offsets` spans all that share the other labels."
+    family = GaugeMetricFamily("outbox_incidents", what, labels=["consumer", "topic", "partition", "kind", "offsets"])
+    for labels, found in alike.items():
+        offsets = f"{min(it.first_offset for it in found)}-{max(it.last_offset for it in found)}"
+        family.add_metric([*labels, offsets], len(found))
+    return family
 
 
 def _topic_gauges(snapshot: Snapshot) -> Iterator[Metric]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from outbox.monitoring.incidents import counted
 from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, OldTransaction, Snapshot, TopicState
 from outbox.timing import duration
 
@@ -15,11 +16,13 @@ class Problem(NamedTuple):
     subject: str
     text: str
     fix: str
+    incident: str | None = None  # the id by which it can be dismissed
 
 
 def problems(snapshot: Snapshot) -> list[Problem]:
     return [
         *_of_services(snapshot),
+        *(Problem(it.kind, it.consumer, it.text, it.fix, it.id) for it in snapshot.incidents if it.is_problem),
         *(problem for topic in snapshot.topics for problem in _of_topic(topic)),
         *(problem for consumer in snapshot.consumers for problem in _of_consumer(consumer)),
         *(
@@ -50,7 +53,7 @@ def _of_topic(it: TopicState) -> Iterator[Problem]:
         fix = "Run `outbox doctor`." if it.stuck else "See that a relay is active, and that the backlog is shrinking."
         yield Problem("unsent", it.name, f"{text}: {it.stuck}." if it.stuck else f"{text}.", fix)
     if it.dead_letters:
-        text = f"Kafka has refused {_some(it.dead_letters, 'event')} of topic {it.name}, and {it.held:,} wait behind."
+        text = f"Kafka has refused {counted(it.dead_letters, 'event')} of topic {it.name}, and {it.held:,} wait behind."
         yield Problem("dead letters", it.name, text, f"See `outbox dead list --relay --topic {it.name}`.")
 
 
@@ -60,12 +63,15 @@ def _of_consumer(it: ConsumerState) -> Iterator[Problem]:
         fix = f"Start it. If it is retired, run `outbox status --forget {it.name}`."
         yield Problem("no consumer", it.name, f"{who} has no live process.", fix)
     if it.paused:
-        yield Problem("paused", it.name, f"{who} is paused at max_parked_bytes.", f"Clear some of {letters}`.")
+        text = f"{who} is at max_parked_bytes, so the partitions that have parked the most are paused."
+        yield Problem("paused", it.name, text, f"Clear some of {letters}`.")
     if it.dead_letters:
-        text = f"{who} has {_some(it.dead_letters, 'dead letter')}, and {_some(it.held_keys, 'held key')}."
+        text = f"{who} has {counted(it.dead_letters, 'dead letter')}, and {counted(it.held_keys, 'held key')}."
+        if it.untried_dead_letters:
+            text += f" It set {it.untried_dead_letters:,} aside for a decision, without calling a handler."
         yield Problem("dead letters", it.name, text, f"See {letters}`, and replay or discard them.")
     if it.lag_seconds and it.lag_seconds > LATE_SECONDS:
-        text = f"{who} is {_some(it.lag or 0, 'message')} and {duration(it.lag_seconds)} behind."
+        text = f"{who} is {counted(it.lag or 0, 'message')} and {duration(it.lag_seconds)} behind."
         yield Problem("lag", it.name, text, "Look for a slow or paused handler, or add processes.")
     for handler in it.handlers:
         which = f"Handler {handler.name} of {it.name}"
@@ -84,9 +90,5 @@ def _of_transaction(it: OldTransaction | None) -> Iterator[Problem]:
 
 def holding_back(it: OldTransaction) -> str:
     whose = ", ".join(filter(None, (it.role, it.application)))
-    age = _some(it.transactions, "transaction") if it.seconds is None else duration(it.seconds)
+    age = counted(it.transactions, "transaction") if it.seconds is None else duration(it.seconds)
     return f"{it.kind.capitalize()} {it.name}{whose and f' ({whose})'} has held back vacuum for {age}."
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

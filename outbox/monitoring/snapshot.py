@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
+from outbox.monitoring.incidents import Incident
 from outbox.monitoring.schedules import Standing
 
 NOT_ASKED = "bootstrap_servers is not set"
@@ -35,11 +36,30 @@ class HandlerState:
 
 
 @dataclass
+class Position:
+    """Where the database says that a consumer goes on reading a partition."""
+
+    topic: str
+    partition: int
+    next_offset: int
+
+
+@dataclass
+class UnhandledType:
+    """Events that a consumer has passed over, in all of a topic's partitions, because no handler matches their type."""
+
+    topic: str
+    type: str  # "(other)" stands for all beyond the first 200 types of a partition
+    events: int
+    last_seen_at: datetime
+
+
+@dataclass
 class ConsumerState:
     name: str
     topics: list[str] = field(default_factory=list)
     processes: int = 0  # alive
-    lag: int | None = None  # messages above its committed offsets; None if Kafka did not say
+    lag: int | None = None  # messages that it has yet to read or finish; None if Kafka did not say
     lag_seconds: float | None = None  # the age of the oldest of them
     lag_error: str | None = None  # why those two are missing, or only lower bounds
     retrying: int = 0
@@ -48,8 +68,20 @@ class ConsumerState:
     oldest_waiting_seconds: float = 0  # the greater of the two ages
     held_keys: int = 0
     dead_letters: int = 0
-    paused: bool = False  # at its cap on parked bytes
+    untried_dead_letters: int = 0  # those of them that it set aside for a decision, without calling a handler
+    paused: bool = False  # some of its partitions wait at max_parked_bytes
     handlers: list[HandlerState] = field(default_factory=list)
+    positions: list[Position] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
+    unhandled_types: list[UnhandledType] = field(default_factory=list)  # the most recently seen first
+
+    @property
+    def open_incidents(self) -> int:
+        return sum(it.is_problem for it in self.incidents)
+
+    @property
+    def notes(self) -> int:
+        return len(self.incidents) - self.open_incidents
 
     @property
     def lag_is_known(self) -> bool:
@@ -97,6 +129,16 @@ class Snapshot:
     def expects_relay(self) -> bool:
         """A consumer's own database may have nothing to publish."""
         return any(it.consumer is None for it in self.processes) or any(it.backlog for it in self.topics)
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return [incident for consumer in self.consumers for incident in consumer.incidents]
+
+    @property
+    def notes(self) -> list[Incident]:
+        """The latest first."""
+        notes = [it for it in self.incidents if not it.is_problem]
+        return sorted(notes, key=lambda it: it.happened_at or self.at, reverse=True)
 
     @property
     def oldest_work_seconds(self) -> float:

@@ -22,9 +22,18 @@ INSERT INTO {schema}.subscriptions (consumer, topic, type) SELECT %(name)s, * FR
 
 _RUNNING = """
 SELECT name FROM {schema}.processes WHERE consumer = %(name)s AND NOT stopped AND seen_at > now() - %(silence)s"""
+# Its positions stay with its processed events, so that it misses nothing if it ever runs again.
 _FORGET = """
-WITH gone AS (DELETE FROM {schema}.processes WHERE consumer = %(name)s)
-DELETE FROM {schema}.subscriptions WHERE consumer = %(name)s RETURNING topic"""
+WITH processes AS (
+    DELETE FROM {schema}.processes WHERE consumer = %(name)s
+), unhandled_types AS (
+    DELETE FROM {schema}.unhandled_types WHERE consumer = %(name)s
+), incidents AS (
+    DELETE FROM {schema}.incidents WHERE consumer = %(name)s RETURNING topic
+), subscriptions AS (
+    DELETE FROM {schema}.subscriptions WHERE consumer = %(name)s RETURNING topic
+)
+SELECT topic FROM subscriptions UNION SELECT topic FROM incidents"""
 
 
 def matches(pattern: str, type: str) -> bool:

@@ -11,7 +11,7 @@ import outbox
 from outbox.console.cli import app
 from outbox.consumers import PermanentError
 from outbox.relay import Relay
-from tests.support.operating import Port
+from tests.support.operating import Port, add_incident
 from tests.support.prometheus import ALERTS, firing, promtool
 from tests.support.running import ROOT, running
 from tests.support.waiting import wait_until
@@ -78,8 +78,10 @@ def test_real_services_export_every_series_that_is_queried_and_fire_the_right_al
             signs = ['outcome="processed"} 1', "published_events_total{", "overdue{", "handler_slow{", "lag_seconds{"]
             healthy = record("fine", [*signs, r"(?s)(consumer_processes\{\S+ 1.*){2}"])
             poisoned = record("poison", ['outcome="dead"} 1', r"(?s)(consumer_dead_letters\{\S+ 1.*){2}"])
+            add_incident(rig.sql, "removed", 100, 199, consumer=rig.name, topic=rig.topic)
+            with_gap = wait_until(lambda: pages_with([r'(?s)(outbox_incidents\{[^}]*offsets="100-199".*){2}']))
 
-    samples = [sample for family in text_string_to_metric_families(healthy) for sample in family.samples]
+    samples = [sample for family in text_string_to_metric_families(with_gap) for sample in family.samples]
     for query in [*QUERIES, *(rule["expr"] for rule in RULES)]:
         names = set(re.findall(r"outbox_\w+", query))
         assert names <= {sample.name for sample in samples}, query
@@ -91,4 +93,5 @@ def test_real_services_export_every_series_that_is_queried_and_fire_the_right_al
 
     assert firing(healthy, healthy) == set()
     assert firing(healthy, poisoned) == {"OutboxDeadLetters", "OutboxFailureRate"}
+    assert firing(poisoned, with_gap) == {"OutboxDeadLetters", "OutboxIncident"}
     assert firing(healthy, "") == {"OutboxExportersAbsent"}

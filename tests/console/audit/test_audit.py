@@ -300,7 +300,7 @@ def test_a_topic_is_read_in_pages_of_bounded_size_that_leave_nothing_out(setting
         monkeypatch.setattr(cluster, name, value)
     topic = topics.create()
     topics.send(topic, [{"value": b"x"}] * 200 + [{"value": b"x" * 1000}] * 100)
-    with closing(cluster.Cluster(settings, 30)) as kafka:
+    with closing(cluster.KafkaReader(settings, 30)) as kafka:
         pages = list(kafka.read(topic, {0: range(300)}))
     assert [it.offset for page in pages for it in page] == list(range(300))
     assert max(map(len, pages)) <= 51

@@ -6,8 +6,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
-from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
-
 import outbox
 from outbox.console.audit import handling
 from outbox.console.audit.report import Rewind
@@ -18,6 +16,7 @@ from outbox.maintenance import pruner, retention
 from outbox.relay import Relay
 from tests.console.audit.test_audit import assert_clean, backdate, delete_records, found, publish
 from tests.consumers.rig import QUICK, message
+from tests.support.operating import move_group, set_position
 from tests.support.running import outbox_command, running
 from tests.support.waiting import wait_until
 
@@ -35,9 +34,9 @@ def consumer_of(rig, *types, name=None):
 
 
 def move_offset(rig, offset):
-    """As `kafka-consumer-groups.sh --reset-offsets` does."""
-    offsets = ConsumerGroupTopicPartitions(rig.name, [TopicPartition(rig.topic, 0, offset)])
-    rig.topics.admin.alter_consumer_group_offsets([offsets])[rig.name].result(30)
+    """Both the group's and the stored one, so that the consumer does not go back by itself."""
+    move_group(rig, offset)
+    set_position(rig, offset)
 
 
 def consume(rig, count, *types):
@@ -58,7 +57,7 @@ def test_skipped_messages_are_found_and_clear_after_the_fix_that_is_named(settin
     assert found(report, "passed") == [ours["headers"]["ce_id"], f"{rig.topic}/0/4"]
     assert report.rewinds == [Rewind(rig.name, rig.topic, 0, 2)]
     assert f"--topic {rig.topic}:0 --reset-offsets --to-offset 2 " in outbox_command(settings, "audit").stdout
-    move_offset(rig, 2)
+    move_group(rig, 2)
     consume(rig, 4, "wanted")
     assert_clean(audit(settings))
 

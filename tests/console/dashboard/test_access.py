@@ -28,6 +28,7 @@ from tests.console.dashboard.dashboard import (
     words,
     wrapped,
 )
+from tests.support.operating import add_incident
 from tests.support.running import environment
 from tests.support.waiting import wait_until
 
@@ -169,6 +170,28 @@ def test_an_action_needs_a_confirmed_form_of_this_session_and_this_site(settings
         assert len(list(dead_letters.find())) == 1
         assert status(form) == 200
         wait_until(lambda: list(dead_letters.find(state="discarded")))
+
+
+def test_an_incident_is_dismissed_under_the_same_rules_as_any_action(settings, sql, caplog):
+    incident = add_incident(sql, "removed", 100, 199)
+    path = f"/incidents/{incident}/dismiss"
+    with visiting(settings) as client:
+        page = client.get("/")
+        assert "Kafka removed offsets 100 to 199 in partition 0 of orders" in words(page)
+        assert path not in page.text
+        assert client.get(path).status_code == client.post(path, data={}).status_code == 403
+    with visiting(settings, TOKEN, signed_in=False) as client:
+        assert client.get(path).status_code == client.post(path, data={}).status_code == 401
+    with visiting(settings, TOKEN) as client:
+        assert path in client.get("/").text
+        form = fields(client.get(path))
+        assert client.post(path, data={"secret": ""}).status_code == 403
+        assert client.post(path, data=form, headers={"sec-fetch-site": "same-site"}).status_code == 403
+        assert sql("SELECT count(*) FROM outbox.incidents") == [(1,)]
+        assert "Nothing needs attention" in words(client.post(path, data=form))
+        assert (client.get(path).status_code, client.post(path, data=form).status_code) == (404, 400)
+        assert client.post("/incidents/%00/dismiss", data=form).status_code == 400
+    assert re.search(rf"'Ada' at .* dismissed incident {incident}: 'Kafka removed offsets 100 to 199", caplog.text)
 
 
 def test_the_command_serves_loopback_and_says_what_is_wrong_with_anything_else(settings, spawn):

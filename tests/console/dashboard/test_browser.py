@@ -9,6 +9,7 @@ from outbox.relay import Relay
 from tests.console.dashboard.dashboard import PAGES, TOKEN, Failures, malformed, mounted, serving
 from tests.consumers.rig import ONCE, write
 from tests.examples.test_browser import browser  # noqa: F401
+from tests.support.operating import add_incident, add_unhandled_type
 from tests.support.proxy import Proxy
 from tests.support.running import running
 
@@ -119,18 +120,22 @@ def test_an_outage_marks_the_data_stale_gives_a_clear_page_and_both_recover(sett
         expect(page.locator("#stale")).to_contain_text("does not answer")
 
 
-def test_event_text_stays_text_and_every_page_fits_a_phone(settings, engine, page):
+def test_event_text_stays_text_and_every_page_fits_a_phone(settings, engine, sql, page):
     long = MARKUP + "w" * 300
     with engine.begin() as connection:
         event_id = outbox.record(connection, "orders", {"text": long}, key=long, headers={"note": long})
     failures = Failures(engine, settings)
     failures.add(long, text=long, id=event_id, type=MARKUP)
     failures.add("a\u202eb", id=MARKUP)
+    sql("INSERT INTO outbox.subscriptions (consumer, topic, type) VALUES ('billing', 'orders', 'wanted')")
+    add_unhandled_type(sql, long, 5)
+    incident = add_incident(sql, "type missed", 0, 9, subject=long)
+    add_incident(sql, "type read back", 0, 9, subject=long)
     page.set_viewport_size({"width": 375, "height": 700})
     with serving(mounted(settings, TOKEN)) as url:
         sign_in(page, url)
         quoting = ["/dead", "/keys", "/events", f"/events/{event_id}", f"/dead/letter?id={event_id}"]
-        quoting += [f"/dead?error={MARKUP}", f"/dead/discard?key={long}"]
+        quoting += [f"/dead?error={MARKUP}", f"/dead/discard?key={long}", "/", f"/incidents/{incident}/dismiss"]
         for path in dict.fromkeys([*PAGES, *quoting]):
             assert page.goto(url + path).ok
             assert page.locator("#injected, main script").count() == 0

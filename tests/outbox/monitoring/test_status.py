@@ -18,18 +18,13 @@ from outbox.relay import Relay
 from tests.consumers.rig import NEVER_SOON, message
 from tests.relay.ledger import changed, unreachable_kafka
 from tests.relay.reading.test_plans import rows
-from tests.support.operating import age, consumer_snapshot, status
+from tests.support.operating import age, consumer_snapshot, status, subscribe
 from tests.support.running import outbox_command, running
 from tests.support.waiting import wait_until
 
 
 def kinds(settings):
     return [(each.kind, each.subject) for each in problems(collector.take_snapshot(settings))]
-
-
-def register(rig):
-    with DatabaseConnection.for_tool(rig.settings) as connection:
-        subscriptions.register(connection.rows, rig.name, [(rig.topic, "")], rig.settings)
 
 
 def test_an_empty_outbox_needs_nothing(settings):
@@ -79,7 +74,7 @@ def test_the_snapshot_read_neither_the_history_nor_all_of_a_long_backlog(setting
 
 
 def test_a_consumer_that_is_down_has_a_lag_and_an_age(rig):
-    register(rig)
+    subscribe(rig)
     rig.send_raw(message("a", "a") | {"timestamp": int(time.time() - 600) * 1000}, message("b", "b"))
 
     snapshot = consumer_snapshot(rig)
@@ -106,7 +101,7 @@ def test_transaction_markers_are_no_lag_and_a_running_consumer_cannot_be_forgott
 
 
 def test_a_lag_that_kafka_does_not_give_is_unknown_and_fails_a_probe(rig, monkeypatch):
-    register(rig)
+    subscribe(rig)
     monkeypatch.setattr(lag, "PATIENCE_SECONDS", 0.3)
     with unreachable_kafka(rig.settings) as (_, cut_off):
         snapshot = collector.take_snapshot(cut_off)
