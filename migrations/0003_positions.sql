@@ -61,174 +61,67 @@ CREATE TABLE {schema}.origin (
 ALTER TABLE {schema}.processed_events ADD digest bigint;
 ALTER TABLE {schema}.parked ADD digest bigint;
 
--- Changes whenever the data may have gone back in time. A restart or a failover changes the server's start time, and a
--- restore into a running server changes the file that holds the positions. It reads no table, and works behind a pooler.
-CREATE FUNCTION {schema}.instance() RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT left(encode(sha256(
-        timestamptz_send(pg_postmaster_start_time()) || textsend(pg_relation_filepath('{schema}.positions'))
-    ), 'base64'), 7)
-$$;
-
--- Fails a consumer's transaction if the database is not the one from which the consumer read its positions.
-CREATE FUNCTION {schema}.require_instance(expected text) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF expected <> {schema}.instance() THEN
-        RAISE SQLSTATE 'OB001' USING MESSAGE = 'The database has restarted, failed over or been restored.';
-    END IF;
-END
-$$;
-
--- The ce_origin header of the events that are published from here now: the database's id, a dot, and its instance.
--- Its 15 characters are all the room that record()'s size limit leaves beside the other headers.
+-- New functions are only declared here, so that they can be granted. Their text is in functions/, and replaces this.
+CREATE FUNCTION {schema}.instance() RETURNS text
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.require_instance(text) RETURNS void
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
 CREATE FUNCTION {schema}.current_origin() RETURNS text
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    INSERT INTO {schema}.origin AS known (instance) VALUES ({schema}.instance())
-    ON CONFLICT (only_row) DO UPDATE SET instance = excluded.instance, instance_since = now()
-    WHERE known.instance <> excluded.instance;
-    SELECT database_id || '.' || instance FROM {schema}.origin
-$$;
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.lost_events(uuid[], timestamptz[]) RETURNS SETOF uuid
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.unmark_batch(timestamptz, uuid, uuid[]) RETURNS SETOF uuid
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.claim_set_limits(integer) RETURNS void
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.claim_release_parked(text, json, boolean) RETURNS bigint[]
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.claim_doubted_lanes(text, json, timestamptz) RETURNS bigint[]
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.claim_judge(text, json, boolean, bigint[], bigint[]) RETURNS TABLE (
+    n bigint, id text, source text, at timestamptz, alias text, alias_source text, attempts integer, error text,
+    digest bigint, verdict text
+)
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.claim_insert(text, json, bigint[], bigint[]) RETURNS text[]
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.claim_undo_expired(text, json, text[]) RETURNS void
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
 REVOKE ALL ON FUNCTION {schema}.current_origin() FROM PUBLIC;
-
--- Of some events that an earlier instance of this database published, those whose transactions it has lost.
--- Their rows are missing, and they are too new to have been pruned and too old to come from a copy that runs beside it.
-CREATE FUNCTION {schema}.lost_events(ids uuid[], recorded timestamptz[]) RETURNS SETOF uuid
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
-    SELECT given.id FROM unnest(ids, recorded) AS given (id, recorded_at), {schema}.origin
-    WHERE given.recorded_at > pruned_up_to AND given.recorded_at < instance_since
-      AND NOT EXISTS (SELECT FROM {schema}.events WHERE id = given.id)
-$$;
 REVOKE ALL ON FUNCTION {schema}.lost_events(uuid[], timestamptz[]) FROM PUBLIC;
 
--- As before, but it also stores each event's digest.
-CREATE OR REPLACE FUNCTION {schema}.claim(
-    who text, given json, take boolean, timeout_ms integer, oldest timestamptz, any_parked boolean
-) RETURNS text[] LANGUAGE plpgsql
-SET lock_timeout = '250ms' SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off
-AS $$
+-- Roles that were set up for version 2 must go on working. Each kind of role is known by a privilege that it has on an
+-- older table, and whoever has that privilege is given what that kind of role needs now.
+DO $$
 DECLARE
-    setting text;
-    retry record;
-    head record;
-    lapsed record;
-    released bigint[] := '{}';
-    pruning bigint := pg_sequence_last_value('{schema}.pruning_up_to');
-    doubted bigint[] := '{}';
-    verdicts text[];
-    this_call bigint := CASE WHEN take THEN nextval('{schema}.call_ids') END;
+    needed record;
 BEGIN
-    -- Assignments, unlike PERFORM, start no executor. Kafka's offset will move on the strength of this commit.
-    IF current_setting('synchronous_commit') = 'off' THEN
-        setting := set_config('synchronous_commit', 'on', true);
-    END IF;
-    -- A process that is frozen, or that has cut a handler off, must not keep the claim.
-    FOREACH setting IN ARRAY '{statement_timeout,idle_in_transaction_session_timeout}'::text[] LOOP
-        IF current_setting(setting)::interval NOT BETWEEN interval '1 ms' AND timeout_ms * interval '1 ms' THEN
-            setting := set_config(setting, timeout_ms::text, true);
-        END IF;
+    FOR needed IN
+        SELECT what, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS whom
+        FROM (VALUES
+            -- Whoever takes the monitoring snapshot
+            ('SELECT', 'subscriptions', 'SELECT ON {schema}.positions, {schema}.unhandled_types, {schema}.incidents'),
+            -- Whoever forgets a consumer
+            ('DELETE', 'subscriptions', 'DELETE ON {schema}.positions, {schema}.unhandled_types, {schema}.incidents'),
+            -- Whoever prunes
+            ('DELETE', 'processed_events', 'SELECT, DELETE ON {schema}.incidents'),
+            ('DELETE', 'events', 'SELECT, UPDATE ON {schema}.origin'),
+            ('DELETE', 'sent_batches', 'EXECUTE ON FUNCTION {schema}.unmark_batch'),
+            -- A relay
+            ('INSERT', 'lease', 'EXECUTE ON FUNCTION {schema}.instance, {schema}.current_origin'),
+            -- A consumer
+            ('INSERT', 'processed_events',
+             'SELECT, INSERT, UPDATE, DELETE ON {schema}.positions, {schema}.unhandled_types, {schema}.incidents'),
+            ('INSERT', 'processed_events',
+             'EXECUTE ON FUNCTION {schema}.instance, {schema}.require_instance, {schema}.current_origin,
+              {schema}.lost_events, {schema}.claim_set_limits, {schema}.claim_release_parked,
+              {schema}.claim_doubted_lanes, {schema}.claim_judge, {schema}.claim_insert, {schema}.claim_undo_expired')
+        ) AS rule (privilege, older_table, what)
+        JOIN pg_catalog.pg_class ON pg_class.oid = to_regclass('{schema}.' || older_table)
+        JOIN aclexplode(coalesce(relacl, acldefault('r', relowner))) ON privilege_type = privilege
+        WHERE pg_get_userbyid(grantee) <> current_user
+    LOOP
+        EXECUTE format('GRANT %s TO %s', needed.what, needed.whom);
     END LOOP;
-    IF version() LIKE '%linux%' THEN
-        setting := set_config('client_connection_check_interval', '500', true);
-    END IF;
-
-    IF any_parked THEN
-        FOR retry IN
-            SELECT * FROM json_to_recordset(given) AS (n bigint, lane bigint, id text, source text, parked boolean)
-            WHERE parked
-        LOOP
-            SELECT ctid, event_id, source, {schema}.is_due(state, next_attempt_at, deadline) AS is_due
-            INTO head FROM {schema}.parked WHERE lane = retry.lane AND consumer = who AND holds
-            ORDER BY place LIMIT 1 FOR UPDATE;
-            IF head.event_id = retry.id AND head.source = retry.source AND head.is_due THEN
-                released := released || retry.n;
-                DELETE FROM {schema}.parked WHERE take AND ctid = head.ctid;
-            END IF;
-        END LOOP;
-    END IF;
-
-    -- An insert succeeds where a row has just been pruned. So an old event is judged first, on one snapshot: that shows
-    -- either its row or the horizon that replaced it. Newer events are spared the read, on which SERIALIZABLE handlers
-    -- would conflict.
-    IF oldest <= to_timestamp(pruning / 1000.0)
-        OR oldest <= (SELECT pruned_up_to FROM {schema}.consumers WHERE name = who)
-    THEN
-        doubted := ARRAY(
-            SELECT lane
-            FROM json_to_recordset(given) AS e (lane bigint, id text, source text, parked boolean, at timestamptz)
-            WHERE NOT parked AND (
-                at <= (SELECT pruned_up_to FROM {schema}.consumers WHERE name = who)
-                OR at <= to_timestamp(pruning / 1000.0) AND EXISTS (
-                    SELECT FROM {schema}.processed_events WHERE event_id = e.id AND consumer = who AND source = e.source
-                    UNION ALL
-                    SELECT FROM {schema}.parked WHERE event_id = e.id AND consumer = who AND source = e.source
-                    OFFSET 0
-                )
-            )
-        );
-    END IF;
-
-    -- OFFSET 0 keeps each EXISTS a look-up. `alias` is a business id, which has a row of its own.
-    -- An expired event is claimed for a moment too, so that its key cannot pass a call that began in time elsewhere.
-    WITH asked AS MATERIALIZED (
-        SELECT n, id, source, at, alias, alias_source, attempts, error, digest, CASE
-            WHEN parked AND n <> ALL (released) THEN 'held'
-            WHEN NOT parked AND EXISTS (
-                SELECT FROM {schema}.parked WHERE event_id = e.id AND consumer = who AND source = e.source OFFSET 0
-            ) THEN 'parked'
-            WHEN NOT parked AND deadline <= statement_timestamp() THEN 'expired'
-            WHEN NOT parked AND (lane = ANY (doubted) OR EXISTS (
-                SELECT FROM {schema}.parked WHERE lane = e.lane AND consumer = who AND holds OFFSET 0
-            )) THEN 'held'
-            WHEN NOT take AND EXISTS (
-                SELECT FROM (VALUES (e.id, e.source), (e.alias, e.alias_source)) AS name (id, source), LATERAL (
-                    SELECT FROM {schema}.processed_events
-                    WHERE event_id = name.id AND consumer = who AND source = name.source OFFSET 0
-                ) AS found
-            ) THEN 'done'
-            WHEN EXISTS (SELECT FROM {schema}.cancellations WHERE event_id = e.id OFFSET 0) THEN 'cancelled'
-            ELSE 'run'
-        END AS verdict
-        FROM json_to_recordset(given) AS e (
-            n bigint, lane bigint, id text, source text, parked boolean, at timestamptz, deadline timestamptz,
-            alias text, alias_source text, attempts integer, error text, digest bigint
-        )
-    ), claimed AS (
-        INSERT INTO {schema}.processed_events
-            (event_id, consumer, source, event_time, cancelled, attempts, error, call_id, digest)
-        SELECT name.id, who, name.source, name.at, verdict = 'cancelled',
-               coalesce(attempts, 0) + (verdict = 'run')::integer, error, CASE WHEN verdict = 'run' THEN this_call END,
-               name.digest
-        FROM asked, LATERAL (
-            VALUES (id, source, at, digest), (CASE WHEN verdict = 'run' THEN alias END, alias_source, NULL, NULL)
-        ) AS name (id, source, at, digest)
-        WHERE take AND verdict IN ('run', 'cancelled', 'expired') AND name.id IS NOT NULL
-        ON CONFLICT DO NOTHING
-        RETURNING source || E'\n' || event_id AS name
-    )
-    SELECT array_agg(CASE
-        WHEN NOT take OR verdict NOT IN ('run', 'cancelled', 'expired') THEN verdict
-        WHEN source || E'\n' || id NOT IN (SELECT name FROM claimed) THEN 'done'
-        WHEN verdict <> 'run' THEN verdict
-        WHEN alias IS NOT NULL AND alias_source || E'\n' || alias NOT IN (SELECT name FROM claimed) THEN 'done'
-        ELSE 'run'
-    END ORDER BY n) INTO verdicts FROM asked;
-
-    IF pruning IS DISTINCT FROM pg_sequence_last_value('{schema}.pruning_up_to')
-        AND oldest <= to_timestamp(pg_sequence_last_value('{schema}.pruning_up_to') / 1000.0)
-    THEN
-        RAISE serialization_failure USING MESSAGE = 'Pruning has reached these events. Ask again.';
-    END IF;
-    INSERT INTO {schema}.calls (id) SELECT this_call WHERE take AND 'run' = ANY (verdicts);
-    IF take AND 'expired' = ANY (verdicts) THEN
-        -- Another copy in the batch may have a later deadline, and then keeps the claim.
-        FOR lapsed IN
-            SELECT id, source FROM json_to_recordset(given) AS (n integer, id text, source text)
-            WHERE verdicts[n + 1] IN ('run', 'cancelled', 'expired')
-            GROUP BY id, source HAVING every(verdicts[n + 1] = 'expired')
-        LOOP
-            DELETE FROM {schema}.processed_events
-            WHERE event_id = lapsed.id AND consumer = who AND source = lapsed.source;
-        END LOOP;
-    END IF;
-    RETURN verdicts;
 END
 $$;

@@ -1,4 +1,4 @@
-"""The schema's one source, as numbered SQL files, and the ways to apply them."""
+"""The schema's one source, as SQL files (see catalog.py), and the ways to apply them."""
 
 from outbox.migrations.revisions import include_name, install
 from outbox.migrations.runner import check, migrate, script

@@ -8,55 +8,32 @@ from typing import Any
 from outbox import settings
 from outbox.db import database
 from outbox.errors import ConfigurationError, SchemaError
-from outbox.migrations import runner
+from outbox.migrations import catalog, steps
 
-# One statement that decides on the server: asyncpg takes no more at once, and `--sql` cannot ask what is installed.
-# A try that times out gives up its locks, so that the application's statements do not queue behind it.
-_STEP = """\
-DO $outbox$
-DECLARE
-    their_timeout text := current_setting('lock_timeout');
-    give_up_at timestamptz := clock_timestamp() + make_interval(secs => {patience:f});
-BEGIN
-    PERFORM set_config('lock_timeout', '{timeout}', true);
-    LOOP
-        BEGIN
-            PERFORM {lock};
-            EXECUTE $versions${versions}$versions$;
-            IF ({installed}) < {version} THEN
-                EXECUTE $migration${step}$migration$;
-            END IF;
-            EXIT;
-        EXCEPTION WHEN lock_not_available THEN
-            IF clock_timestamp() >= give_up_at THEN
-                RAISE lock_not_available USING MESSAGE =
-                    'Another session, such as pg_dump, holds a lock on the outbox. Upgrade again when it has ended.';
-            END IF;
-            PERFORM pg_sleep(0.5 + random());
-        END;
-    END LOOP;
-    PERFORM set_config('lock_timeout', their_timeout, true);
-END
-$outbox$"""
 _HOME = """
 SELECT nspname FROM pg_catalog.pg_class JOIN pg_catalog.pg_namespace ON pg_namespace.oid = relnamespace
 WHERE pg_class.oid = to_regclass('{table}')"""
 
 
-def install(op: Any, *, version: int, patience: float = 10) -> None:
+def install(op: Any, *, version: int, patience: float | None = None) -> None:
     """In an Alembic revision, bring the outbox schema up to `version`. One that is there, or newer, is left alone.
 
-    It runs in the revision's transaction, which Alembic commits. It tries for `patience` seconds to get its locks,
-    and that transaction keeps its own meanwhile.
+    It runs in the revision's transaction, which Alembic commits. It tries for `patience` seconds to get its locks. The
+    default is 600, or 10 if the transaction has written already, because it keeps its own locks meanwhile.
     """
     context = _context_of(op)
-    for migration in _up_to(version):
-        statement = settings.current().qualify(_statement(migration, patience))
-        # op.execute would take each colon for a parameter, and double each percent sign in a script.
-        if context.as_sql:
-            context.impl.static_output(f"-- outbox {migration.name}\n{statement};")
-        else:
-            _execute(op.get_bind(), statement, migration)
+    if type(version) is not int or not 1 <= version <= catalog.newest():
+        raise SchemaError(
+            f"This release has the outbox schema's versions 1 to {catalog.newest()}, and not {version!r}. "
+            "Give one of them, or upgrade the package."
+        )
+    # All steps are one statement, so that a step which must wait gives up the locks of those before it too.
+    statement = settings.current().qualify(steps.statement(steps.up_to(version), patience))
+    # op.execute would take each colon for a parameter, and double each percent sign in a script.
+    if context.as_sql:
+        context.impl.static_output(f"-- outbox version {version}\n{statement};")
+    else:
+        _execute(op.get_bind(), statement)
 
 
 def include_name(name: str | None, type_: str, parent_names: Mapping[str, str | None]) -> bool:
@@ -75,42 +52,20 @@ def _context_of(op: Any) -> Any:
     return context
 
 
-def _up_to(version: object) -> list[runner.Migration]:
-    known = runner.available()
-    if type(version) is not int or not 1 <= version <= known[-1].version:
-        raise SchemaError(
-            f"This release has the outbox schema's versions 1 to {known[-1].version}, and not {version!r}. "
-            "Give one of them, or upgrade the package."
-        )
-    return known[:version]
-
-
-def _statement(migration: runner.Migration, patience: float) -> str:
-    return _STEP.format(
-        patience=patience,
-        timeout=runner.LOCK_TIMEOUT,
-        lock=runner.LOCK,
-        versions=runner.VERSION_TABLE,
-        installed=runner.VERSION,
-        version=migration.version,
-        step=migration.step,
-    )
-
-
-def _execute(connection: Any, statement: str, migration: runner.Migration) -> None:
+def _execute(connection: Any, statement: str) -> None:
     try:
         connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
     except Exception as error:
         if not database.is_database_error(error):
             raise
-        # The error's own text would bury the reason between copies of the whole file.
-        raise SchemaError(f"Cannot apply the outbox's {migration.name}: {database.describe(error)}") from None
+        # The error's own text would bury the reason between copies of the whole statement.
+        raise SchemaError(database.describe(error)) from None
 
 
 @cache
 def _tables() -> set[str]:
-    source = "\n".join(each.sql for each in runner.available())
-    return set(re.findall(r"^CREATE [A-Z ]*TABLE [A-Z ]*\{schema\}\.(\w+)", source, re.MULTILINE))
+    source = "\n".join(each.body for each in catalog.migrations())
+    return {"migrations", *re.findall(r"^CREATE [A-Z ]*TABLE [A-Z ]*\{schema\}\.(\w+)", source, re.MULTILINE)}
 
 
 def _schema_on_path(table: str) -> object:

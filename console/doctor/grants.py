@@ -45,7 +45,7 @@ _SNAPSHOT = _SCHEMA.union(
 )
 _HEARTBEAT = _on("TABLE", "SELECT INSERT UPDATE", "processes activity")
 
-# Locking a row takes UPDATE, even to delete it.
+# Pruning locks rows with SELECT FOR UPDATE before it deletes them, and that takes the UPDATE privilege.
 _PRUNE_CONSUMERS = _on("FUNCTION", "EXECUTE", "begin_pruning").union(
     _on("TABLE", "SELECT DELETE", "processed_events parked progress calls incidents"),
     _on("TABLE", "SELECT UPDATE", "consumers"),
@@ -55,7 +55,7 @@ _PRUNE_ALL = _PRUNE_CONSUMERS.union(
     _on("TABLE", "SELECT", "sent"),
     _on("TABLE", "SELECT DELETE", "events"),
     _on("TABLE", "SELECT UPDATE", "origin"),
-    _on("FUNCTION", "EXECUTE", "unmark"),
+    _on("FUNCTION", "EXECUTE", "unmark unmark_batch"),
     _on("TABLE", "SELECT UPDATE DELETE", "sent_batches held schedule_runs dedup_keys cancellations"),
 )
 
@@ -83,7 +83,9 @@ _CONSUMER = _SNAPSHOT.union(
     _on("TABLE", "INSERT UPDATE DELETE", "positions unhandled_types incidents"),
     _on("SEQUENCE", "USAGE", "call_ids"),
     _on("SEQUENCE", "SELECT", "pruning_up_to"),
-    _on("FUNCTION", "EXECUTE", "claim is_due instance require_instance current_origin lost_events"),
+    _on("FUNCTION", "EXECUTE", "claim claim_set_limits claim_release_parked claim_doubted_lanes claim_judge"),
+    _on("FUNCTION", "EXECUTE", "claim_insert claim_undo_expired is_due"),
+    _on("FUNCTION", "EXECUTE", "instance require_instance current_origin lost_events"),
 )
 _OPERATOR = _SNAPSHOT.union(
     _PRUNE_ALL,

@@ -1,27 +1,25 @@
-"""Compare the schema with the migrations, which are its one description."""
+"""Compare the schema with the SQL files, which are its one description."""
 
 import re
 import shlex
 from typing import Any
 
 from outbox.console.doctor.case import Installation
-from outbox.console.doctor.findings import Finding, Findings, Unchecked, failure, ok
+from outbox.console.doctor.findings import Finding, Findings, Unchecked, failure, ok, warning
 from outbox.errors import SchemaError
-from outbox.migrations.runner import available, check
+from outbox.migrations import catalog, check
 
-# A function's body has semicolons of its own, and the function must not come back without its REVOKE.
-_OBJECT = (
-    r"^CREATE (?:OR REPLACE )?(?P<unlogged>UNLOGGED )?(?P<kind>TABLE|VIEW|SEQUENCE|INDEX|(?P<function>FUNCTION)) "
-    r"(?:\{schema\}\.)?(?P<name>\w+).*?(?(function)\$\$;(?:\nREVOKE [^;]+;)?|;)$"
-)
+_RELATION = r"^CREATE (?:OR REPLACE )?(UNLOGGED )?(TABLE|VIEW|SEQUENCE|INDEX) (?:\{schema\}\.)?(\w+).*?;$"
+_FUNCTION = r"^CREATE FUNCTION \{schema\}\.(\w+)"
 _TRIGGER = r"^CREATE (?:CONSTRAINT )?TRIGGER (\w+) [\w ]+ ON \{schema\}\.(\w+).*?;$"
 
-# The catalogue answers even a role that may not use the schema.
+# These read the system catalog, which answers even a role that may not use the schema.
 _RELATIONS = """
 SELECT relname AS name, relpersistence = 'u' AS is_unlogged FROM pg_class
 WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s)"""
 _FUNCTIONS = """
-SELECT proname AS name FROM pg_proc WHERE pronamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s)"""
+SELECT proname AS name, prosrc AS body FROM pg_proc
+WHERE pronamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s)"""
 _TRIGGERS = """
 SELECT tgname AS name, relname AS table, tgenabled AS state, tginitdeferred AS is_deferred
 FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid
@@ -44,16 +42,39 @@ def version(case: Installation) -> Findings:
         command = shlex.join(["outbox", "migrate", "--schema", case.settings.schema])
         yield failure(problem, "Migrate it, unless the database or the schema setting is wrong.", command)
         return
-    functions = {row.name for row in case.database.rows(_FUNCTIONS, schema=case.settings.schema)}
+    yield from _faulty_relations(case, found)
+    yield from _faulty_functions(case)
+    yield ok(f'The schema "{case.settings.schema}" has all of version {catalog.newest()}.')
+
+
+def _faulty_relations(case: Installation, found: dict[str, Any]) -> Findings:
     # The latest definition of each, in the order of the first, so that the fixes can be run from the top.
-    for (kind, name), made in {(each["kind"].lower(), each["name"]): each for each in _definitions(_OBJECT)}.items():
-        unlogged = bool(made["unlogged"])
-        if name not in (functions if kind == "function" else found):
+    for name, made in {each[3]: each for each in _definitions(_RELATION)}.items():
+        unlogged, kind = bool(made[1]), made[2].lower()
+        if name not in found:
             fix = "Restore it from a backup, or make it empty." if kind in ("table", "sequence") else "Make it again."
-            yield failure(f"The {kind} {name} is missing.", fix, case.settings.qualify(made[0]))
+            changes = [each[0] for each in _definitions(rf"^ALTER TABLE \{{schema\}}\.{name}\s+(?!ENABLE).*?;$")]
+            yield failure(f"The {kind} {name} is missing.", fix, case.settings.qualify("\n".join([made[0], *changes])))
         elif kind == "table" and found[name].is_unlogged != unlogged:
             yield _wrongly_logged(case, name, unlogged)
-    yield ok(f'The schema "{case.settings.schema}" has all of version {available()[-1].version}.')
+
+
+def _faulty_functions(case: Installation) -> Findings:
+    found = {(row.name, row.body) for row in case.database.rows(_FUNCTIONS, schema=case.settings.schema)}
+    names = {name for name, _ in found}
+    are_newer = case.database.scalar(case.settings.qualify(catalog.FUNCTIONS_VERSION)) > catalog.newest()
+    for name in dict.fromkeys(each[1] for each in _definitions(_FUNCTION) if each[1] in catalog.functions()):
+        text = case.settings.qualify(catalog.functions()[name])
+        create = text[text.index("CREATE OR REPLACE") :].rstrip()
+        if name not in names and are_newer:  # this release's text would be a step back
+            yield failure(f"The function {name} is missing.", "Run the doctor of the release that migrated the schema.")
+        elif name not in names:
+            # Everybody may call a new function, so one that was not public must not come back without its REVOKE.
+            revokes = _definitions(rf"^REVOKE ALL ON FUNCTION \{{schema\}}\.{name}\(.*?;$")
+            command = "\n".join([create, *(case.settings.qualify(each[0]) for each in revokes)])
+            yield failure(f"The function {name} is missing.", "Make it again.", command)
+        elif not are_newer and (name, create[create.index("$$") + 2 : create.rindex("$$")]) not in found:
+            yield warning(f"The function {name} differs from this release's.", "Put it back, as its owner.", create)
 
 
 def relations(case: Installation) -> dict[str, Any]:
@@ -102,4 +123,4 @@ def _trigger_fault(it: Any, name: str, table: str, create: str) -> list[str]:
 
 
 def _definitions(pattern: str) -> list[re.Match[str]]:
-    return list(re.finditer(pattern, "\n".join(each.body for each in available()), re.MULTILINE | re.DOTALL))
+    return list(re.finditer(pattern, "\n".join(each.body for each in catalog.migrations()), re.MULTILINE | re.DOTALL))

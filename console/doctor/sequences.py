@@ -39,7 +39,8 @@ _SEQUENCES = (
         "the sequences were probably not copied with them",
         "(SELECT floor(extract(epoch FROM max(pruned_up_to)) * 1000)::bigint FROM {schema}.consumers "
         "WHERE isfinite(pruned_up_to))",
-        report=warning,  # claims also read the consumers table, and pruning raises the mark before it deletes
+        # Nothing can run twice: claims also read consumers.pruned_up_to, and pruning raises this before it deletes.
+        report=warning,
     ),
     Sequence("call_ids", "handlers' transactions fail on a duplicate key", "(SELECT max(id) FROM {schema}.calls)"),
     Sequence("parked_place_seq", "parked events can run out of order", "(SELECT max(place) FROM {schema}.parked)"),

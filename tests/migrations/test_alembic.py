@@ -18,14 +18,14 @@ from sqlalchemy.ext.asyncio import create_async_engine
 import outbox
 from outbox import ConfigurationError, SchemaError, migrations
 from outbox.console.sandbox.postgres import find_bin_dir
-from outbox.migrations import runner
+from outbox.migrations import catalog
 from tests.docs.pages import files_in
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.sqlalchemy
 
 DOCS = files_in("migrations.md")
-VERSIONS = [each.version for each in runner.available()]
+VERSIONS = [each.version for each in catalog.migrations()]
 DRIVERS = ["psycopg", "psycopg2", "asyncpg"]
 REVISION = """
 from alembic import op
@@ -35,6 +35,12 @@ def upgrade():
     {body}
 """
 SETTINGS = "SELECT array_agg(name || setting ORDER BY name) FROM pg_settings WHERE name !~ '^plpgsql'"
+STORED = """
+SELECT id, recorded_at, e.due_at, deadline, e.topic, key, type, source, content_type, headers, payload,
+       pending.stamp, scheduled.stamp, dedup_keys.digest
+FROM "Out Box".events AS e LEFT JOIN "Out Box".pending ON pending.event_id = id
+LEFT JOIN "Out Box".scheduled ON scheduled.event_id = id LEFT JOIN "Out Box".dedup_keys ON dedup_keys.event_id = id
+ORDER BY id"""
 WAITING = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'"
 
 
@@ -160,12 +166,11 @@ def test_step_by_step_equals_a_fresh_install_and_keeps_events_whole(project, set
         project.add(install(version))
         project.upgrade()
         assert sql('SELECT max(version) FROM "Out Box".migrations') == [(version,)]
-        rows = ("--data-only", "--exclude-table=*.migrations")
-        assert stored in (None, dump(settings.database_url, *rows))
+        assert stored in (None, sql(STORED))
         with psycopg.connect(settings.database_url) as connection:
             outbox.record(connection, "orders", bytes(range(256)), key="é", headers={"a": "b"}, dedup_key=version)
             outbox.record(connection, "orders", {"n": 2**70}, delay=timedelta(days=1), deadline=timedelta(days=1))
-        stored = dump(settings.database_url, *rows)
+        stored = sql(STORED)
     assert dump(settings.database_url, "--schema-only") == fresh
 
 
@@ -195,8 +200,8 @@ def test_a_failure_is_told_in_one_line(project, sql, driver):
 
 def test_while_a_lock_is_held_it_lets_writers_pass_and_tries_again(project, settings, sql, monkeypatch):
     migrations.migrate(settings)
-    later = runner.Migration(VERSIONS[-1] + 1, "later", "ALTER TABLE {schema}.events ADD COLUMN added integer;")
-    monkeypatch.setattr(runner, "available", lambda shipped=runner.available: [*shipped(), later])
+    later = catalog.Migration(VERSIONS[-1] + 1, "later", "ALTER TABLE {schema}.events ADD COLUMN added integer;")
+    monkeypatch.setattr(catalog, "migrations", lambda shipped=catalog.migrations: [*shipped(), later])
     with ThreadPoolExecutor() as pool, psycopg.connect(settings.database_url) as reader:
         reader.execute("SELECT FROM outbox.events")
         project.add(install(later.version, ", patience=0"))

@@ -1,5 +1,6 @@
 """`outbox migrate`, and the check that services make instead of running DDL."""
 
+import hashlib
 import re
 import secrets
 import subprocess
@@ -12,15 +13,22 @@ from sqlalchemy import make_url
 import outbox
 from outbox import SchemaError, migrations
 from outbox.db import database
-from outbox.migrations import runner
+from outbox.migrations import catalog, steps
 from tests.support.running import outbox_command
 from tests.support.waiting import wait_until
 
-SHIPPED = runner.available()
+SHIPPED, FUNCTIONS = catalog.migrations(), catalog.functions()
 NAMES = [each.name for each in SHIPPED]
 NEWEST = SHIPPED[-1].version
 ADD_A_COLUMN = "ALTER TABLE {schema}.events ADD COLUMN added integer;"
 WAITING = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+LATER_FUNCTION = """CREATE OR REPLACE FUNCTION {schema}.current_origin() RETURNS text
+LANGUAGE sql AS $$ SELECT 'later' $$;"""
+PRIVILEGES = "SELECT proname, proacl::text FROM pg_proc WHERE pronamespace = 'outbox'::regnamespace ORDER BY 1"
+RELEASED = {
+    "0001_initial": "15b2672feb232d3e53b0968fc7ed01fdf8604bf4612f087a64c3751104019aea",
+    "0002_record_function": "3020f843307639bd84d0b1f0e81d153e146ca5f5dc46306f0c80c9721850e9a8",
+}
 TAKE_THE_LOCK = """SELECT pg_advisory_xact_lock(hashtext('outbox migrate "outbox"'))"""
 
 
@@ -31,11 +39,12 @@ def settings(empty_settings):
 
 @pytest.fixture
 def release(monkeypatch):
-    """Stand in for a later release, which has these further migrations."""
+    """Stand in for a later release, which has these further migrations and these texts of functions."""
 
-    def add(*bodies):
-        more = [runner.Migration(version, f"later_{version}", body) for version, body in enumerate(bodies, NEWEST + 1)]
-        monkeypatch.setattr(runner, "available", lambda: SHIPPED + more)
+    def add(*bodies, **functions):
+        more = [catalog.Migration(version, f"later_{version}", body) for version, body in enumerate(bodies, NEWEST + 1)]
+        monkeypatch.setattr(catalog, "migrations", lambda: SHIPPED + more)
+        monkeypatch.setattr(catalog, "functions", lambda: FUNCTIONS | functions)
         return [each.name for each in more]
 
     return add
@@ -61,6 +70,53 @@ def test_the_files_are_numbered_from_one_without_a_gap():
     assert [each.version for each in SHIPPED] == list(range(1, NEWEST + 1))
 
 
+def test_what_has_been_released_never_changes():
+    found = {each.name: hashlib.sha256(each.body.encode()).hexdigest() for each in SHIPPED}
+    assert found.items() >= RELEASED.items()
+
+
+def test_every_function_has_one_file_and_is_declared_by_a_numbered_one(settings, sql):
+    declared = re.findall(r"^CREATE FUNCTION \{schema\}\.(\w+)", "\n".join(each.body for each in SHIPPED), re.MULTILINE)
+    assert set(declared) == FUNCTIONS.keys()
+    migrations.migrate(settings)
+    installed = sql("SELECT proname, prosrc FROM pg_proc WHERE pronamespace = 'outbox'::regnamespace")
+    assert sorted(each for each in installed if not each[0].endswith("_version")) == [
+        (name, settings.qualify(text).split("$$")[1]) for name, text in sorted(FUNCTIONS.items())
+    ]
+
+
+def test_a_later_release_replaces_a_function_with_its_privileges_and_an_older_one_never_puts_it_back(
+    settings, sql, release, psql
+):
+    migrations.migrate(settings)
+    sql("GRANT EXECUTE ON FUNCTION outbox.current_origin TO pg_monitor")
+    privileges = sql(PRIVILEGES)
+    release("-- Only functions change.", current_origin=LATER_FUNCTION)
+    migrations.migrate(settings)
+    assert (sql("SELECT outbox.current_origin()"), sql(PRIVILEGES)) == ([("later",)], privileges)
+
+    release()
+    for emptied in (False, True):
+        if emptied:
+            sql("TRUNCATE outbox.migrations")
+        assert migrations.migrate(settings) == []
+        assert psql(migrations.script(settings, after=NEWEST))
+        sql(settings.qualify(steps.statement(steps.up_to(NEWEST))))  # as install() does
+        assert sql("SELECT outbox.current_origin()") == [("later",)]
+
+
+def test_tables_without_their_functions_are_refused_until_they_are_migrated(settings, sql, release):
+    """A later release has installed a pinned version, and then this one is deployed."""
+    release(ADD_A_COLUMN, current_origin=LATER_FUNCTION.replace("'later'", "added::text FROM {schema}.events"))
+    sql(settings.qualify(steps.statement(steps.up_to(NEWEST))))
+    release()
+    with pytest.raises(SchemaError, match=r"older functions\. Run `outbox migrate`"):
+        migrations.check(lambda query: sql(query)[0][0], settings)
+    assert migrations.migrate(settings) == []
+    migrations.check(lambda query: sql(query)[0][0], settings)
+    assert sql("SELECT outbox.current_origin() LIKE '%.' || outbox.instance()") == [(True,)]
+
+
 def test_the_command_applies_each_file_once(settings, sql):
     first, second = outbox_command(settings, "migrate"), outbox_command(settings, "migrate")
     done = 'The schema "outbox" is up to date.\n'
@@ -84,13 +140,11 @@ def test_a_pooled_connection_that_once_found_no_schema_sees_the_one_made_while_i
     with pytest.raises(SchemaError):
         migrations.check(lambda query: pooled.execute(query).fetchone()[0], settings)
     monkeypatch.setattr(database, "connect", lambda *_, **__: pooled)
-    monkeypatch.setattr(runner, "_BEGIN", runner._BEGIN.replace("500ms", "60s"))
     with ThreadPoolExecutor() as pool, psycopg.connect(settings.database_url) as other:
         other.execute(TAKE_THE_LOCK)
         applied = pool.submit(migrations.migrate, settings)
         wait_until(lambda: sql(WAITING) == [(1,)])
-        for each in SHIPPED:
-            other.execute(settings.qualify(each.sql))
+        other.execute(settings.qualify(steps.statement(steps.up_to(NEWEST))))
     assert applied.result() == []
 
 
@@ -153,7 +207,7 @@ def test_a_printed_step_runs_neither_twice_nor_out_of_turn(settings, sql, releas
 
 def test_psql_does_not_apply_the_steps_after_one_that_failed(settings, sql, release, psql):
     release("SELECT 1 / 0;", ADD_A_COLUMN)
-    assert "division by zero" in psql(migrations.script(settings))
+    assert "division by zero" in psql(migrations.script(settings))[0]
     assert installed(sql) == NAMES
 
 

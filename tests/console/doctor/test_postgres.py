@@ -23,7 +23,7 @@ from tests.support.waiting import wait_until
 TRIGGERS = "SELECT tgname, tgenabled, pg_get_triggerdef(oid) FROM pg_trigger WHERE NOT tgisinternal ORDER BY 1"
 FUNCTIONS_AND_VIEWS = """
 SELECT 'function', proname, pg_get_functiondef(oid), proacl::text FROM pg_proc
-WHERE pronamespace = '"My Box"'::regnamespace
+WHERE pronamespace = '"My Box"'::regnamespace AND proname NOT IN ('tables_version', 'functions_version')
 UNION ALL SELECT 'view', viewname, definition, NULL FROM pg_views WHERE schemaname = 'My Box' ORDER BY 1, 2"""
 
 
@@ -67,6 +67,23 @@ def test_what_was_dropped_from_the_schema_or_made_unlogged_is_put_back(settings,
     for finding in found:
         run_sql(finding, sql)
     assert statuses(settings, "schema") == ["ok"]
+    assert sql('SELECT digest FROM "My Box".parked') == []  # a column that a later migration added
+
+
+def test_a_function_that_was_changed_by_hand_is_put_back_unless_a_later_release_changed_it(settings, sql):
+    healthy = sql(FUNCTIONS_AND_VIEWS)
+    change = """CREATE OR REPLACE FUNCTION "My Box".{}() RETURNS {} LANGUAGE sql AS 'SELECT 1000'"""
+    sql(change.format("instance", "text"))
+    (finding,) = findings(settings, "schema")
+    assert finding.status == "warning"
+    run_sql(finding, sql)
+    assert sql(FUNCTIONS_AND_VIEWS) == healthy
+
+    sql(change.format("instance", "text"))
+    sql(change.format("functions_version", "integer"))
+    assert statuses(settings, "schema") == ["ok"]
+    sql('DROP FUNCTION "My Box".instance')
+    assert [(it.status, list(it.commands)) for it in findings(settings, "schema")] == [("failure", [])]
 
 
 def test_every_function_and_view_is_missed_and_put_back_as_it_was(settings, sql):

@@ -1,0 +1,31 @@
+-- Takes a committed event out of whichever queue it is in, if no relay can have sent it. Returns whether it did.
+CREATE OR REPLACE FUNCTION {schema}.withdraw(wanted uuid) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    unread bigint;
+BEGIN
+    DELETE FROM {schema}.scheduled WHERE event_id = wanted;
+    IF FOUND THEN
+        RETURN true;
+    END IF;
+    -- A held event has been read, so a relay may have published it and been killed before it marked it sent.
+    IF EXISTS (SELECT FROM {schema}.sent_as(wanted))
+        OR EXISTS (SELECT FROM {schema}.held WHERE event_id = wanted)
+    THEN
+        RETURN false;
+    END IF;
+
+    -- read_up_to is the watermark above which no relay has read. We delete the row, and then read the watermark. A
+    -- relay raises the watermark, and then reads rows, leaving out any that is being deleted. So either we see that it
+    -- has risen, and the exception undoes our deletion, or the relay sees our deletion.
+    unread := {schema}.pending_stamp(wanted, (SELECT last_value FROM {schema}.read_up_to));
+    BEGIN
+        DELETE FROM {schema}.pending WHERE stamp = unread AND event_id = wanted;
+        IF NOT FOUND OR unread <= (SELECT last_value FROM {schema}.read_up_to) THEN
+            RAISE no_data_found;
+        END IF;
+        RETURN true;
+    EXCEPTION WHEN no_data_found THEN
+        RETURN false;
+    END;
+END
+$$;
