@@ -37,6 +37,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0  # the upgrade tests run the last release, which they take from the history
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
