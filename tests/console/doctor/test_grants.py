@@ -121,7 +121,8 @@ def test_each_role_does_all_of_its_work_with_only_its_grants(monkeypatch, rig, r
 
 
 def modules_in(package):
-    return {each.name for each in pkgutil.iter_modules(import_module(f"outbox.{package}").__path__, f"{package}.")}
+    found = pkgutil.walk_packages(import_module(f"outbox.{package}").__path__, f"outbox.{package}.")
+    return {package, *(each.name.removeprefix("outbox.") for each in found)}
 
 
 def statements_of(modules):
@@ -134,13 +135,13 @@ def statements_of(modules):
 
 def test_statements_that_seldom_run_are_granted_too(roles):
     """EXPLAIN checks the privileges on tables, and runs nothing."""
-    letters = {"consumers.dead_letters", "consumers.letters", "consumers.search"}
+    letters = modules_in("consumers.dead_letters")
     for role, modules in {
-        "relay": modules_in("relay") | {"monitoring.pulse", "retention"},
+        "relay": modules_in("relay") | {"monitoring.heartbeat", "maintenance.retention"},
         "consumer": modules_in("consumers") - letters,
-        "operator": modules_in("console.audit") | modules_in("console.dashboard") | letters | {"retention"},
+        "operator": modules_in("console.audit") | modules_in("console.dashboard") | letters | {"maintenance.retention"},
     }.items():
-        statements = list(statements_of(modules | {"monitoring.take_snapshot"}))
+        statements = list(statements_of(modules | {"monitoring.collector"}))
         assert statements
         with psycopg.connect(roles[role].database_url, autocommit=True) as connection:
             for statement in statements:
