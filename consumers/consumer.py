@@ -1,10 +1,8 @@
 """A named set of handlers, as the application declares and runs it."""
 
-import gc
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, TypeVar, Unpack
 
@@ -13,8 +11,9 @@ from outbox.consumers.counts import Counts
 from outbox.consumers.handlers import Kind, Options
 from outbox.consumers.retry import Duration, count, seconds
 from outbox.consumers.routes import Routes
-from outbox.consumers.service import ConsumerService, Plan
+from outbox.consumers.service import ConsumerService, Definition
 from outbox.consumers.transactions.sessions import SessionFactory
+from outbox.consumers.tuning import Tuning
 from outbox.errors import ConfigurationError
 from outbox.lifecycle import require_real_threads, stop_on_signals
 from outbox.message import is_topic
@@ -48,7 +47,7 @@ class Consumer:
             raise ConfigurationError("session_factory must make sessions. Pass a sessionmaker or a scoped_session.")
         self.name = str.__str__(name)
         self.counts = Counts()
-        self._plan = Plan(
+        self.definition = Definition(
             self.name,
             Routes(),
             session_factory,
@@ -80,16 +79,18 @@ class Consumer:
         """
         return self._registrar("external", topic, 1, options)
 
-    def run(self, settings: Settings | None = None) -> None:
+    def run(self, settings: Settings | None = None, *, tuning: Tuning | None = None) -> None:
         """Handle events until `stop`, SIGTERM or SIGINT, through outages of Kafka and PostgreSQL of any length."""
-        if not self._plan.routes.topics:
+        if not self.definition.routes.topics:
             raise ConfigurationError(f"Consumer {self.name!r} has no handlers. Import the module that registers them.")
         require_real_threads("A consumer")
         if not self._running.acquire(blocking=False):
             raise ConfigurationError(f"Consumer {self.name!r} is already running. For more, start another process.")
         try:
-            with stop_on_signals(self._stop), _heap_set_aside():
-                ConsumerService(self._plan, settings or current(), self.counts, self._stop).run()
+            with stop_on_signals(self._stop):
+                ConsumerService(
+                    self.definition, settings or current(), self.counts, self._stop, tuning or Tuning()
+                ).run()
         finally:
             self._stop.clear()
             self._running.release()
@@ -103,30 +104,13 @@ class Consumer:
     def _registrar(self, kind: Kind, topic: str, size: int, options: Options) -> Callable[[F], F]:
         if callable(topic):
             raise ConfigurationError(f'@{kind} needs a topic, as in @consumer.{kind}("orders").')
-        if self._plan.concurrency:
-            options.setdefault("concurrency", self._plan.concurrency)
+        if self.definition.concurrency:
+            options.setdefault("concurrency", self.definition.concurrency)
 
         def register(function: F) -> F:
             if self._running.locked():
                 raise ConfigurationError(f"Consumer {self.name!r} is running. Register its handlers before run().")
-            self._plan.routes.add(handlers.build(kind, function, topic, size, options))
+            self.definition.routes.add(handlers.build(kind, function, topic, size, options))
             return function
 
         return register
-
-
-@contextmanager
-def _heap_set_aside() -> Iterator[None]:
-    """Buffered events live just long enough to cause full collections, and each would walk the whole application.
-
-    On any thread but the main one the consumer is a guest, and leaves the collector alone.
-    """
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    gc.collect()
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from outbox.consumers.scheduling.jobs import Outcome
+
 
 @dataclass
 class Counts:
@@ -11,3 +13,10 @@ class Counts:
     unmatched: int = 0  # events of a type that has no handler
     failures: int = 0  # attempts used
     dead: int = 0
+
+    def add(self, outcome: Outcome) -> None:
+        self.processed += outcome.verdicts.count("run")
+        self.duplicates += outcome.verdicts.count("done") + outcome.verdicts.count("parked")
+        self.cancelled += outcome.verdicts.count("cancelled")
+        self.failures += outcome.attempts_used
+        self.dead += outcome.dead_letters

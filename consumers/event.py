@@ -3,23 +3,27 @@
 import uuid
 from dataclasses import InitVar, dataclass, field
 from datetime import datetime
-from typing import Any, Generic
+from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
-
-from outbox.consumers.storage.progress import ProgressReporter
 
 T = TypeVar("T", default=Any)
 
 _NAMESPACE = uuid.UUID("6f7b0b0c-5a0e-4d55-9d0b-3c1f6f1f8a42")  # changing it would change every idempotency key
 
 
+class Reporter(Protocol):
+    def report(self, done: float, total: float | None, message: str | None) -> None: ...
+
+    def is_cancelled(self) -> bool: ...
+
+
 class _Connected:
-    """The reporter is no field, so that `asdict` and `==` see only the event."""
+    """Keeps the reporter out of the dataclass's fields, so that `asdict` and `==` see only the event."""
 
     __slots__ = ("_reporter",)
 
-    def __post_init__(self, reporter: ProgressReporter) -> None:
+    def __post_init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
 
 
@@ -40,7 +44,7 @@ class Event(_Connected, Generic[T]):
     partition: int
     offset: int
     _scope: tuple[str, str, str] = field(repr=False)  # the consumer, and the source and id that it deduplicates on
-    reporter: InitVar[ProgressReporter]
+    reporter: InitVar[Reporter]
 
     @property
     def idempotency_key(self) -> str:

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from typing import TYPE_CHECKING
 
+from outbox.consumers.counts import Counts
 from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.processing.watchdog import Watchdog
 from outbox.consumers.routes import Routes
+from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.storage.parked import LONGEST_NAME
 from outbox.consumers.storage.store import Store
 from outbox.lifecycle import process_name
@@ -16,17 +19,29 @@ from outbox.maintenance import retention
 from outbox.maintenance.thread import MaintenanceThread
 from outbox.monitoring import collector, lag, subscriptions
 from outbox.monitoring.heartbeat import Heartbeat, Totals
+from outbox.monitoring.liveness import Liveness
 from outbox.monitoring.snapshot import Snapshot
 from outbox.settings import Settings
+
+if TYPE_CHECKING:
+    from outbox.monitoring.metrics import ConsumerMeter
 
 
 class ConsumerMaintenance:
     def __init__(
-        self, name: str, routes: Routes, settings: Settings, dispatcher: Dispatcher, store: Store, watchdog: Watchdog
+        self,
+        name: str,
+        routes: Routes,
+        settings: Settings,
+        store: Store,
+        dispatcher: Dispatcher,
+        counts: Counts,
+        watchdog: Watchdog,
+        liveness: Liveness,
     ) -> None:
-        self._name, self._routes, self._settings = name, routes, settings
-        self._dispatcher, self._store, self._watchdog = dispatcher, store, watchdog
-        counts = dispatcher.counts
+        self._name, self._routes, self._settings, self._store = name, routes, settings, store
+        self._dispatcher, self._counts, self._watchdog, self._liveness = dispatcher, counts, watchdog, liveness
+        self._meter: ConsumerMeter | None = None
         self._heartbeat = Heartbeat(
             process_name(), name, lambda: Totals(0, counts.processed, counts.failures), self._report
         )
@@ -43,17 +58,24 @@ class ConsumerMaintenance:
             return
         from outbox.monitoring import metrics, server
 
-        dispatcher, names = self._dispatcher, [handler.name for handler in self._routes]
-        dispatcher.meter = metrics.ConsumerMeter(
-            self._take_snapshot, self._name, names, lambda: asdict(dispatcher.counts)
-        )
-        with server.serving(self._settings, dispatcher.meter.registry, dispatcher.liveness, self._unready):
+        names = [handler.name for handler in self._routes]
+        self._meter = metrics.ConsumerMeter(self._take_snapshot, self._name, names, lambda: asdict(self._counts))
+        with server.serving(self._settings, self._meter.registry, self._liveness, self._unready):
             yield
 
+    def observe(self, job: Job, outcome: Outcome) -> None:
+        if not (self._meter and outcome.called):
+            return
+        self._meter.duration[job.handler.name](outcome.seconds)
+        observe_wait, began_at = self._meter.wait[job.handler.name], time.time() - outcome.seconds
+        for delivery, verdict in zip(job.deliveries, outcome.verdicts, strict=False):  # a failed call has no verdicts
+            if verdict == "run":
+                observe_wait(max(began_at - delivery.envelope.event_time.timestamp(), 0))
+
     @contextmanager
-    def running_thread(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         tasks = retention.own(self._name, self._settings)
-        with MaintenanceThread(self._store.rows, self._heartbeat, self._dispatcher.liveness, lambda: tasks).working():
+        with MaintenanceThread(self._store.rows, self._heartbeat, self._liveness, lambda: tasks).working():
             yield
 
     def _take_snapshot(self) -> Snapshot:
@@ -68,26 +90,24 @@ class ConsumerMaintenance:
         reasons = {
             "the consumer is stopping": self._dispatcher.draining.is_set(),
             "PostgreSQL does not answer, or refuses the consumer": not self._heartbeat.is_heard,
-            "the consumer is paused at max_parked_bytes": not self._dispatcher.scheduler.fresh_allowed,
+            "the consumer is paused at max_parked_bytes": self._dispatcher.snapshot().is_at_cap,
         }
         return [reason for reason, holds in reasons.items() if holds]
 
     def _report(self) -> dict[str, object]:
-        dispatcher, calls, now = self._dispatcher, self._watchdog.running(), time.monotonic()
+        state, calls, now = self._dispatcher.snapshot(), self._watchdog.running(), time.monotonic()
         handlers = []
-        with dispatcher.lock:
-            for handler, queue in dispatcher.scheduler.queues.items():
-                ended = dispatcher.timings.total(handler, now)
-                running = [now - call.started_at for call in calls if call.job.handler is handler]
-                handlers.append(
-                    {
-                        "name": self._store.text(handler.name, LONGEST_NAME),
-                        "timeout": handler.timeout,
-                        "breaker_open": queue.breaker.is_open,
-                        "calls": ended.calls,
-                        "seconds": ended.seconds,
-                        "running": len(running),
-                        "longest": max([ended.longest, *running]),
-                    }
-                )
-        return {"paused": not dispatcher.scheduler.fresh_allowed, "handlers": handlers}
+        for handler, ended in state.timings.items():
+            running = [now - call.started_at for call in calls if call.job.handler is handler]
+            handlers.append(
+                {
+                    "name": self._store.text(handler.name, LONGEST_NAME),
+                    "timeout": handler.timeout,
+                    "breaker_open": handler in state.open_breakers,
+                    "calls": ended.calls,
+                    "seconds": ended.seconds,
+                    "running": len(running),
+                    "longest": max([ended.longest, *running]),
+                }
+            )
+        return {"paused": state.is_at_cap, "handlers": handlers}

@@ -1,10 +1,11 @@
-"""One run of a consumer: put its parts together, keep their time, and stop them in order."""
+"""One run of a consumer: put its parts together, start their threads, and stop them in order."""
 
 import logging
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 
 from sqlalchemy import exc
 from sqlalchemy.orm import sessionmaker
@@ -12,21 +13,24 @@ from sqlalchemy.orm import sessionmaker
 from outbox import backoff
 from outbox.consumers.counts import Counts
 from outbox.consumers.dispatch.dispatcher import Dispatcher
-from outbox.consumers.dispatch.quota import Quota
 from outbox.consumers.dispatch.retry_loader import RetryLoader
 from outbox.consumers.intake.poller import Poller
 from outbox.consumers.maintenance import ConsumerMaintenance
 from outbox.consumers.processing.attempt import Attempts
+from outbox.consumers.processing.event_loop import EventLoop
 from outbox.consumers.processing.processor import Processor
 from outbox.consumers.processing.watchdog import Call
 from outbox.consumers.routes import Routes
-from outbox.consumers.scheduling.scheduler import Scheduler
 from outbox.consumers.storage import store
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.parked import ParkedEvents
 from outbox.consumers.transactions import sessions
+from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
+from outbox.consumers.tuning import Tuning
 from outbox.db import database
 from outbox.errors import OutboxError
+from outbox.lifecycle import ThreadGroup, process_name
+from outbox.monitoring.liveness import Liveness
 from outbox.settings import Settings
 
 log = logging.getLogger("outbox.consumers")
@@ -40,7 +44,9 @@ class HandlerStuck(OutboxError):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Definition:
+    """What the application has declared of a consumer."""
+
     name: str
     routes: Routes
     session_factory: sessions.SessionFactory | None
@@ -50,104 +56,104 @@ class Plan:
 
 
 class ConsumerService:
-    """The calling thread only supervises, so no call that hangs can keep it from stopping."""
+    """The thread that calls `run` only supervises, so no call that hangs can keep it from stopping."""
 
-    def __init__(self, plan: Plan, settings: Settings, counts: Counts, stop: threading.Event) -> None:
-        self._plan, self._settings, self._stop = plan, settings, stop
-        scheduler = Scheduler(plan.routes, plan.concurrency)
-        dispatcher = self._dispatcher = Dispatcher(scheduler, counts, lambda job: self._processor.do(job))
-        factory = plan.session_factory or sessionmaker(
-            database.engine(settings, pool_size=scheduler.connections + store.CONNECTIONS, max_overflow=1)
+    def __init__(
+        self, definition: Definition, settings: Settings, counts: Counts, stop: threading.Event, tuning: Tuning
+    ) -> None:
+        self._definition, self._settings, self._stop, self._tuning = definition, settings, stop, tuning
+        name, routes, numbers = definition.name, definition.routes, count(1)
+        self._threads, self._liveness, self._loop = ThreadGroup(), Liveness(), EventLoop()
+        dispatcher = self._dispatcher = Dispatcher(
+            routes,
+            counts,
+            lambda: self._threads.start(f"worker-{next(numbers)}", self._work),
+            concurrency=definition.concurrency,
+            max_parked_bytes=definition.max_parked_bytes,
+            tuning=tuning,
+        )
+        factory = definition.session_factory or sessionmaker(
+            database.engine(settings, pool_size=dispatcher.connections + store.CONNECTIONS, max_overflow=1)
         )
         self._store = store.Store(sessions.engine_of(factory), settings)
-        self._attempts = Attempts(plan.name, self._store, factory, dispatcher.ended)
-        self._crash_detector = CrashDetector(self._store, plan.name)
-        self._quota = Quota(dispatcher, self._store, plan.name, plan.max_parked_bytes)
-        parked_events = ParkedEvents(self._store, plan.name)
-        self._processor: Processor = Processor(
-            dispatcher, self._attempts, parked_events, self._crash_detector, self._quota
-        )
+        transactions = SessionTransactions(self._store.engine, factory)
+        attempts = Attempts(name, self._store, transactions, self._loop, dispatcher.ended)
+        self._watchdog, self._crashes = attempts.watchdog, CrashDetector(self._store, name, process_name())
+        parked = ParkedEvents(self._store, name)
+        self._processor = Processor(dispatcher, attempts, parked, self._crashes, dispatcher.draining)
         self._maintenance = ConsumerMaintenance(
-            plan.name, plan.routes, settings, dispatcher, self._store, self._attempts.watchdog
+            name, routes, settings, self._store, dispatcher, counts, self._watchdog, self._liveness
         )
 
     def run(self) -> None:
         with self._maintenance.serving():
             self._supervise()
+        error = self._threads.error
+        if error and database.is_database_error(error):  # its text and its context can quote payloads
+            raise OutboxError(f"Error from PostgreSQL: {database.describe(error)}") from None
+        if error:
+            raise error
 
     def _supervise(self) -> None:
-        dispatcher, threads = self._dispatcher, self._dispatcher.threads
-        polling = threads.start("poller", self._poller)
+        polling = self._threads.start("poller", self._poll)
         try:
-            endings = (self._stop, dispatcher.draining, threads.ended)
+            endings = (self._stop, self._dispatcher.draining, self._threads.ended)
             while not ((stuck := self._stuck()) or any(ending.is_set() for ending in endings)):
-                self._tick()
+                self._liveness.beat()
+                self._dispatcher.tick(TICK_SECONDS)
+                self._watchdog.cut_overdue()
             self._drain()
             if stuck := self._stuck() or stuck:  # even one that has returned since, because nobody asked us to stop
-                threads.start("abandon", self._abandon).join(SILENCE_SECONDS)
+                self._threads.start("abandon", self._abandon).join(SILENCE_SECONDS)
                 raise HandlerStuck(
-                    f"{stuck[0].job.handler.name} was still running {self._plan.stuck_after:g} s after its timeout. "
-                    "End this process and start another, and give the handler's own network calls a timeout."
+                    f"{stuck[0].job.handler.name} was still running {self._definition.stuck_after:g} s after its "
+                    "timeout. End this process and start another, and give the handler's own network calls a timeout."
                 )
         finally:
-            dispatcher.end()
+            self._dispatcher.end()
             polling.join(SILENCE_SECONDS)
-            self._attempts.loop.close()
-            if self._plan.session_factory is None:
+            self._loop.close()
+            if self._definition.session_factory is None:
                 self._store.engine.dispose()
-        if threads.error and database.is_database_error(threads.error):  # its text and its context can quote payloads
-            raise OutboxError(f"Error from PostgreSQL: {database.describe(threads.error)}") from None
-        if threads.error:
-            raise threads.error
 
-    def _poller(self) -> None:
-        plan, dispatcher = self._plan, self._dispatcher
-        poller = Poller(plan.name, self._settings, plan.routes, dispatcher, self._crash_detector)
+    def _poll(self) -> None:
+        name, routes, dispatcher = self._definition.name, self._definition.routes, self._dispatcher
+        poller = Poller(name, self._settings, routes, dispatcher, self._crashes, self._liveness)
+        loader = RetryLoader(name, routes, dispatcher, self._store, self._tuning)
         with suppress(backoff.Interrupted):
             retrying = backoff.until_it_works("Cannot start", store.is_outage, dispatcher.draining)
-            retrying(self._store.check)
-            retrying(self._maintenance.register)
-            retrying(self._quota.measure_if_due)
-            dispatcher.threads.start(
-                "retries", RetryLoader(plan.name, plan.routes, dispatcher, self._store, self._quota).run
-            )
-            log.info("Consumer %r has started, for %s.", plan.name, ", ".join(plan.routes.topics))
-            with self._maintenance.running_thread():
+            for step in (self._store.check, self._maintenance.register, loader.measure_if_due):
+                retrying(step)
+            self._threads.start("retry-loader", lambda: loader.run(self._liveness))
+            log.info("Consumer %r has started, for %s.", name, ", ".join(routes.topics))
+            with self._maintenance.running():
                 poller.run()
 
-    def _tick(self) -> None:
-        dispatcher = self._dispatcher
-        dispatcher.liveness.beat()
-        dispatcher.wake_supervisor.wait(min(max(dispatcher.wake_at - time.monotonic(), 0), TICK_SECONDS))
-        dispatcher.wake_supervisor.clear()
-        self._attempts.watchdog.cut_overdue()
-        if time.monotonic() >= dispatcher.wake_at:
-            with dispatcher.lock:
-                dispatcher.dispatch()
+    def _work(self) -> None:
+        while job := self._dispatcher.next_job():
+            outcome = self._processor.process(job)
+            self._maintenance.observe(job, outcome)
+            self._dispatcher.finish(job, outcome)
 
     def _stuck(self) -> list[Call]:
         now = time.monotonic()
-        return [call for call in self._attempts.watchdog.running() if now > call.deadline + self._plan.stuck_after]
+        return [call for call in self._watchdog.running() if now > call.deadline + self._definition.stuck_after]
 
     def _drain(self) -> None:
         """Wait for the handlers that are running, and briefly for the database to take their results."""
-        dispatcher = self._dispatcher
-        dispatcher.liveness.rest()
-        with dispatcher.lock:
-            dispatcher.draining.set()
+        self._liveness.rest()
+        self._dispatcher.draining.set()
         log.info("Stopping, once the calls that are running have ended.")
         active_at = time.monotonic()
         while time.monotonic() - active_at < SILENCE_SECONDS:
-            self._attempts.watchdog.cut_overdue()
-            calls, stuck = self._attempts.watchdog.running(), self._stuck()
+            self._watchdog.cut_overdue()
+            calls, stuck = self._watchdog.running(), self._stuck()
             if len(calls) > len(stuck):
                 active_at = time.monotonic()
-            with dispatcher.lock:
-                if len(dispatcher.scheduler.running) <= len(stuck):
-                    return
-                dispatcher.job_ended.wait(TICK_SECONDS)
+            if self._dispatcher.wait_for_jobs(at_most=len(stuck), seconds=TICK_SECONDS):
+                return
 
     def _abandon(self) -> None:
         with suppress(exc.SQLAlchemyError):  # the next process will then be stuck too, and try again
             for call in self._stuck():
-                self._processor.abandon(call)
+                self._processor.abandon(call.job, call.timeout())

@@ -1,3 +1,4 @@
+import gc
 import pkgutil
 import sys
 from pathlib import Path
@@ -32,6 +33,9 @@ def consume(
     if current() is not before:  # the application has called outbox.configure(), and flags come first even so
         configure(config=config, **current().model_dump() | {name: value for name, value in flags.items() if value})
     options.start_logging(current())  # only now, so that the application's own set-up is the one that counts
+    # Buffered events live long enough to cause full collections, and each would walk the application's own objects.
+    gc.collect()
+    gc.freeze()
     consumer.run()
 
 

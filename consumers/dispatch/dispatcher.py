@@ -1,96 +1,250 @@
-"""What the threads of a running consumer share: the scheduler under its lock, and the threads that run its jobs."""
+"""The one owner of the state that a consumer's threads share. Its lock is private, and is never held during I/O."""
 
 import logging
+import math
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from outbox.consumers.counts import Counts
-from outbox.consumers.dispatch.timings import Timings
-from outbox.consumers.scheduling.offsets import Partition
-from outbox.consumers.scheduling.scheduler import Job, Scheduler
-from outbox.lifecycle import ThreadGroup
-from outbox.monitoring.liveness import Liveness
-
-if TYPE_CHECKING:
-    from outbox.monitoring.metrics import ConsumerMeter
+from outbox.consumers.dispatch.quota import Quota
+from outbox.consumers.dispatch.timings import Timing, Timings
+from outbox.consumers.handlers import Handler
+from outbox.consumers.messages.envelope import Envelope
+from outbox.consumers.routes import Routes
+from outbox.consumers.scheduling import offsets
+from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.scheduling.jobs import Job, Outcome
+from outbox.consumers.scheduling.offsets import Partition, PartitionName
+from outbox.consumers.scheduling.scheduler import Scheduler
+from outbox.consumers.tuning import Tuning
 
 log = logging.getLogger("outbox.consumers")
 
 REVOKE_SECONDS = 1.0
+FOLLOWER_BYTES = 4_000_000
+
+
+class DispatcherSnapshot(NamedTuple):
+    is_at_cap: bool  # on parked bytes
+    open_breakers: set[Handler]
+    timings: dict[Handler, Timing]
+
+
+class LoadedRetries(NamedTuple):
+    partitions: dict[PartitionName, Partition]  # all that this process has
+    lanes: set[int]  # that have parked events in memory
+    weights: Counter[Handler | None]  # of those events, by the handler that each lane is waiting for
 
 
 class Dispatcher:
-    def __init__(self, scheduler: Scheduler, counts: Counts, work: Callable[[Job], bool]) -> None:
-        """`work` does a job, and returns whether its events are to be tried again."""
-        self.lock = threading.Lock()  # guards the scheduler, the partitions, the counts and the timings
-        self.job_ended = threading.Condition(self.lock)
-        self.scheduler = scheduler
-        self.partitions: dict[tuple[str, int], Partition] = {}
-        self.counts = counts
-        self.timings = Timings()
-        self.meter: ConsumerMeter | None = None
-        self.liveness = Liveness()
-        self.threads = ThreadGroup()
+    """Every change ends by starting whatever can start. `start_worker` must begin a loop of `next_job` and `finish`."""
+
+    def __init__(
+        self,
+        routes: Routes,
+        counts: Counts,
+        start_worker: Callable[[], object],
+        *,
+        concurrency: int | None,
+        max_parked_bytes: int,
+        tuning: Tuning,
+    ) -> None:
         self.draining = threading.Event()  # start nothing more
         self.ended = threading.Event()  # wait for nothing more
-        self.wake_supervisor = threading.Event()
-        self.wake_retries = threading.Event()
-        self.wake_at = float("inf")  # when the clock is to call `dispatch`
-        self._work = work
+        self.wake_retry_loader = threading.Event()
+        self._routes, self._start_worker, self._tuning, self._clock = routes, start_worker, tuning, tuning.clock
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._timer_moved = threading.Event()
+
+        self._lock = threading.Lock()  # protects all that follows, and the partitions and deliveries inside it
+        self._job_ended = threading.Condition(self._lock)
+        self._scheduler = Scheduler(routes, concurrency, tuning)
+        self._partitions: dict[PartitionName, Partition] = {}
+        self._quota, self._counts, self._timings = Quota(max_parked_bytes), counts, Timings()
+        self._reserved: dict[Job, int] = {}
         self._workers = 0
+        self._timer_at = math.inf  # when time alone may let another job start
+        self.connections = self._scheduler.connections  # the most that handlers use at once
 
-    def dispatch(self) -> None:
-        """Start whatever can start. Call it with the lock held, after any change."""
-        now = time.monotonic()
-        while not self.draining.is_set() and (job := self.scheduler.next_job(now)):
-            if len(self.scheduler.running) > self._workers:
-                self._workers += 1
-                self.threads.start(f"worker-{self._workers}", self._serve)
-            self._jobs.put(job)
-        earlier, self.wake_at = self.wake_at, self.scheduler.wake_at(now)
-        if self.wake_at < earlier or earlier <= now < self.wake_at < float("inf"):
-            self.wake_supervisor.set()
+    # For the poller.
 
-    def revoke(self, partitions: Iterable[Partition]) -> None:
+    def assign(self, partitions: Iterable[Partition]) -> None:
+        with self._lock:
+            self._partitions.update({partition.name: partition for partition in partitions})
+        self.wake_retry_loader.set()
+
+    def add(self, envelopes: Iterable[Envelope]) -> list[Envelope]:
+        """Take messages in the order of their offsets. Returns those that no handler matches."""
+        unmatched = []
+        with self._changing():
+            for envelope in envelopes:
+                partition = self._partitions.get((envelope.topic, envelope.partition))
+                if partition is None:  # revoked while the messages were being collected
+                    continue
+                if handler := self._routes.find(envelope):
+                    self._scheduler.add(Delivery.of(envelope, handler, partition))
+                else:
+                    partition.saw(envelope.offset)
+                    unmatched.append(envelope)
+            self._counts.unmatched += len(unmatched)
+        return unmatched
+
+    def revoke(self, partitions: list[Partition]) -> None:
         """Return once the next owner cannot overtake a call that is running here.
 
-        A transaction's claim sees to that by itself, so it is waited for only briefly. An external call has no claim.
+        The next owner's claim waits for a running transaction, so we wait only briefly for one. An external call has no
+        claim, so we wait until it returns.
         """
-        with self.lock:
-            self.scheduler.revoke(partitions)
-            self.dispatch()
-            running = self.scheduler.running
+        with self._lock:
+            for partition in partitions:
+                del self._partitions[partition.name]
+            self._scheduler.revoke(partitions)
+            self._dispatch()
+            running = self._scheduler.running.keys()
             jobs = {job for job in running if any(delivery.partition.revoked for delivery in job.deliveries)}
-            self.job_ended.wait_for(lambda: self.ended.is_set() or not jobs & running, REVOKE_SECONDS)
+            self._job_ended.wait_for(lambda: self.ended.is_set() or not jobs & running, REVOKE_SECONDS)
             calls = {job for job in jobs & running if not job.handler.is_transactional}
             if calls and not self.ended.is_set():
                 log.info("The rebalance waits for a call of %s to return.", next(iter(calls)).handler.name)
-                self.job_ended.wait_for(lambda: self.ended.is_set() or not calls & running)
+                self._job_ended.wait_for(lambda: self.ended.is_set() or not calls & running)
+
+    def safe_offsets(self, partitions: Iterable[Partition]) -> dict[Partition, int | None]:
+        with self._lock:
+            return {partition: partition.safe_offset() for partition in partitions}
+
+    def to_pause(self, *, fill: float = 1) -> list[Partition]:
+        with self._lock:
+            return offsets.overfull(self._partitions.values(), self._tuning.buffer_bytes * fill)
+
+    def to_resume(self) -> list[Partition]:
+        with self._lock:
+            return offsets.drained(self._partitions.values(), self._tuning.buffer_bytes)
+
+    # For the retry loader.
+
+    def loaded_retries(self) -> LoadedRetries:
+        with self._lock:
+            lanes = {each.envelope.lane for partition in self._partitions.values() for each in partition.retries}
+            return LoadedRetries(dict(self._partitions), lanes, self._scheduler.retry_weights(lanes))
+
+    def add_retries(self, lanes: Iterable[list[Delivery]]) -> None:
+        with self._changing():
+            for deliveries in lanes:
+                if deliveries and not any(delivery.partition.revoked for delivery in deliveries):
+                    self._scheduler.add_retries(deliveries)
+
+    def wants_measurement(self) -> bool:
+        with self._lock:
+            return self._quota.is_full_by_estimate
+
+    def measure_parked(self, measure: Callable[[], int]) -> None:
+        quota = self._quota
+        with self._lock:
+            was_full = quota.measured >= quota.limit
+            quota.begin_measuring()
+        measured = measure()
+        with self._changing():
+            quota.end_measuring(measured)
+        if measured >= quota.limit and not was_full:
+            log.error(
+                "The consumer is paused: it has %s bytes parked, and max_parked_bytes is %s. New events wait in Kafka "
+                "until retries succeed, or dead letters are replayed or discarded. See `outbox dead list`.",
+                f"{measured:,}",
+                f"{quota.limit:,}",
+            )
+        elif was_full and measured < quota.limit:
+            log.info("The consumer is under max_parked_bytes again, and resumes.")
+
+    # For the workers.
+
+    def next_job(self, *, wait: bool = True) -> Job | None:
+        """None once the dispatcher has ended, or if there is no job and the caller will not wait for one."""
+        return self._jobs.get() if wait or not self._jobs.empty() else None
+
+    def tell_breaker(self, job: Job) -> tuple[bool, bool]:
+        """Count the job's failure. Returns whether its handler's breaker was open before, and whether it is now."""
+        envelope = job.deliveries[0].envelope
+        with self._lock:
+            breaker = self._scheduler.queues[job.handler].breaker
+            was_open = breaker.is_open
+            breaker.failed((envelope.source, envelope.id), self._clock())
+            return was_open, breaker.is_open
+
+    def reserve_parking(self, job: Job, deliveries: list[Delivery], held_lanes: Iterable[int]) -> list[Delivery]:
+        """Returns what the job is to park: these, and as much as fits of what waits behind them in `held_lanes`."""
+        with self._changing():
+            followers = self._scheduler.add_followers(job, held_lanes, min(self._quota.room, FOLLOWER_BYTES))
+            self._reserved[job] = sum(delivery.weight for delivery in (*deliveries, *followers))
+            self._quota.reserve(self._reserved[job])
+        return deliveries + followers
+
+    def finish(self, job: Job, outcome: Outcome) -> None:
+        with self._changing():
+            breaker = self._scheduler.queues[job.handler].breaker
+            was_open, now = breaker.is_open, self._clock()
+            self._scheduler.finish(job, outcome, now)
+            self._quota.spend(self._reserved.pop(job, 0))
+            self._counts.add(outcome)
+            if outcome.called:
+                self._timings.add(job.handler, outcome.seconds, now)
+            has_closed = was_open and not breaker.is_open
+            self._job_ended.notify_all()
+        if has_closed:
+            log.info("%s works again, and resumes.", job.handler.name)
+        if outcome.stale_lanes or job.deliveries[-1].parked:
+            self.wake_retry_loader.set()
+
+    # For the supervisor, and for monitoring.
+
+    def tick(self, longest: float) -> None:
+        """Sleep until a rate limit or a breaker lets a job start, or for `longest` seconds, and then start it."""
+        self._timer_moved.wait(min(max(self._timer_at - self._clock(), 0), longest))
+        self._timer_moved.clear()
+        if self._clock() >= self._timer_at:
+            with self._lock:
+                self._dispatch()
+
+    def wait_for_jobs(self, *, at_most: int, seconds: float) -> bool:
+        """Start no more jobs. Returns whether the running ones have come down to `at_most` in time."""
+        with self._lock:
+            self.draining.set()
+            return self._job_ended.wait_for(lambda: len(self._scheduler.running) <= at_most, seconds)
 
     def end(self) -> None:
-        with self.lock:
-            self.draining.set()
-            self.ended.set()
-            self.wake_retries.set()
-            self.job_ended.notify_all()
+        with self._lock:
+            for event in (self.draining, self.ended, self.wake_retry_loader):
+                event.set()
+            self._job_ended.notify_all()
             for _ in range(self._workers):
                 self._jobs.put(None)
 
-    def _serve(self) -> None:
-        while job := self._jobs.get():
-            again = self._work(job)
-            if self.meter and job.called:
-                self.meter.duration[job.handler.name](job.seconds)
-            with self.lock:
-                now = time.monotonic()
-                if job.called:
-                    self.timings.add(job.handler, job.seconds, now)
-                self.scheduler.finish(job, now, again=again)
-                self.dispatch()
-                self.job_ended.notify_all()
-            if job.stale or job.deliveries[-1].parked:
-                self.wake_retries.set()
+    def snapshot(self) -> DispatcherSnapshot:
+        with self._lock:
+            queues, now = self._scheduler.queues, self._clock()
+            return DispatcherSnapshot(
+                not self._scheduler.fresh_allowed,
+                {handler for handler, queue in queues.items() if queue.breaker.is_open},
+                {handler: self._timings.total(handler, now) for handler in self._routes},
+            )
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        now = self._clock()
+        self._scheduler.fresh_allowed = self._quota.room > 0
+        while not self.draining.is_set() and (job := self._scheduler.next_job(now)):
+            if len(self._scheduler.running) > self._workers:
+                self._workers += 1
+                self._start_worker()
+            self._jobs.put(job)
+        earlier, self._timer_at = self._timer_at, self._scheduler.wake_at(now)
+        if self._timer_at < earlier or earlier <= now < self._timer_at < math.inf:
+            self._timer_moved.set()

@@ -1,64 +1,34 @@
-"""The cap on what a consumer keeps in the parked table."""
-
-import logging
-import time
-
-from outbox.consumers.dispatch.dispatcher import Dispatcher
-from outbox.consumers.storage.store import Store
-
-log = logging.getLogger("outbox.consumers")
-
-MEASURE_EVERY = 1.0
-MEASURING_SHARE = 0.02  # of the time, at most, since measuring reads an index entry for every parked event
-
-_BYTES = """
-SELECT coalesce(sum(size), 0) FROM {schema}.parked
-WHERE state IN ('waiting', 'retrying', 'dead') AND consumer = %(consumer)s"""
+"""The cap on the bytes that a consumer keeps in the parked table. No I/O and no locks."""
 
 
 class Quota:
-    def __init__(self, dispatcher: Dispatcher, store: Store, consumer: str, limit: int) -> None:
-        self._dispatcher, self._store, self._consumer, self._limit = dispatcher, store, consumer, limit
-        self._measured = 0
-        self._added = 0  # by this process since, which errs on the high side
-        self._reserved = 0  # about to be added, so a measurement may not see it yet
-        self._measure_at = float("-inf")
+    """The table is measured only now and then. What this process has parked since then is added to the measurement."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.measured = 0
+        self._reserved = 0  # by jobs that are parking now
+        self._added = 0  # by jobs that have ended since the last measurement began
+        self._added_earlier = 0  # by jobs that ended before the measurement in progress, which will include it
 
     @property
     def room(self) -> int:
-        return self._limit - self._measured - self._added - self._reserved
+        return self.limit - self.measured - self._reserved - self._added - self._added_earlier
+
+    @property
+    def is_full_by_estimate(self) -> bool:
+        """What was added is overestimated, so a measurement may find room."""
+        return self.room <= 0 and self._added > 0 and self.measured < self.limit
 
     def reserve(self, size: int) -> None:
-        """Before parking that much. Call it, and `spend`, with the dispatcher's lock held."""
         self._reserved += size
-        self.spend(0)
 
-    def spend(self, size: int, *, reserved: bool = False) -> None:
-        """After parking that much."""
-        self._added += size
-        self._reserved -= size * reserved
-        if self.room <= 0 and self._dispatcher.scheduler.fresh_allowed:
-            self._dispatcher.scheduler.fresh_allowed = False
-            self._measure_at = float("-inf")
+    def spend(self, reserved: int) -> None:
+        self._reserved -= reserved
+        self._added += reserved
 
-    def measure_if_due(self) -> None:
-        started, added = time.monotonic(), self._added
-        if started < self._measure_at:
-            return
-        measured = int(self._store.rows(_BYTES, consumer=self._consumer)[0][0])
-        was_full, is_full = self._measured >= self._limit, measured >= self._limit
-        with self._dispatcher.lock:
-            self._measured, self._added = measured, self._added - added
-            self._measure_at = started + max(MEASURE_EVERY, (time.monotonic() - started) / MEASURING_SHARE)
-            self._dispatcher.scheduler.fresh_allowed = self.room > 0
-            self._dispatcher.dispatch()
-        if is_full and not was_full:
-            log.error(
-                "Consumer %r is paused: it has %s bytes parked, and max_parked_bytes is %s. New events wait in Kafka "
-                "until retries succeed, or dead letters are replayed or discarded. See `outbox dead list`.",
-                self._consumer,
-                f"{measured:,}",
-                f"{self._limit:,}",
-            )
-        elif was_full and not is_full:
-            log.info("Consumer %r is under max_parked_bytes again, and resumes.", self._consumer)
+    def begin_measuring(self) -> None:
+        self._added_earlier, self._added = self._added_earlier + self._added, 0
+
+    def end_measuring(self, measured: int) -> None:
+        self.measured, self._added_earlier = measured, 0

@@ -12,20 +12,19 @@ from outbox import backoff
 from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.messages.envelope import Envelope, opened
 from outbox.consumers.routes import Routes
-from outbox.consumers.scheduling import offsets
-from outbox.consumers.scheduling.delivery import Delivery
-from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.scheduling.offsets import Partition, PartitionName
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.store import is_outage
 from outbox.errors import OutboxError
 from outbox.kafka import clients
+from outbox.monitoring.liveness import Liveness
+from outbox.pacing import LogThrottle
 from outbox.settings import Settings
 
 log = logging.getLogger("outbox.consumers")
 
 POLL_SECONDS = 0.1
 MESSAGES_PER_POLL, MESSAGES_PER_TURN = 500, 25
-REMEMBERED_COMPLAINTS = 100
 LOOKS_BEFORE_PAUSING = 5
 
 _DEFAULTS = {
@@ -47,14 +46,16 @@ _UNREADABLE = {KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT
 
 class Poller:
     def __init__(
-        self, consumer: str, settings: Settings, routes: Routes, dispatcher: Dispatcher, crash_detector: CrashDetector
+        self,
+        consumer: str,
+        settings: Settings,
+        routes: Routes,
+        dispatcher: Dispatcher,
+        crashes: CrashDetector,
+        liveness: Liveness,
     ) -> None:
-        self._consumer, self._routes, self._dispatcher, self._crash_detector = (
-            consumer,
-            routes,
-            dispatcher,
-            crash_detector,
-        )
+        self._consumer, self._routes, self._dispatcher = consumer, routes, dispatcher
+        self._crashes, self._liveness = crashes, liveness
         classic = settings.kafka.get("group.protocol", "classic") == "classic"
         defaults = (
             {"client.id": "outbox-consumer", "group.protocol": "classic"} | _DEFAULTS | (_CLASSIC if classic else {})
@@ -63,14 +64,15 @@ class Poller:
         self._client = clients.client(confluent_kafka.Consumer, settings, defaults=defaults, fixed=fixed)
         self._stored: dict[Partition, int] = {}
         self._stored_at = 0.0
-        self._complaints: set[tuple[str, ...]] = set()
+        self._partitions: dict[PartitionName, Partition] = {}
+        self._throttle = LogThrottle(3600)
 
     def run(self) -> None:
         client = self._client
         client.subscribe(self._routes.topics, on_assign=self._assigned, on_revoke=self._revoked)
         try:
             while not self._dispatcher.ended.is_set():
-                self._dispatcher.liveness.beat()
+                self._liveness.beat()
                 self._regulate()
                 # consume() waits for a full batch, so it only collects what is there already. A rebalance can happen
                 # inside either call, so each one's messages are taken before the next.
@@ -78,7 +80,7 @@ class Poller:
                     self._take([first])
                     self._take(client.consume(MESSAGES_PER_POLL, 0))
                 if time.monotonic() - self._stored_at > POLL_SECONDS:
-                    self._store_offsets(list(self._dispatcher.partitions.values()))
+                    self._store_offsets(list(self._partitions.values()))
         except KafkaException as error:
             raise OutboxError(f"The Kafka client has stopped: {error.args[0].str()}") from None
         finally:
@@ -86,23 +88,9 @@ class Poller:
             client.close()
 
     def _take(self, messages: list[Message]) -> None:
-        dispatcher = self._dispatcher
-        envelopes = self._open(messages)
-        unmatched = set()
-        with dispatcher.lock:
-            for envelope in envelopes:
-                partition = dispatcher.partitions.get((envelope.topic, envelope.partition))
-                if partition is None:  # revoked while the batch was being collected
-                    continue
-                if handler := self._routes.find(envelope):
-                    dispatcher.scheduler.add(Delivery.of(envelope, handler, partition))
-                else:
-                    partition.saw(envelope.offset)
-                    dispatcher.counts.unmatched += 1
-                    unmatched.add((envelope.topic, envelope.type[:100]))
-            dispatcher.dispatch()
-        for topic, kind in unmatched:
-            if self._is_news(topic, kind):
+        unmatched = self._dispatcher.add(self._open(messages))
+        for topic, kind in {(envelope.topic, envelope.type[:100]) for envelope in unmatched}:
+            if self._throttle.allows((topic, kind)):
                 log.info("No handler matches type %r in topic %r. Such events are counted as unmatched.", kind, topic)
 
     def _open(self, messages: list[Message]) -> list[Envelope]:
@@ -121,28 +109,18 @@ class Poller:
             return False
         if error.fatal() or error.code() in _UNREADABLE:
             raise KafkaException(error)
-        if self._is_news(error.str()):
+        if self._throttle.allows(error.str()):
             log.warning("Consumer %r is waiting: %s", self._consumer, error.str())
-        return True
-
-    def _is_news(self, *complaint: str) -> bool:
-        if complaint in self._complaints or len(self._complaints) >= REMEMBERED_COMPLAINTS:
-            return False
-        self._complaints.add(complaint)
         return True
 
     def _regulate(self) -> None:
         """Pausing throws away what the client has fetched, so handlers that are nearly keeping up are waited for."""
         dispatcher = self._dispatcher
-        partitions = dispatcher.partitions.values()
-        with dispatcher.lock:
-            full = offsets.overfull(partitions)
+        full = dispatcher.to_pause()
         for _ in range(LOOKS_BEFORE_PAUSING):
             if full and not dispatcher.ended.wait(POLL_SECONDS / LOOKS_BEFORE_PAUSING):
-                with dispatcher.lock:
-                    full = offsets.overfull(partitions, fill=0.95)
-        with dispatcher.lock:
-            drained = offsets.drained(partitions)
+                full = dispatcher.to_pause(fill=0.95)
+        drained = dispatcher.to_resume()
         for chosen, paused, change in ((full, True, self._client.pause), (drained, False, self._client.resume)):
             if chosen:
                 change(_names(chosen))
@@ -152,8 +130,7 @@ class Poller:
     def _store_offsets(self, partitions: list[Partition]) -> None:
         """The client commits them each second, and when it gives up a partition."""
         self._stored_at = time.monotonic()
-        with self._dispatcher.lock:
-            safe = {partition: partition.safe_offset() for partition in partitions}
+        safe = self._dispatcher.safe_offsets(partitions)
         moved = {
             each: offset for each, offset in safe.items() if offset is not None and offset != self._stored.get(each)
         }
@@ -167,23 +144,21 @@ class Poller:
         partitions = [Partition(each.topic, each.partition) for each in given]
         if not partitions:
             return
-        dispatcher.liveness.rest()  # for as long as an outage lasts
+        self._liveness.rest()  # for as long as an outage lasts
         with suppress(backoff.Interrupted):
             retrying = backoff.until_it_works("Cannot take over partitions", is_outage, dispatcher.draining)
-            retrying(self._crash_detector.take_over, partitions)
-        with dispatcher.lock:
-            dispatcher.partitions.update({(partition.topic, partition.number): partition for partition in partitions})
-        dispatcher.wake_retries.set()
-        log.info("Consumer %r has %d partitions.", self._consumer, len(dispatcher.partitions))
+            retrying(self._crashes.take_over, partitions, time.monotonic())
+        self._partitions.update({partition.name: partition for partition in partitions})
+        dispatcher.assign(partitions)
+        log.info("Consumer %r has %d partitions.", self._consumer, len(self._partitions))
 
     def _revoked(self, _: object, given: list[TopicPartition]) -> None:
         dispatcher = self._dispatcher
-        with dispatcher.lock:
-            found = [dispatcher.partitions.pop((each.topic, each.partition), None) for each in given]
+        found = [self._partitions.pop((each.topic, each.partition), None) for each in given]
         partitions = [partition for partition in found if partition]
         if not partitions:
             return
-        dispatcher.liveness.rest()  # for as long as a call may take
+        self._liveness.rest()  # for as long as a call may take
         dispatcher.revoke(partitions)
         self._store_offsets(partitions)
         for partition in partitions:
@@ -191,7 +166,7 @@ class Poller:
         if paused := [partition for partition in partitions if partition.paused]:
             self._client.resume(_names(paused))  # a pause would outlast the assignment
         with suppress(exc.SQLAlchemyError):  # the next owner is then careful for a while, and no more
-            self._crash_detector.hand_over(partitions)
+            self._crashes.hand_over(partitions)
 
 
 def _names(partitions: list[Partition]) -> list[TopicPartition]:

@@ -6,9 +6,11 @@ from collections.abc import Awaitable
 
 
 class EventLoop:
-    def __init__(self) -> None:
+    """It starts a loop of its own at the first call, unless it is given one that is running."""
+
+    def __init__(self, given: asyncio.AbstractEventLoop | None = None) -> None:
         self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop, self._is_ours = given, given is None
 
     def wait_for(self, awaitable: Awaitable[object], timeout: float) -> None:
         """Cancel it after the timeout, and return or raise only once it has really ended."""
@@ -17,7 +19,7 @@ class EventLoop:
             raise error
 
     def close(self) -> None:
-        if self._loop:
+        if self._loop and self._is_ours:
             self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _started(self) -> asyncio.AbstractEventLoop:

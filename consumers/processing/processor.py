@@ -1,236 +1,184 @@
-"""Do a job, and decide what becomes of its events: processed, parked, or tried again at no cost."""
+"""Take a job to its outcome: call its handler, and park what failed or must wait."""
 
 import logging
-import time
-from functools import partial
+import threading
+from collections.abc import Iterable
+from typing import Protocol
 
+from msgspec.structs import replace
 from sqlalchemy import exc
 
 from outbox import backoff
-from outbox.consumers.dispatch.dispatcher import Dispatcher
-from outbox.consumers.dispatch.quota import Quota
+from outbox.consumers import retry
 from outbox.consumers.processing.attempt import Attempts
-from outbox.consumers.processing.watchdog import Call
-from outbox.consumers.retry import PermanentError, RetryLater
+from outbox.consumers.processing.errors import ProcessCrashed, outline
+from outbox.consumers.retry import Again, Dead, FailedCall, Park, RetryLater, Split
 from outbox.consumers.scheduling.delivery import Delivery
-from outbox.consumers.scheduling.scheduler import Job
-from outbox.consumers.storage import failures
-from outbox.consumers.storage.claims import Verdict
+from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.storage.crashes import FATAL_CRASHES, CrashDetector
-from outbox.consumers.storage.failures import Busy, HandlerFailed, ProcessCrashed
-from outbox.consumers.storage.parked import TOO_OLD, Guard, ParkedEvents
+from outbox.consumers.storage.failures import Failure
+from outbox.consumers.storage.parked import POSSIBLE_DUPLICATE, ParkedEvents
 from outbox.consumers.storage.store import is_outage
 from outbox.consumers.transactions.checkout import READ_ONLY
 from outbox.db import database
 from outbox.errors import sqlstate
+from outbox.pacing import LogThrottle
 
 log = logging.getLogger("outbox.consumers")
 
-FREE_RETRIES = 10  # beyond these, it is the event that keeps breaking the connection or causing the deadlock
-FREE_PROBES = 4  # for each attempt; if all were free, a poison event at the head of every key would stay for ever
-FOLLOWER_BYTES = 4_000_000
-COMPLAIN_EVERY = 3.0
 # Connection errors, serialization failures and deadlocks, a server out of resources or shutting down.
 _THE_DATABASES_FAULT = ("08", "40", "53", "57P", READ_ONLY)
 _CONTENTION = ("40", "55P03")
 
 
+class Coordinator(Protocol):
+    """The two things that a job must ask the dispatcher half-way, since they depend on other jobs."""
+
+    def tell_breaker(self, job: Job) -> tuple[bool, bool]: ...
+
+    def reserve_parking(self, job: Job, deliveries: list[Delivery], held_lanes: Iterable[int]) -> list[Delivery]: ...
+
+
 class Processor:
+    """All workers share one. Its pauses between tries end early once `hurry` is set."""
+
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        coordinator: Coordinator,
         attempts: Attempts,
-        parked_events: ParkedEvents,
-        crash_detector: CrashDetector,
-        quota: Quota,
+        parked: ParkedEvents,
+        crashes: CrashDetector,
+        hurry: threading.Event,
     ) -> None:
-        self._dispatcher, self._attempts, self._parked_events = dispatcher, attempts, parked_events
-        self._crash_detector, self._quota = crash_detector, quota
+        self._coordinator, self._attempts, self._hurry = coordinator, attempts, hurry
+        self._parked, self._crashes = parked, crashes
         self._outage_errors = 0
-        self._complained_at = float("-inf")
+        self._throttle = LogThrottle(3)
 
-    def do(self, job: Job) -> bool:
-        """Return whether the events are to be tried again. An outage of the database is never their failure."""
+    def process(self, job: Job) -> Outcome:
+        """An outage of the database is never the events' failure: they are tried again."""
+        outcome = Outcome()
         try:
-            again = self._do_tracked(job)
+            outcome = self._attempt(job)
+            if outcome.error is not None:
+                outcome = self._after_failure(job, outcome, outcome.error)
+            elif not outcome.again:
+                outcome = self._park_the_rest(job, outcome)
+            if job.tracked:
+                self._crashes.end(job)
         except backoff.Interrupted:
-            return True
+            return replace(outcome, again=True)
         except Exception as error:
             if not is_outage(error):
                 raise
-            self._sit_out(error)
-            return True
+            self._outage_errors += 1
+            if self._throttle.allows("outage"):
+                log.warning("Events are waiting for PostgreSQL: %s.", database.describe(error))
+            self._hurry.wait(backoff.delay(self._outage_errors, 0.01, 2))
+            return replace(outcome, again=True, outage=error)
         self._outage_errors = 0
-        return again
+        return outcome
 
-    def abandon(self, call: Call) -> None:
-        """Leave word of a call that will never return, for the process that takes over."""
-        if len(call.job.deliveries) > 1:
-            self._crash_detector.begin(call.job)  # its events will run one by one
+    def abandon(self, job: Job, timeout: BaseException) -> None:
+        """Store the fact that a call will never return, for the process that takes over."""
+        if len(job.deliveries) > 1:
+            self._crashes.begin(job)  # so that its events will run one by one
         else:
-            self._store_failure(call.job, call.timeout())
-            self._crash_detector.end(call.job)
+            decision = retry.count_attempt(timeout, job.deliveries[0].history, job.handler.retry)
+            self._store_failure(job, Outcome(), timeout, decision, if_owner=False)
+            self._crashes.end(job)
 
-    def _do_tracked(self, job: Job) -> bool:
-        if not self._crash_detector.covers(job):
-            return self._attempt(job)
-        again = False
+    def _attempt(self, job: Job) -> Outcome:
         if job.deliveries[0].crashes >= FATAL_CRASHES:
-            self._store_failure(job, ProcessCrashed("The process died twice while this was the only event running."))
-        else:
-            self._crash_detector.begin(job)
-            again = self._attempt(job)
-        self._crash_detector.end(job)
-        return again
-
-    def _attempt(self, job: Job) -> bool:
+            return Outcome(error=ProcessCrashed("The process died twice while this was the only event running."))
+        if job.tracked:
+            self._crashes.begin(job)
         try:
-            verdicts = self._attempts.make(job)
-        except HandlerFailed as failed:
-            return self._after_failure(job, failed)
-        except Busy:
-            return True
+            return self._attempts.make(job)
         except exc.DBAPIError as error:
             if not sqlstate(error).startswith(_CONTENTION):
                 raise
-            _halve(job)  # so that the events that nobody else has claimed get through
-            return True
-        self._count(job, verdicts)
-        self._park_the_rest(job, verdicts)
-        return False
+            return Outcome(again=True, split=True)  # so that the events that no other process has claimed get through
 
-    def _count(self, job: Job, verdicts: list[Verdict]) -> None:
-        dispatcher = self._dispatcher
-        with dispatcher.lock:
-            dispatcher.counts.processed += job.called
-            dispatcher.counts.duplicates += verdicts.count("done") + verdicts.count("parked")
-            dispatcher.counts.cancelled += verdicts.count("cancelled")
-            breaker = dispatcher.scheduler.queues[job.handler].breaker
-            closes = breaker.is_open and job.called
-            if job.called:
-                breaker.succeeded()
-        if dispatcher.meter and job.called:
-            observe, began_at = dispatcher.meter.wait[job.handler.name], time.time() - job.seconds
-            for delivery, verdict in zip(job.deliveries, verdicts, strict=True):
-                if verdict == "run":
-                    observe(max(began_at - delivery.envelope.event_time.timestamp(), 0))
-        if closes:
-            log.info("%s works again, and resumes.", job.handler.name)
-
-    def _park_the_rest(self, job: Job, verdicts: list[Verdict]) -> None:
-        waiting = [pair for pair in zip(job.deliveries, verdicts, strict=True) if pair[1] in ("held", "expired")]
-        ended_runs = [delivery.envelope.lane for delivery in job.deliveries if delivery.ends_run]
-        if not (waiting or ended_runs):
-            return
-        job.stale = {delivery.envelope.lane for delivery, _ in waiting}
-        arriving = [delivery for delivery, _ in waiting if not delivery.parked]
+    def _park_the_rest(self, job: Job, outcome: Outcome) -> Outcome:
+        """Park the events that the claim did not let run, and update the lanes whose retries are all done."""
+        waiting = [
+            pair for pair in zip(job.deliveries, outcome.verdicts, strict=True) if pair[1] in ("held", "expired")
+        ]
+        finished_lanes = [delivery.envelope.lane for delivery in job.deliveries if delivery.last_loaded]
+        if not (waiting or finished_lanes):
+            return outcome
+        stale = frozenset(delivery.envelope.lane for delivery, _ in waiting)
         held = {delivery.envelope.lane for delivery, verdict in waiting if verdict == "held" and not delivery.parked}
-        with self._dispatcher.lock:
-            self._dispatcher.scheduler.add_followers(job, held, min(self._quota.room, FOLLOWER_BYTES))
-            arriving += job.followers
-            weight = sum(delivery.weight for delivery in arriving)
-            self._quota.reserve(weight)
-        too_old = 0
-        try:
-            too_old = self._parked_events.park([each.envelope for each in arriving], lanes=[*job.stale, *ended_runs])
-        finally:
-            with self._dispatcher.lock:
-                self._quota.spend(weight, reserved=True)
-                self._dispatcher.counts.dead += too_old
-        if too_old and self._is_time_to_complain():
+        arriving = self._coordinator.reserve_parking(job, [each for each, _ in waiting if not each.parked], held)
+        dead = self._parked.park([each.envelope for each in arriving], lanes=[*stale, *finished_lanes])
+        if dead and self._throttle.allows(POSSIBLE_DUPLICATE):
             log.error(
                 "%s has events older than what it has pruned. See `outbox dead list --error %s`.",
                 job.handler.name,
-                TOO_OLD,
+                POSSIBLE_DUPLICATE,
             )
+        return replace(outcome, stale_lanes=stale, dead_letters=dead)
 
-    def _after_failure(self, job: Job, failed: HandlerFailed) -> bool:
+    def _after_failure(self, job: Job, outcome: Outcome, error: BaseException) -> Outcome:
         first = job.deliveries[0]
-        job.called = job.called or len(job.deliveries)  # decoding and dedup_by are the handler's too
-        if _is_the_databases_fault(failed) and first.free_retries < FREE_RETRIES:
-            self._retry_for_free(first)
-            return True
-        if len(job.deliveries) > 1:
-            _halve(job)
-            return True
-        if not isinstance(failed.error, PermanentError | RetryLater) and self._trips_breaker(job, failed.error):
-            first.probes += job.probe
-            if first.probes <= FREE_PROBES:
-                return True
-        if first.partition.revoked:  # the next owner may be handling it already
-            return True
-        try:
-            # Kafka has the last word on who owns a partition, so the table is believed only for a while.
-            guard = partial(self._crash_detector.keep, first.partition) if first.free_retries < FREE_RETRIES else None
-            self._store_failure(job, failed.error, guard)
-        except Busy:
-            self._retry_for_free(first)
-            return True
-        return False
+        is_databases_fault = outcome.lost_database or _is_the_databases_fault(error)
+        failure = FailedCall(error, job.handler.retry, len(job.deliveries), is_databases_fault, job.probe)
+        breaker_open = retry.counts_for_breaker(failure, first.history) and self._tell_breaker(job, error)
+        decision = retry.decide(failure, first.history, breaker_open=breaker_open, revoked=first.partition.revoked)
+        if isinstance(decision, Park | Dead):
+            # Kafka has the last word on who owns a partition, so the table of owners is believed only for a while.
+            if stored := self._store_failure(job, outcome, error, decision, if_owner=first.history.has_free_retries):
+                return stored
+            decision = Again(first.history.with_free_retry(), pause=True)
+        if isinstance(decision, Split):
+            return replace(outcome, again=True, split=True)
+        if decision.pause:
+            self._hurry.wait(backoff.delay(decision.history.free_retries, 0.01, 1))
+        return replace(outcome, again=True, history=decision.history)
 
-    def _retry_for_free(self, delivery: Delivery) -> None:
-        delivery.free_retries += 1
-        self._dispatcher.draining.wait(backoff.delay(delivery.free_retries, 0.01, 1))
-
-    def _trips_breaker(self, job: Job, error: BaseException) -> bool:
-        """Count the failure, and return whether the breaker was open before it."""
-        envelope = job.deliveries[0].envelope
-        with self._dispatcher.lock:
-            breaker = self._dispatcher.scheduler.queues[job.handler].breaker
-            was_open = breaker.is_open
-            breaker.failed((envelope.source, envelope.id), time.monotonic())
-            opens = breaker.is_open and not was_open
-        if opens or (was_open and job.probe):
+    def _tell_breaker(self, job: Job, error: BaseException) -> bool:
+        """Returns whether the breaker was open before this failure."""
+        was_open, is_open = self._coordinator.tell_breaker(job)
+        if is_open and (job.probe or not was_open):
             log.error(
                 "%s is paused, because %d different events failed in a row. It probes until one succeeds. Last: %s.",
                 job.handler.name,
                 job.handler.breaker,
-                failures.outline(error, job.handler.function),
+                outline(error, job.handler.function),
             )
         return was_open
 
-    def _store_failure(self, job: Job, error: BaseException, guard: Guard | None = None) -> None:
+    def _store_failure(
+        self, job: Job, outcome: Outcome, error: BaseException, decision: Park | Dead, *, if_owner: bool
+    ) -> Outcome | None:
+        """With `if_owner`, store nothing and return None if another process has taken the partition over."""
         delivery, handler = job.deliveries[0], job.handler
-        failure = failures.judge(delivery, error)
-        self._parked_events.fail(delivery.envelope, failure, parked=delivery.parked, guard=guard)
-        job.stale = {delivery.envelope.lane}
-        with self._dispatcher.lock:
-            self._quota.spend(0 if delivery.parked else delivery.weight)
-            self._dispatcher.counts.failures += failure.attempts - delivery.attempts
-            self._dispatcher.counts.dead += failure.wait is None
-        if isinstance(error, RetryLater):
-            return
-        log.log(
-            logging.ERROR if failure.wait is None else logging.WARNING,
-            "%s failed on event %s in attempt %d: %s. %s. See `outbox dead show`.",
-            handler.name,
-            delivery.envelope.id,
-            failure.attempts,
-            failures.outline(error, handler.function),
-            "It is a dead letter" if failure.wait is None else f"The next is in {failure.wait:.1f} s",
-        )
-
-    def _is_time_to_complain(self) -> bool:
-        if is_time := time.monotonic() - self._complained_at > COMPLAIN_EVERY:
-            self._complained_at = time.monotonic()
-        return is_time
-
-    def _sit_out(self, error: BaseException) -> None:
-        self._outage_errors += 1
-        if self._is_time_to_complain():
-            log.warning("Events are waiting for PostgreSQL: %s.", database.describe(error))
-        self._dispatcher.draining.wait(backoff.delay(self._outage_errors, 0.01, 2))
+        wait = decision.wait(handler.retry) if isinstance(decision, Park) else None
+        failure = Failure.of(error, decision.attempts, wait, holds=wait is not None or handler.dead_holds)
+        self._coordinator.reserve_parking(job, [] if delivery.parked else [delivery], ())
+        if not self._parked.fail(
+            delivery.envelope,
+            failure,
+            parked=delivery.parked,
+            only_if=lambda connection: not if_owner or self._crashes.still_owns(delivery.partition, connection),
+        ):
+            return None
+        if not isinstance(error, RetryLater):
+            log.log(
+                logging.ERROR if wait is None else logging.WARNING,
+                "%s failed on event %s in attempt %d: %s. %s. See `outbox dead show`.",
+                handler.name,
+                delivery.envelope.id,
+                decision.attempts,
+                outline(error, handler.function),
+                "It is a dead letter" if wait is None else f"The next is in {wait:.1f} s",
+            )
+        used, stale = decision.attempts - delivery.history.attempts, frozenset([delivery.envelope.lane])
+        return replace(outcome, stale_lanes=stale, attempts_used=used, dead_letters=int(wait is None))
 
 
-def _is_the_databases_fault(failed: HandlerFailed) -> bool:
-    error = failed.error
-    if isinstance(error, PermanentError | RetryLater):
-        return False
-    # A connection of the handler's own that an outage has broken gives no SQLSTATE.
-    stale = isinstance(error, exc.DBAPIError) and error.connection_invalidated
-    return failed.lost_database or stale or sqlstate(error).startswith(_THE_DATABASES_FAULT)
-
-
-def _halve(job: Job) -> None:
-    for delivery in job.deliveries:
-        delivery.batch_limit = (len(job.deliveries) + 1) // 2
+def _is_the_databases_fault(error: BaseException) -> bool:
+    # A handler's own connection gives no SQLSTATE when an outage has broken it.
+    is_broken = isinstance(error, exc.DBAPIError) and error.connection_invalidated
+    return is_broken or sqlstate(error).startswith(_THE_DATABASES_FAULT)

@@ -1,17 +1,16 @@
-"""Time the application's code. A thread cannot be killed, but its transaction can."""
+"""Enforce handlers' timeouts. A thread cannot be killed, so a late call's connection is cut and it cannot commit."""
 
 import logging
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
-from outbox.consumers.scheduling.scheduler import Job
-from outbox.consumers.storage.failures import HandlerFailed, HandlerTimeout
+from outbox.consumers.processing.errors import HandlerFailed, HandlerTimeout
+from outbox.consumers.scheduling.jobs import Job
 
 log = logging.getLogger("outbox.consumers")
 
@@ -19,9 +18,10 @@ log = logging.getLogger("outbox.consumers")
 @dataclass(eq=False)
 class Call:
     job: Job
-    connection: Any
+    cut: Callable[[], None] | None  # breaks the connection of its transaction
     thread: int
     started_at: float
+    seconds: float = 0  # once it has ended
     stack: str | None = None  # where it was when its time ran out
 
     @property
@@ -41,25 +41,25 @@ class Watchdog:
         self._calls: set[Call] = set()
 
     @contextmanager
-    def watching(self, job: Job, connection: Any = None) -> Iterator[None]:
+    def watching(self, job: Job, cut: Callable[[], None] | None = None) -> Iterator[Call]:
         """Raises `HandlerFailed` if the block raises or ends late. If it does neither, the connection was not cut."""
-        call = Call(job, connection, threading.get_ident(), time.monotonic())
+        call = Call(job, cut, threading.get_ident(), time.monotonic())
         with self._lock:
             self._calls.add(call)
         error = None
         try:
-            yield
+            yield call
         except BaseException as raised:  # sys.exit() in a handler is that event's failure
             error = raised
         with self._lock:
             self._calls.remove(call)
         now = time.monotonic()
-        job.seconds += now - call.started_at
+        call.seconds = now - call.started_at
         if now >= call.deadline:
             late = call.timeout()
             late.__context__, error = error, late
         if error is not None:
-            raise HandlerFailed(error)
+            raise HandlerFailed(error, call.seconds)
 
     def running(self) -> list[Call]:
         with self._lock:
@@ -71,8 +71,8 @@ class Watchdog:
             for call in self._calls:
                 if call.stack is None and now >= call.deadline:
                     call.stack = "".join(traceback.format_stack(sys._current_frames()[call.thread], limit=20))
-                    if call.connection is not None:
-                        call.connection.cut()
+                    if call.cut:
+                        call.cut()
                     log.warning(
                         "%s has run past its timeout on event %s. The key waits until the call returns.",
                         call.job.handler.name,

@@ -6,6 +6,7 @@ import msgspec
 
 from outbox.consumers.handlers import Handler
 from outbox.consumers.messages.envelope import Envelope
+from outbox.consumers.retry import History
 
 if TYPE_CHECKING:
     from outbox.consumers.scheduling.offsets import Partition
@@ -20,12 +21,10 @@ class Delivery(msgspec.Struct, eq=False):
     weight: int
     crashes: int = 0  # how many calls with it began and never ended
     parked: bool = False  # whether it came from the parked table, not from Kafka
-    attempts: int = 0
+    history: History = History()
     error: str | None = None  # of the last attempt
-    ends_run: bool = False  # the last that was loaded from its lane in the parked table
+    last_loaded: bool = False  # of its lane's parked events, so the lane must be looked at again after it
     batch_limit: int = 1 << 30  # halves whenever a batch with it fails
-    free_retries: int = 0  # failures that were put down to the database, or to losing the partition
-    probes: int = 0  # failures while probing for an open breaker
 
     @classmethod
     def of(cls, envelope: Envelope, handler: Handler, partition: "Partition") -> "Delivery":

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from outbox import backoff
 
 CATCH_UP_SECONDS = 0.01  # so that a late wake-up does not lower the rate
-FIRST_PROBE_SECONDS, LONGEST_PROBE_SECONDS = 0.5, 5.0
+FIRST_PROBE_SECONDS = 0.5
 KNOWN_POISON = 10_000
 
 
@@ -27,9 +27,13 @@ class RateLimit:
 
 
 class Breaker:
-    """Opens when many different events fail in a row. While it is open, one event at a time probes, at no cost."""
+    """Opens when many different events fail in a row.
 
-    def __init__(self, threshold: int | None) -> None:
+    While it is open, one event at a time is tried as a probe.
+    """
+
+    def __init__(self, threshold: int | None, longest_probe_seconds: float) -> None:
+        self._longest_probe_seconds = longest_probe_seconds
         self._threshold = threshold or float("inf")
         self._streak: set[Hashable] = set()
         self._poison: OrderedDict[Hashable, None] = OrderedDict()  # they failed while others succeeded
@@ -63,4 +67,4 @@ class Breaker:
 
     def _wait(self, now: float) -> None:
         self._probes += 1
-        self.ready_at = now + backoff.delay(self._probes, FIRST_PROBE_SECONDS, LONGEST_PROBE_SECONDS)
+        self.ready_at = now + backoff.delay(self._probes, FIRST_PROBE_SECONDS, self._longest_probe_seconds)

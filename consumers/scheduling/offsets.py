@@ -6,7 +6,7 @@ from itertools import islice
 
 from outbox.consumers.scheduling.delivery import Delivery
 
-BUFFER_BYTES = 32_000_000
+PartitionName = tuple[str, int]  # a topic and a partition's number
 
 
 class Partition:
@@ -14,13 +14,15 @@ class Partition:
 
     def __init__(self, topic: str, number: int) -> None:
         self.topic, self.number = topic, number
+        self.name: PartitionName = topic, number
         self.revoked = False
         self.paused = False
         self.weight = 0  # of `unfinished`
         self.unfinished = OrderedDict[Delivery, None]()  # from Kafka, and neither processed nor parked yet
         self.retries: set[Delivery] = set()  # from the parked table
-        self.crashes: dict[int, int] = {}  # by offset, as the last owners left them
-        self.tracked_calls, self.tracked_until = 0, 0.0  # for how long its calls are written down before they are made
+        self.crashes: dict[int, int] = {}  # by offset: the calls that earlier owners began and never ended
+        # After an unclean stop, the crash detector writes down this many calls, until this time.
+        self.tracked_calls, self.tracked_until = 0, 0.0
         self._next: int | None = None
         self._rewound = False  # as after the log has been truncated
 
@@ -49,19 +51,19 @@ class Partition:
         return min([delivery.envelope.offset for delivery in candidates], default=self._next)
 
 
-def overfull(partitions: Collection[Partition], *, fill: float = 1) -> list[Partition]:
+def overfull(partitions: Collection[Partition], buffer_bytes: float) -> list[Partition]:
     """The partitions to pause: once the buffer is full, those that have at least an equal share of it."""
-    if sum(partition.weight for partition in partitions) < BUFFER_BYTES * fill:
+    if sum(partition.weight for partition in partitions) < buffer_bytes:
         return []
-    share = _share(partitions) * fill
+    share = _share(partitions, buffer_bytes)
     return [partition for partition in partitions if not partition.paused and partition.weight >= share]
 
 
-def drained(partitions: Collection[Partition]) -> list[Partition]:
+def drained(partitions: Collection[Partition], buffer_bytes: float) -> list[Partition]:
     """The partitions to resume."""
-    share = _share(partitions)
+    share = _share(partitions, buffer_bytes)
     return [partition for partition in partitions if partition.paused and partition.weight <= share / 2]
 
 
-def _share(partitions: Collection[Partition]) -> float:
-    return BUFFER_BYTES / max(1, sum(1 for partition in partitions if partition.weight))
+def _share(partitions: Collection[Partition], buffer_bytes: float) -> float:
+    return buffer_bytes / max(1, sum(1 for partition in partitions if partition.weight))

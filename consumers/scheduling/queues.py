@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from outbox.consumers.handlers import Handler
 from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.scheduling.limits import Breaker, RateLimit
 
 Line = OrderedDict["Lane", None]
@@ -55,17 +56,17 @@ class Pool:
 class Queue:
     """The lanes whose next event is for one handler."""
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, longest_probe_seconds: float) -> None:
         self.handler = handler
         self.fresh: Line = OrderedDict()
         self.retries: Line = OrderedDict()
-        self.suspects: Line = OrderedDict()  # of having killed a process
+        self.suspects: Line = OrderedDict()  # whose next event may have killed a process
         self.pools: list[Pool] = []
         self.running = 0
-        self.passed_over_at: float | None = None  # since when others have been preferred to it
+        self.waiting_since: float | None = None  # since when others have been preferred to it
         self.served = 0  # the number of its last job among all jobs
         self.rate = RateLimit(handler.rate_limit)
-        self.breaker = Breaker(handler.breaker)
+        self.breaker = Breaker(handler.breaker, longest_probe_seconds)
         self._retries_turn = False
 
     @property
@@ -74,6 +75,21 @@ class Queue:
 
     def has_room(self) -> bool:
         return self.running < self.handler.concurrency and all(pool.has_room_for(self) for pool in self.pools)
+
+    def start(self, job: Job, number: int, now: float) -> None:
+        self.running += 1
+        self.served, self.waiting_since = number, None
+        self.rate.take(len(job.deliveries), now)
+        if job.probe:
+            self.breaker.probe_began()
+
+    def finish(self, job: Job, outcome: Outcome, now: float) -> None:
+        self.running -= 1
+        self.rate.refund(len(job.deliveries) - outcome.called)
+        if "run" in outcome.verdicts:
+            self.breaker.succeeded()
+        if job.probe:
+            self.breaker.probe_ended(now, called=bool(outcome.called))
 
     def line_for(self, head: Delivery) -> Line:
         return self.suspects if head.crashes else self.retries if head.parked else self.fresh

@@ -1,40 +1,27 @@
 """Which events run next. No I/O and no locks.
 
-A key's events are handed out in order, and to one job at a time.
+The events of one topic and key form a lane. A lane's events are handed out in order, and to one job at a time.
 """
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from outbox.consumers.handlers import Handler
 from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.scheduling.offsets import Partition
 from outbox.consumers.scheduling.queues import Lane, Line, Pool, Queue
+from outbox.consumers.tuning import Tuning
 
 PATIENCE_SECONDS = 1.0  # after which a handler gets a turn whatever its priority
 SPARE_CONNECTIONS = 4
 BATCH_BYTES = 16_000_000
 
 
-@dataclass(eq=False)
-class Job:
-    """One call of a handler. The worker fills in what became of it."""
-
-    handler: Handler
-    deliveries: list[Delivery]
-    alone: bool = False
-    probe: bool = False
-    followers: list[Delivery] = field(default_factory=list)  # later events of its keys, to be parked with it
-    called: int = 0  # how many events reached the handler
-    seconds: float = 0  # in the application's code
-    stale: set[int] = field(default_factory=set)  # lanes whose other loaded retries are no longer due
-
-
 class Scheduler:
-    def __init__(self, handlers: Iterable[Handler], concurrency: int | None) -> None:
-        self.queues = {handler: Queue(handler) for handler in handlers}
-        self.running: set[Job] = set()
+    def __init__(self, handlers: Iterable[Handler], concurrency: int | None, tuning: Tuning) -> None:
+        self.queues = {handler: Queue(handler, tuning.longest_probe_seconds) for handler in handlers}
+        self.running: dict[Job, list[Delivery]] = {}  # with the later events of its keys that each is to park
         self.fresh_allowed = True  # False while there is no room to park more
         self._lanes: dict[int, Lane] = {}
         self._jobs = 0
@@ -82,7 +69,7 @@ class Scheduler:
         if not ready:
             return None
         for queue in ready:
-            queue.passed_over_at = now if queue.passed_over_at is None else queue.passed_over_at
+            queue.waiting_since = now if queue.waiting_since is None else queue.waiting_since
         chosen = min(ready, key=lambda queue: _rank(queue, now))
         return self._start(chosen, chosen.next_line(fresh_allowed=self.fresh_allowed), now)
 
@@ -91,35 +78,35 @@ class Scheduler:
         times = (queue.ready_at for queue in self.queues.values() if self._has_work(queue))
         return min((time for time in times if time > now), default=float("inf"))
 
-    def add_followers(self, job: Job, lanes: Iterable[int], room: int) -> None:
+    def add_followers(self, job: Job, lanes: Iterable[int], room: int) -> list[Delivery]:
         """Give the job what waits behind it in these lanes, up to a weight."""
+        followers = self.running[job]
         for lane in map(self._lanes.__getitem__, lanes):
             while lane.fresh and lane.fresh[0].weight <= room:
-                job.followers.append(lane.fresh.popleft())
-                room -= job.followers[-1].weight
+                followers.append(lane.fresh.popleft())
+                room -= followers[-1].weight
+        return followers
 
-    def finish(self, job: Job, now: float, *, again: bool) -> None:
-        """The job's events are all processed or parked, or else are all to be tried `again`."""
-        queue = self.queues[job.handler]
-        self.running.remove(job)
+    def finish(self, job: Job, outcome: Outcome, now: float) -> None:
+        followers = self.running.pop(job)
         self._alone = False
-        queue.running -= 1
-        queue.rate.refund(len(job.deliveries) - job.called)
-        if job.probe:
-            queue.breaker.probe_ended(now, called=bool(job.called))
-        for delivery in reversed(job.deliveries + job.followers):
-            if not again:
+        self.queues[job.handler].finish(job, outcome, now)
+        _remember(job, outcome)
+        for delivery in reversed((*job.deliveries, *followers)):
+            if not outcome.again:
                 delivery.partition.finish(delivery)
             elif not delivery.partition.revoked:
                 self._lanes[delivery.envelope.lane].put_back(delivery)
+        # Half of a failed batch goes to the front, so that the guilty event is found soon.
+        # A failed probe goes there too, because probes are taken from the back.
+        to_front = outcome.again and bool(outcome.called) and (job.probe or len(job.deliveries) > 1)
         for number in dict.fromkeys([delivery.envelope.lane for delivery in job.deliveries]):
             lane = self._lanes[number]
             lane.running = False
-            while lane.retries and number in job.stale and not again:
+            while lane.retries and number in outcome.stale_lanes and not outcome.again:
                 stale = lane.retries.pop()
                 stale.partition.finish(stale)
-            # Half of a failed batch goes first, to get to the culprit. So does a probe: the next is taken from the end.
-            self._review(number, first=again and bool(job.called) and (job.probe or len(job.deliveries) > 1))
+            self._review(number, first=to_front)
 
     def revoke(self, partitions: Iterable[Partition]) -> None:
         """Forget what has not started. It stays unfinished, so the offset stays below it."""
@@ -136,33 +123,18 @@ class Scheduler:
                         self._review(number)
 
     def _start(self, queue: Queue, line: Line, now: float) -> Job:
-        job = Job(queue.handler, [], alone=line is queue.suspects, probe=queue.breaker.is_open)
-        self._fill(job, line, 1 if job.alone or job.probe else min(queue.handler.size, queue.rate.most_at_once))
-        self.running.add(job)
-        self._alone = job.alone
+        alone, probe = line is queue.suspects, queue.breaker.is_open
+        limit = 1 if alone or probe else min(queue.handler.size, queue.rate.most_at_once)
+        # A probe is the newest event, which is the least likely to be one of those that opened the breaker.
+        deliveries = _take(queue.handler, line, limit, newest=probe)
+        partitions = {delivery.partition for delivery in deliveries}
+        tracked = alone or any(each.tracked_calls > 0 and now < each.tracked_until for each in partitions)
+        job = Job(queue.handler, tuple(deliveries), alone, probe, tracked)
+        self.running[job] = []
+        self._alone = alone
         self._jobs += 1
-        queue.running += 1
-        queue.served, queue.passed_over_at = self._jobs, None
-        queue.rate.take(len(job.deliveries), now)
-        if job.probe:
-            queue.breaker.probe_began()
+        queue.start(job, self._jobs, now)
         return job
-
-    def _fill(self, job: Job, line: Line, limit: int) -> None:
-        taken, weight = job.deliveries, 0
-        while line:
-            # A probe is the newest event, which is the least likely to be one of those that opened the breaker.
-            lane = next(reversed(line) if job.probe else iter(line))
-            while (head := lane.head()) and head.handler is job.handler:
-                limit = min(limit, head.batch_limit)
-                if taken and (len(taken) >= limit or weight > BATCH_BYTES):
-                    return
-                if lane.running and (head.crashes or head.parked != taken[-1].parked):
-                    break
-                lane.leave_line()
-                lane.running = True
-                taken.append(lane.pop())
-                weight += head.weight
 
     def _review(self, number: int, *, first: bool = False) -> None:
         lane = self._lanes[number]
@@ -191,7 +163,38 @@ class Scheduler:
             queue.pools.append(pool)
 
 
+def _take(handler: Handler, line: Line, limit: int, *, newest: bool) -> list[Delivery]:
+    """Up to `limit` events for one call, from the heads of the lanes in the line."""
+    taken: list[Delivery] = []
+    weight = 0
+    while line:
+        lane = next(reversed(line) if newest else iter(line))
+        while (head := lane.head()) and head.handler is handler:
+            limit = min(limit, head.batch_limit)
+            if taken and (len(taken) >= limit or weight > BATCH_BYTES):
+                return taken
+            if lane.running and (head.crashes or head.parked != taken[-1].parked):
+                break
+            lane.leave_line()
+            lane.running = True
+            taken.append(lane.pop())
+            weight += head.weight
+    return taken
+
+
+def _remember(job: Job, outcome: Outcome) -> None:
+    """Keep what the outcome says of the job's events, for their next call."""
+    if outcome.history:
+        job.deliveries[0].history = outcome.history
+    for delivery in job.deliveries if outcome.split else ():
+        delivery.batch_limit = (len(job.deliveries) + 1) // 2
+    for delivery in job.deliveries if job.tracked and not outcome.outage else ():  # the process has survived the call
+        delivery.crashes = 0
+        delivery.partition.crashes.pop(delivery.envelope.offset, None)
+        delivery.partition.tracked_calls -= bool(outcome.called)
+
+
 def _rank(queue: Queue, now: float) -> tuple[bool, bool, int, int, int]:
     """Lowest first: a handler with no call running, and among those one that has waited long; then by priority."""
-    overdue = not queue.running and queue.passed_over_at is not None and now - queue.passed_over_at > PATIENCE_SECONDS
+    overdue = not queue.running and queue.waiting_since is not None and now - queue.waiting_since > PATIENCE_SECONDS
     return not overdue, bool(queue.running), -queue.handler.priority, queue.running, queue.served

@@ -4,21 +4,21 @@ from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 from itertools import starmap
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from outbox.consumers.scheduling.delivery import Delivery
-from outbox.consumers.storage.store import Store
+from outbox.consumers.scheduling.jobs import Verdict
+from outbox.consumers.storage.store import Store, as_json
 from outbox.consumers.transactions.interface import HandlerTransaction
 
-Verdict = Literal["run", "cancelled", "done", "parked", "held", "expired"]
-Name = tuple[str, str]  # a source and an id
-Subject = tuple[Delivery, Name | None]  # an event, and its business id if it has one
+Identity = tuple[str, str]  # a source and an id
 
-SERVER_MARGIN_SECONDS = 1  # so that our own clock, which knows whom to blame, is the first to see a timeout
+# The server also enforces the handler's timeout, but this much later, so that our watchdog sees it first.
+SERVER_MARGIN_SECONDS = 1
 
 _CLAIM = "SELECT {schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s, %(oldest)s, %(any_parked)s)"
 _MARK = """
@@ -42,15 +42,22 @@ WHERE name.id IS NOT NULL ORDER BY name.id, name.source
 ON CONFLICT DO NOTHING"""
 
 
+class Candidate(NamedTuple):
+    delivery: Delivery
+    business_id: Identity | None
+
+
 class Ended(NamedTuple):
     """An event of an external handler that needs no further attempt."""
 
-    subject: Subject
+    candidate: Candidate
     cancelled: bool
     seconds: float | None  # of its call, if there was one
 
 
 class _Asked(msgspec.Struct, omit_defaults=True, gc=False):
+    """An event as the SQL function takes it. `alias` is that function's name for a business id."""
+
     n: int
     lane: int
     source: str
@@ -66,31 +73,31 @@ class _Asked(msgspec.Struct, omit_defaults=True, gc=False):
     seconds: float | None = None
 
     @classmethod
-    def of(cls, n: int, subject: Subject) -> "_Asked":
-        each, alias = subject
+    def of(cls, n: int, candidate: Candidate) -> "_Asked":
+        each, business_id = candidate
         it = each.envelope
-        times, tries = (it.event_time, it.deadline), (each.attempts, each.error)
-        return cls(n, it.lane, it.source, it.id, each.parked, *times, *tries, *(alias or ()))
+        times, tries = (it.event_time, it.deadline), (each.history.attempts, each.error)
+        return cls(n, it.lane, it.source, it.id, each.parked, *times, *tries, *(business_id or ()))
 
 
 class Claims:
     def __init__(self, store: Store, consumer: str) -> None:
         self._store, self._consumer = store, consumer
 
-    def ask(self, connection: Connection, subjects: list[Subject]) -> list[Verdict]:
-        return self._verdicts(partial(self._store.run, connection, take=False), subjects)
+    def ask(self, connection: Connection, candidates: list[Candidate]) -> list[Verdict]:
+        return self._verdicts(partial(self._store.run, connection, take=False), candidates)
 
-    def take(self, transaction: HandlerTransaction, subjects: list[Subject]) -> list[Verdict]:
+    def take(self, transaction: HandlerTransaction, candidates: list[Candidate]) -> list[Verdict]:
         """Ask, and claim the events that may run until the transaction ends."""
-        return self._verdicts(partial(self._store.claim, transaction, take=True), subjects)
+        return self._verdicts(partial(self._store.claim, transaction, take=True), candidates)
 
-    def _verdicts(self, run: Callable[..., list[Any]], subjects: list[Subject]) -> list[Verdict]:
-        handler = subjects[0][0].handler
-        asked = list(starmap(_Asked.of, enumerate(subjects)))
+    def _verdicts(self, run: Callable[..., list[Any]], candidates: list[Candidate]) -> list[Verdict]:
+        handler = candidates[0][0].handler
+        asked = list(starmap(_Asked.of, enumerate(candidates)))
         verdicts: list[Verdict] = run(
             _CLAIM,
             consumer=self._consumer,
-            events=msgspec.json.encode(asked).decode(),
+            events=as_json(asked),
             oldest=min([each.at for each in asked]),
             any_parked=any(each.parked for each in asked),
             timeout_ms=int((handler.timeout + SERVER_MARGIN_SECONDS) * 1000),
@@ -98,8 +105,8 @@ class Claims:
         return _without_repeats(asked, verdicts) if handler.kind == "batch" else verdicts
 
     def mark(self, connection: Connection, ended: list[Ended]) -> None:
-        rows = [replace(_Asked.of(0, each.subject), cancelled=each.cancelled, seconds=each.seconds) for each in ended]
-        self._store.run(connection, _MARK, consumer=self._consumer, events=msgspec.json.encode(rows).decode())
+        rows = [replace(_Asked.of(0, each.candidate), cancelled=each.cancelled, seconds=each.seconds) for each in ended]
+        self._store.run(connection, _MARK, consumer=self._consumer, events=as_json(rows))
 
 
 def _without_repeats(asked: list[_Asked], verdicts: list[Verdict]) -> list[Verdict]:

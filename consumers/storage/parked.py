@@ -15,20 +15,19 @@ from outbox.consumers.storage.store import Store
 
 LONGEST_NAME, LONGEST_ERROR, LONGEST_TRACEBACK = 300, 2_000, 16_000
 
-Guard = Callable[[Connection], object]
-
 _LOCK = """
 INSERT INTO {schema}.parked_keys AS keys (lane, consumer)
 SELECT lane, %(consumer)s FROM unnest(%(lanes)s::bigint[]) AS lane ORDER BY lane
 ON CONFLICT (lane, consumer) DO UPDATE SET due_at = keys.due_at WHERE false"""
 
-TOO_OLD = "PossibleDuplicate"
-_TOO_OLD_TEXT = (
+POSSIBLE_DUPLICATE = "PossibleDuplicate"
+_POSSIBLE_DUPLICATE_TEXT = (
     "The event is older than the processed events that this consumer has pruned, so it may have been handled before. "
     "Discard it if it was, and replay it if it was not."
 )
 
-# A backlog that has expired is noted, not copied. One snapshot shows the horizon and the rows that it replaces.
+# An event that has already expired is stored without its message, so that a stale backlog is not copied here.
+# Pruning deletes processed rows and raises pruned_up_to in one commit, so this one statement sees one or the other.
 _PARK = f"""
 INSERT INTO {{schema}}.parked (
     consumer, lane, source, event_id, topic, kafka_partition, kafka_offset, key, type, event_time, deadline, message,
@@ -41,7 +40,7 @@ FROM unnest(
     %(offsets)s::bigint[], %(keys)s::bytea[], %(types)s::text[], %(times)s::timestamptz[],
     %(deadlines)s::timestamptz[], %(messages)s::bytea[]
 ) WITH ORDINALITY AS given (lane, source, id, topic, kafka_partition, kafka_offset, key, type, at, deadline, message, n)
-LEFT JOIN (VALUES ('dead', '{TOO_OLD}', '{_TOO_OLD_TEXT}')) AS too_old (state, error_class, error)
+LEFT JOIN (VALUES ('dead', '{POSSIBLE_DUPLICATE}', '{_POSSIBLE_DUPLICATE_TEXT}')) AS too_old (state, error_class, error)
     ON at <= (SELECT pruned_up_to FROM {{schema}}.consumers WHERE name = %(consumer)s)
     AND (deadline > now()) IS NOT FALSE
 WHERE NOT EXISTS (
@@ -62,7 +61,7 @@ WHERE event_id = given.id AND consumer = %(consumer)s AND parked.source = given.
     WHERE event_id = given.id AND consumer = %(consumer)s AND source = given.source OFFSET 0
 )"""
 
-# The concatenation keeps the planner off the index on state.
+# With a plain test of the state, the planner might walk the index on state instead of looking up the id.
 _FAIL = """
 UPDATE {schema}.parked
 SET state = %(state)s, holds = %(holds)s, attempts = %(attempts)s, changed_at = now(),
@@ -75,7 +74,7 @@ _EXPIRE = """
 UPDATE {schema}.parked SET state = 'expired', holds = false, next_attempt_at = NULL, changed_at = now()
 WHERE lane = ANY (%(lanes)s::bigint[]) AND consumer = %(consumer)s AND holds AND deadline <= now()"""
 
-_SETTLE = """
+_RESCHEDULE = """
 WITH found AS MATERIALIZED (
     SELECT asked.lane, head.topic, head.type, head.kafka_partition, least(head.due_at, (
         SELECT min(deadline) FROM {schema}.parked WHERE lane = asked.lane AND consumer = %(consumer)s AND holds
@@ -97,6 +96,10 @@ ON CONFLICT (lane, consumer) DO UPDATE
 SET topic = excluded.topic, type = excluded.type, kafka_partition = excluded.kafka_partition,
     due_at = excluded.due_at"""
 
+_SIZE = """
+SELECT coalesce(sum(size), 0) FROM {schema}.parked
+WHERE state IN ('waiting', 'retrying', 'dead') AND consumer = %(consumer)s"""
+
 
 class ParkedEvents:
     def __init__(self, store: Store, consumer: str) -> None:
@@ -110,22 +113,24 @@ class ParkedEvents:
             self._store.run(connection, _LOCK, **values)
             yield connection
             self._store.run(connection, _EXPIRE, **values)
-            self._store.run(connection, _SETTLE, **values)
+            self._store.run(connection, _RESCHEDULE, **values)
 
     def park(self, envelopes: list[Envelope], *, lanes: Iterable[int] = ()) -> int:
-        """Put events at the end of their lanes, unless they are processed or parked already. Settle `lanes` too.
+        """Put events at the end of their lanes, unless they are processed or parked already. Reschedule `lanes` too.
 
         Returns how many became dead letters at once, for being older than what the consumer remembers.
         """
         with self.changing([*lanes, *(envelope.lane for envelope in envelopes)]) as connection:
             return self._insert(connection, envelopes) if envelopes else 0
 
-    def fail(self, envelope: Envelope, failure: Failure, *, parked: bool, guard: Guard | None = None) -> None:
-        """`guard` runs first in the transaction, and may raise to prevent it."""
+    def fail(
+        self, envelope: Envelope, failure: Failure, *, parked: bool, only_if: Callable[[Connection], bool] | None = None
+    ) -> bool:
+        """Store a failure, and park its event unless it is `parked`. Returns False if `only_if` has prevented that."""
         text, dead = self._store.text, failure.wait is None
         with self.changing([envelope.lane]) as connection:
-            if guard:
-                guard(connection)
+            if only_if and not only_if(connection):
+                return False
             if not parked:
                 self._insert(connection, [envelope])
             self.remove_processed(connection, [envelope])  # by another member, after this one lost the partition
@@ -143,6 +148,11 @@ class ParkedEvents:
                 error=text(failure.error, LONGEST_ERROR),
                 traceback=text(failure.traceback, LONGEST_TRACEBACK),
             )
+        return True
+
+    def size(self) -> int:
+        """The bytes that count against the cap."""
+        return int(self._store.rows(_SIZE, consumer=self._consumer)[0][0])
 
     def remove_processed(self, connection: Connection, envelopes: list[Envelope]) -> None:
         sources, ids = [each.source for each in envelopes], [each.id for each in envelopes]

@@ -1,4 +1,4 @@
-"""A running handler's line to the application, outside its own transaction: progress out, cancellation in.
+"""Write a running handler's progress, and read requests to cancel it, outside the handler's own transaction.
 
 Both can be used in a tight loop, since each goes to the database at most once in `PAUSE_SECONDS`. Neither fails the
 handler when the database does not answer.
@@ -7,6 +7,7 @@ handler when the database does not answer.
 import math
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from sqlalchemy import exc
@@ -24,27 +25,33 @@ SET reported_at = now(), attempt = excluded.attempt, done = excluded.done, total
     message = excluded.message"""
 _CANCELLED = "SELECT 1 FROM {schema}.cancellations WHERE event_id = %(id)s"
 
-_reports = threading.Lock()  # guards every line's `_unsent`
+Defer = Callable[[Callable[[], object]], None]
+
+_reports = threading.Lock()  # protects every reporter's `_unsent`
 
 
 class ProgressReporter:
+    """With `defer`, nothing depends on time: each write is handed to it, and each question goes to the database."""
+
     _unsent: dict[str, object] | None = None  # while it is set, one write is under way or waiting for its timer
     _reported_at = _asked_at = float("-inf")
     _cancelled = False
 
-    def __init__(self, store: Store, scope: tuple[str, str, str], attempt: int) -> None:
-        self._store, self._scope, self._attempt = store, scope, attempt
+    def __init__(self, store: Store, scope: tuple[str, str, str], attempt: int, defer: Defer | None) -> None:
+        self._store, self._scope, self._attempt, self._defer = store, scope, attempt, defer
 
     def report(self, done: float, total: float | None, message: str | None) -> None:
         text = None if message is None else self._store.text(str(message), LONGEST_MESSAGE)
         values = {"done": _finite(done), "total": None if total is None else _finite(total), "message": text}
         with _reports:
             busy, self._unsent = self._unsent is not None, dict(values)
-        if not busy:
+        if not busy and self._defer:
+            self._defer(self._write_latest)
+        elif not busy:
             self._send()
 
     def is_cancelled(self) -> bool:
-        if not self._cancelled and time.monotonic() - self._asked_at > PAUSE_SECONDS:
+        if not self._cancelled and (self._defer or time.monotonic() - self._asked_at > PAUSE_SECONDS):
             with suppress(exc.SQLAlchemyError), self._store.transaction() as connection:
                 self._cancelled = bool(self._store.run(connection, _CANCELLED, id=self._scope[2]))
             self._asked_at = time.monotonic()

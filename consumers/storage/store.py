@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import msgspec
 from sqlalchemy import Connection, Engine, exc
 
 from outbox import migrations
@@ -18,9 +19,11 @@ from outbox.settings import Settings
 CONNECTIONS = 3  # besides those of the handlers; with them, within SQLAlchemy's default pool
 PROMPT_SECONDS = 1.0
 
-# Offsets move on these commits, so they are durable. A frozen process soon loses its locks. The tables swing between
-# empty and huge faster than their statistics, so the planner is given no choice but the indexes.
-# In another time zone, a deadline could fall after the year 9999, which Python cannot read.
+# Each of our own transactions begins with this:
+# - the idle timeout frees the locks of a process that is frozen;
+# - in a zone other than UTC, a deadline could fall after the year 9999, which Python cannot read;
+# - the tables swing between empty and huge faster than their statistics, so the planner may use only the indexes;
+# - offsets move past what these transactions store, so each commit must be durable.
 _PRELUDE = """
 SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
 SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL timezone = 'UTC';
@@ -87,6 +90,10 @@ class Store:
         if len(text) > limit:
             text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
         return text.replace("\0", "\\x00").encode(self._encoding, "backslashreplace").decode()
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 def is_outage(error: BaseException) -> bool:

@@ -95,8 +95,7 @@ class DeliveryRun:
         for runner in self._runners:
             new = [event for event in events if str(event.id) not in runner.log.sent]
             for _ in range(2 if self._options.twice else 1):
-                for event in new:
-                    runner.send(event)
+                runner.send(new)
                 runner.work(self._stop)
 
     def _retry(self) -> bool:

@@ -1,9 +1,9 @@
-"""One consumer's real scheduler, worker and retries, stepped by hand: one job at a time, and no waiting."""
+"""One consumer's real dispatcher, processor and retry loader, stepped by hand: one job at a time, and no waiting."""
 
 import asyncio
 import threading
-import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,26 +12,32 @@ import msgspec
 from outbox.consumers import Consumer
 from outbox.consumers.counts import Counts
 from outbox.consumers.dispatch.dispatcher import Dispatcher
-from outbox.consumers.dispatch.quota import Quota
+from outbox.consumers.dispatch.retry_loader import RetryLoader
+from outbox.consumers.processing.attempt import Attempts
+from outbox.consumers.processing.event_loop import EventLoop
+from outbox.consumers.processing.processor import Processor
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.scheduling.offsets import Partition
-from outbox.consumers.scheduling.scheduler import Scheduler
-from outbox.consumers.storage.claims import Verdict
+from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.parked import ParkedEvents
 from outbox.consumers.storage.store import Store
+from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
+from outbox.consumers.tuning import Tuning
 from outbox.errors import ConfigurationError, OutboxError
-from outbox.testing import parts
 from outbox.testing.rebinding import rebound
 from outbox.testing.recorded import Recorded
 from outbox.testing.report import Report
 
-MOST_FREE_TRIES = 50  # well above what halving a batch and the worker's free_retries can add up to
+MOST_FREE_TRIES = 50  # well above what halving a batch and the free retries can add up to
 NO_CAP = 1 << 62
 
 _PARKED = """
 SELECT event_id, lane, place, state FROM {schema}.parked
 WHERE consumer = %(consumer)s AND event_id = ANY (%(ids)s::text[]) ORDER BY place"""
+_OTHER_LANES = """
+SELECT lane FROM {schema}.parked_keys WHERE consumer = %(consumer)s AND lane <> ALL (%(lanes)s::bigint[])"""
 
 # In the test's transaction now() stands still, so a deadline that has passed since is moved back to it.
 _HURRY = """
@@ -56,39 +62,39 @@ class ConsumerRunner:
         self.name, self.log, self._store, self._report = consumer.name, log, store, report
         self.errors: dict[str, list[BaseException]] = defaultdict(list)  # by event
         self._routes = _unthrottled(consumer)
-        self._scheduler = Scheduler(self._routes, None)
-        dispatcher = self._dispatcher = Dispatcher(self._scheduler, Counts(), lambda job: self._processor.do(job))
-        dispatcher.partitions.update({(topic, 0): Partition(topic, 0) for topic in self._routes.topics})
-        dispatcher.end()  # an ended dispatcher starts no thread, and cuts every wait short
-        factory = rebound(consumer._plan.session_factory, store.engine)
-        self._attempts = parts.WatchedAttempts(self.name, store, factory, dispatcher.ended, self._observer)
-        if loop:
-            self._attempts.loop = parts.LoopOfTest(loop)
-        self._parked_events, quota = ParkedEvents(store, self.name), Quota(dispatcher, store, self.name, NO_CAP)
-        crash_detector = parts.SoleOwner(store, self.name)
-        self._processor: parts.ImpatientProcessor = parts.ImpatientProcessor(
-            dispatcher, self._attempts, self._parked_events, crash_detector, quota
+        self._dispatcher = Dispatcher(
+            self._routes, Counts(), lambda: None, concurrency=1, max_parked_bytes=NO_CAP, tuning=Tuning()
         )
-        self._retries = parts.RetriesOnDemand(self.name, self._routes, dispatcher, store, quota)
+        self._dispatcher.assign(Partition(topic, 0) for topic in self._routes.topics)
+        self._loader = RetryLoader(self.name, self._routes, self._dispatcher, store, Tuning())
+        self._parked, self._loop, never_wait = ParkedEvents(store, self.name), EventLoop(loop), threading.Event()
+        never_wait.set()
+        # Progress is written after the call, since a timer's thread would use the test's connection behind its back.
+        self._progress: list[Callable[[], object]] = []
+        transactions = SessionTransactions(store.engine, rebound(consumer.definition.session_factory, store.engine))
+        attempts = Attempts(self.name, store, transactions, self._loop, never_wait, self._progress.append)
+        crashes = CrashDetector(store, self.name, owner=None)
+        self._processor = Processor(self._dispatcher, attempts, self._parked, crashes, never_wait)
 
     def close(self) -> None:
-        self._attempts.loop.close()
+        self._loop.close()
 
     def matches(self, event: Recorded) -> bool:
         return event.topic in self._routes.topics and self._routes.find(event._message) is not None
 
-    def send(self, event: Recorded) -> None:
-        """As the poller would, for a message from Kafka."""
-        self.log.sent[str(event.id)] = event
-        if event.topic in self._routes.topics and (handler := self._routes.find(event._message)):
-            message = msgspec.structs.replace(event._message, offset=self.log.ends[event.topic])
-            self._scheduler.add(Delivery.of(message, handler, self._dispatcher.partitions[event.topic, 0]))
-        self.log.ends[event.topic] += 1
+    def send(self, events: list[Recorded]) -> None:
+        """As the poller would, for messages from Kafka."""
+        messages = []
+        for event in events:
+            self.log.sent[str(event.id)] = event
+            messages.append(msgspec.structs.replace(event._message, offset=self.log.ends[event.topic]))
+            self.log.ends[event.topic] += 1
+        self._dispatcher.add(messages)
 
     def work(self, stop: threading.Event) -> bool:
         """Do every job that is ready, and return whether there was any."""
         tries = Counter[Delivery]()
-        while not stop.is_set() and (job := self._scheduler.next_job(time.monotonic())):
+        while not stop.is_set() and (job := self._dispatcher.next_job(wait=False)):
             first = job.deliveries[0]
             tries[first] += 1
             if tries[first] > MOST_FREE_TRIES:
@@ -96,47 +102,56 @@ class ConsumerRunner:
                     f"{job.handler.name} cannot claim event {first.envelope.id}, because another transaction holds it. "
                     "Commit that one or roll it back."
                 )
-            self._scheduler.finish(job, time.monotonic(), again=self._processor.do(job))
+            outcome = self._processor.process(job)
+            if outcome.outage:
+                raise outcome.outage
+            while self._progress:
+                self._progress.pop()()
+            self._add_to_report(job, outcome)
+            self._dispatcher.finish(job, outcome)
         return bool(tries)
 
     def load_retries(self) -> None:
-        if own := self._settle(skip_waits=True):
-            self._retries.load(own)
+        """Only the test's own. The table may also hold an earlier run's parked events, or another process's."""
+        if own := self._hurry(skip_waits=True):
+            others = self._store.rows(_OTHER_LANES, consumer=self.name, lanes=[row.lane for row in own])
+            places = {row.place for row in own}
+            self._loader.load([row.lane for row in others], lambda row: row.place in places)
 
     def parked(self) -> list[tuple[Recorded, str]]:
         """The test's events in the parked table, with their states."""
-        self._settle(skip_waits=False)
+        self._hurry(skip_waits=False)
         rows = self._store.rows(_PARKED, consumer=self.name, ids=list(self.log.sent))
         return [(self.log.sent[row.event_id], row.state) for row in rows]
 
-    def _settle(self, *, skip_waits: bool) -> list[Any]:
+    def _hurry(self, *, skip_waits: bool) -> list[Any]:
         """Return the test's parked rows."""
         rows = self._store.rows(_PARKED, consumer=self.name, ids=list(self.log.sent))
         if rows:
-            with self._parked_events.changing(row.lane for row in rows) as connection:
+            with self._parked.changing(row.lane for row in rows) as connection:
                 ids = [row.event_id for row in rows]
                 self._store.run(connection, _HURRY, consumer=self.name, ids=ids, skip_waits=skip_waits)
         return rows
 
-    def _observer(self, delivery: Delivery, outcome: Verdict | BaseException) -> None:
-        report, event = self._report, self.log.sent[delivery.envelope.id]
-        if isinstance(outcome, BaseException):
-            outcome.add_note(
-                f"Raised in {delivery.handler.name} of consumer {self.name!r}, "
-                f"in attempt {delivery.attempts + 1} at event {event.id}."
+    def _add_to_report(self, job: Job, outcome: Outcome) -> None:
+        report, first = self._report, job.deliveries[0]
+        if outcome.error is not None and len(job.deliveries) == 1:  # a batch is halved until the guilty event is known
+            outcome.error.add_note(
+                f"Raised in {job.handler.name} of consumer {self.name!r}, "
+                f"in attempt {first.history.attempts + 1} at event {first.envelope.id}."
             )
-            self.errors[delivery.envelope.id].append(outcome)
-            report.errors.append(outcome)
-        elif outcome in ("done", "parked"):
-            report.duplicates.append(event)
-        elif outcome in ("run", "cancelled"):
-            (report.processed if outcome == "run" else report.cancelled).append(event)
+            self.errors[first.envelope.id].append(outcome.error)
+            report.errors.append(outcome.error)
+        lists = {"run": report.processed, "cancelled": report.cancelled}
+        lists |= dict.fromkeys(("done", "parked"), report.duplicates)
+        for delivery, verdict in zip(job.deliveries, outcome.verdicts, strict=False):
+            lists.get(verdict, []).append(self.log.sent[delivery.envelope.id])
 
 
 def _unthrottled(consumer: Consumer) -> Routes:
     """A rate limit and a breaker do nothing but wait."""
     routes = Routes()
-    for handler in consumer._plan.routes:
+    for handler in consumer.definition.routes:
         routes.add(replace(handler, rate_limit=None, breaker=None))
     if not routes.topics:
         raise ConfigurationError(f"Consumer {consumer.name!r} has no handlers. Import the module that registers them.")

@@ -8,10 +8,9 @@ from collections import Counter
 import pytest
 
 from outbox.consumers import PermanentError, dead_letters
-from outbox.consumers.dispatch import retry_loader
-from outbox.consumers.scheduling import limits, offsets
 from outbox.consumers.scheduling.scheduler import Scheduler
 from outbox.consumers.storage.parked import ParkedEvents
+from outbox.consumers.tuning import Tuning
 from tests.consumers.rig import ONCE, QUICK, distinct_keys, message, write
 from tests.support.running import running
 from tests.support.waiting import wait_until
@@ -45,7 +44,6 @@ def test_async_calls_share_one_loop_and_concurrency_bounds_them(rig):
 
 
 def test_a_slow_key_bounds_memory_holds_the_offset_and_starves_no_other_topic(rig, monkeypatch):
-    monkeypatch.setattr(offsets, "BUFFER_BYTES", 1_000_000)
     buffered, add = [], Scheduler.add
     monkeypatch.setattr(
         Scheduler, "add", lambda self, it: (add(self, it), buffered.append(len(it.partition.unfinished)))
@@ -55,7 +53,7 @@ def test_a_slow_key_bounds_memory_holds_the_offset_and_starves_no_other_topic(ri
     consumer.handler(urgent)(lambda event, session: write(session, event.data))
     names = [f"slow{n}" for n in range(20_000)]
     rig.send(*names)
-    with running(consumer):
+    with running(consumer, tuning=Tuning(buffer_bytes=1_000_000)):
         wait_until(lambda: len(buffered) > 600)
         rig.send("urgent1", topic=urgent)
         assert rig.wait_for_effects(1) == ["urgent1"]
@@ -152,8 +150,7 @@ def test_past_the_cap_on_parked_bytes_the_consumer_pauses_and_says_so(rig, caplo
         assert rig.wait_for_effects(500) == [str(n) for n in range(500)]
 
 
-def test_poison_at_the_head_of_every_key_does_not_keep_the_breaker_open(rig, monkeypatch, caplog):
-    monkeypatch.setattr(limits, "LONGEST_PROBE_SECONDS", 0.02)
+def test_poison_at_the_head_of_every_key_does_not_keep_the_breaker_open(rig, caplog):
     consumer = rig.consumer()
 
     @consumer.handler(rig.topic, retry=QUICK, on_dead="skip", breaker=3)
@@ -162,14 +159,13 @@ def test_poison_at_the_head_of_every_key_does_not_keep_the_breaker_open(rig, mon
         write(session, event.data)
 
     rig.send_raw(*(message(data, "one key") for data in ["bad"] * 5 + ["good"]))
-    with running(consumer):
+    with running(consumer, tuning=Tuning(longest_probe_seconds=0.02)):
         rig.wait_for_effects(1)
     assert "is paused" in caplog.text
     assert [letter.attempts for letter in rig.letters()] == [3] * 5
 
 
-def test_a_throttled_handlers_retries_do_not_keep_out_anothers(rig, monkeypatch):
-    monkeypatch.setattr(retry_loader, "BYTES_PER_HANDLER", 20_000)
+def test_a_throttled_handlers_retries_do_not_keep_out_anothers(rig):
     broken, consumer = rig.consumer(), rig.consumer()
 
     @broken.external(rig.topic)
@@ -183,7 +179,7 @@ def test_a_throttled_handlers_retries_do_not_keep_out_anothers(rig, monkeypatch)
     dead_letters.replay(type="slow")
     consumer.external(rig.topic, type="slow", rate_limit=0.01)(lambda event: None)
     consumer.handler(rig.topic, type="quick")(lambda event, session: write(session, event.data))
-    with running(consumer):
+    with running(consumer, tuning=Tuning(retry_bytes_per_handler=20_000)):
         wait_until(lambda: consumer.counts.processed)
         dead_letters.replay(type="quick")
         assert rig.wait_for_effects(1) == ["b1"]

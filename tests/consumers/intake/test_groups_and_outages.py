@@ -8,7 +8,7 @@ from confluent_kafka.admin import NewPartitions
 from sqlalchemy import create_engine
 
 from outbox.consumers import RetryPolicy
-from outbox.consumers.scheduling import offsets
+from outbox.consumers.tuning import Tuning
 from tests.consumers.rig import NEVER_SOON, ONCE, distinct_keys, message, write
 from tests.relay.ledger import database_proxy
 from tests.support.running import running
@@ -61,8 +61,8 @@ def test_the_offset_does_not_pass_a_failure_that_is_not_yet_stored(rig, engine):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_a_paused_partition_and_a_long_backoff_survive_rebalances(rig, monkeypatch, caplog, protocol):
-    monkeypatch.setattr(offsets, "BUFFER_BYTES", 50_000)
+def test_a_paused_partition_and_a_long_backoff_survive_rebalances(rig, caplog, protocol):
+    small = Tuning(buffer_bytes=50_000)
     rig.with_kafka(PROTOCOLS[protocol])
     rig.topic, open_again = rig.topics.create(2), threading.Event()
 
@@ -72,9 +72,9 @@ def test_a_paused_partition_and_a_long_backoff_survive_rebalances(rig, monkeypat
     options = {"retry": RetryPolicy(initial=3.5, maximum=3.5), "breaker": 2}
     names = [f"{key}{n}" for n in range(60) for key in distinct_keys(20)]
     rig.send(*names)
-    with running(writer(rig, check, **options)):
+    with running(writer(rig, check, **options), tuning=small):
         wait_until(lambda: "is paused" in caplog.text and owners(rig) == (1, 2))
-        with running(writer(rig, check, **options)):
+        with running(writer(rig, check, **options), tuning=small):
             wait_until(lambda: owners(rig) == (2, 2))
         wait_until(lambda: owners(rig) == (1, 2))
         open_again.set()

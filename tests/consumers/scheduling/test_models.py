@@ -9,8 +9,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from outbox.consumers import handlers
 from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.scheduling.jobs import Outcome
 from outbox.consumers.scheduling.offsets import Partition
 from outbox.consumers.scheduling.scheduler import PATIENCE_SECONDS, Scheduler
+from outbox.consumers.tuning import Tuning
 
 
 def handler(kind="handler", size=1, **options):
@@ -32,7 +34,7 @@ KEYS = st.integers(0, 5)
 class SchedulerHistory(RuleBasedStateMachine):
     @initialize(limit=st.sampled_from([None, 1, 3]))
     def begin(self, limit):
-        self.scheduler, self.limit, self.now, self.offset = Scheduler(HANDLERS, limit), limit, 0.0, 0
+        self.scheduler, self.limit, self.now, self.offset = Scheduler(HANDLERS, limit, Tuning()), limit, 0.0, 0
         self.partitions = [Partition("t", number) for number in (0, 1)]
         self.waiting = defaultdict(list)  # by lane, in the order that they must run
         self.jobs = []
@@ -79,25 +81,27 @@ class SchedulerHistory(RuleBasedStateMachine):
     )
     def finish(self, index, outcome, room):
         job = self.jobs.pop(index % len(self.jobs))
-        job.called, breaker = len(job.deliveries), self.scheduler.queues[job.handler].breaker
         first, again = job.deliveries[0], outcome in ("again", "split")
-        lane = first.envelope.lane
+        lane, followers = first.envelope.lane, []
         if not first.parked:
-            self.scheduler.add_followers(job, [lane], room * first.weight)
-            assert job.followers == [each for each in self.waiting[lane] if not each.parked][: len(job.followers)]
-            self.waiting[lane] = [each for each in self.waiting[lane] if each not in job.followers]
-        if outcome == "done":
-            breaker.succeeded()
-        elif outcome == "failed":
-            breaker.failed(first.envelope.offset, self.now)
-            job.stale = {lane}
+            followers = self.scheduler.add_followers(job, [lane], room * first.weight)
+            assert followers == [each for each in self.waiting[lane] if not each.parked][: len(followers)]
+            self.waiting[lane] = [each for each in self.waiting[lane] if each not in followers]
+        if outcome == "failed":
+            self.scheduler.queues[job.handler].breaker.failed(first.envelope.offset, self.now)
             self.waiting[lane] = [each for each in self.waiting[lane] if not each.parked]
-        for each in reversed(job.deliveries + job.followers):
-            each.batch_limit = 1 if outcome == "split" else each.batch_limit
+        for each in reversed((*job.deliveries, *followers)):
             if again and not each.partition.revoked:
                 queue = self.waiting[each.envelope.lane]
                 queue.insert(0 if each.parked else sum(other.parked for other in queue), each)
-        self.scheduler.finish(job, self.now, again=again)
+        result = Outcome(
+            verdicts=("run",) * len(job.deliveries) * (outcome == "done"),
+            called=len(job.deliveries),
+            again=again,
+            split=outcome == "split",
+            stale_lanes=frozenset([lane] * (outcome == "failed")),
+        )
+        self.scheduler.finish(job, result, self.now)
 
     @rule(number=st.integers(0, 1))
     def rebalance(self, number):
@@ -187,7 +191,7 @@ TestOffsets.settings = settings(max_examples=50)
 
 
 def loaded(limit, *loads):
-    scheduler, partition = Scheduler([to for to, _ in loads], limit), Partition("t", 0)
+    scheduler, partition = Scheduler([to for to, _ in loads], limit, Tuning()), Partition("t", 0)
     for number, (to, events) in enumerate(loads):
         for key in range(number * 1000, number * 1000 + events):
             scheduler.add(delivery(to, partition, key, key))
@@ -208,5 +212,5 @@ def test_an_urgent_handler_goes_first_but_cannot_starve_another():
     for step in range(24):
         job = scheduler.next_job(step * PATIENCE_SECONDS / 9.5)
         served.append(job.handler)
-        scheduler.finish(job, 0, again=False)
+        scheduler.finish(job, Outcome(), 0)
     assert [step for step, each in enumerate(served) if each is bulk] == [10, 21]

@@ -89,7 +89,7 @@ def test_a_process_whose_loop_has_stopped_is_not_alive(rig, port, monkeypatch, s
     consumer.handler(rig.topic)(lambda event, session: None)
     with running(Relay(settings)) if service == "relay" else running(consumer, settings=settings):
         try:
-            thread = "outbox-reader" if service == "relay" else "outbox-feed"
+            thread = "outbox-reader" if service == "relay" else "outbox-poller"
             wait_until(lambda: (answer := port.get("/livez")) is not None and thread in answer.text)
             assert (port.probe("/livez"), port.probe("/readyz")) == (503, 503)
         finally:

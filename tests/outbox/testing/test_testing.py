@@ -23,8 +23,8 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scop
 import outbox
 from outbox import migrations
 from outbox.consumers import Consumer, Event, PermanentError, RetryLater, RetryPolicy, dead_letters
-from outbox.consumers.dispatch.retry_loader import LANES_PER_PAGE
 from outbox.consumers.flask import flask_sessions
+from outbox.consumers.storage.due import LANES_PER_PAGE
 from outbox.testing import awatch, watch
 
 pytestmark = pytest.mark.sqlalchemy

@@ -1,0 +1,41 @@
+"""What the dispatcher gives a worker, and what it gets back."""
+
+from typing import Literal
+
+import msgspec
+
+from outbox.consumers.handlers import Handler
+from outbox.consumers.retry import History
+from outbox.consumers.scheduling.delivery import Delivery
+
+Verdict = Literal["run", "cancelled", "done", "parked", "held", "expired"]  # as the SQL function claim() defines them
+
+
+class Job(msgspec.Struct, frozen=True, eq=False):
+    """One call of a handler."""
+
+    handler: Handler
+    deliveries: tuple[Delivery, ...]
+    alone: bool = False  # its event may have killed a process, so nothing else runs beside it
+    probe: bool = False  # the handler's breaker is open, and this call tests whether it can close
+    tracked: bool = False  # the crash detector writes the call down before it is made
+
+
+class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+    """Unless it says `again`, every event of the job is now processed or parked."""
+
+    verdicts: tuple[Verdict, ...] = ()  # one for each event, if the attempt did not fail
+    called: int = 0  # how many events reached the handler
+    seconds: float = 0  # in the handler
+
+    error: BaseException | None = None  # what the application's code raised
+    lost_database: bool = False  # its connection broke, or its time ran out while the server was not answering
+    outage: BaseException | None = None  # what one of our own statements raised, because PostgreSQL is away
+
+    again: bool = False  # the events go back to the head of their lanes, and use no attempt
+    split: bool = False  # and come back in batches of half the size
+    history: History | None = None  # the first event's, if it has changed
+
+    stale_lanes: frozenset[int] = frozenset()  # blocked in the parked table, so their retries in memory are not due
+    attempts_used: int = 0
+    dead_letters: int = 0
