@@ -26,6 +26,7 @@ from outbox.consumers import Consumer, Event, PermanentError, RetryLater, RetryP
 from outbox.consumers.flask import flask_sessions
 from outbox.consumers.storage.due import LANES_PER_PAGE
 from outbox.testing import awatch, watch
+from outbox.testing.leftovers import Leftovers
 
 pytestmark = pytest.mark.sqlalchemy
 
@@ -575,7 +576,7 @@ def leftovers(engine, sql, monkeypatch):
     earlier = Consumer("billing")
     earlier.external("orders", retry=RetryPolicy(initial=0.001))(lambda event: 1 / 0)
     with monkeypatch.context() as patch, Session(engine) as session, watch(engine) as events:
-        patch.setattr(events, "_close", lambda: None)
+        patch.setattr(Leftovers, "remove", lambda *_: None)
         place(session, "left", key="left")
         place(session, "left", key="unhandled", type="retired")
         events.deliver(earlier, retries=False, raises=False)
