@@ -79,7 +79,8 @@ class Store:
 
     def claim(self, transaction: HandlerTransaction, statement: str, /, **values: object) -> list[Any]:
         """Run the statement that opens a handler's transaction."""
-        return transaction.claim(self._settings.qualify(statement), values)
+        # A parked event's claim carries its last error, which can quote the payload.
+        return transaction.claim(self._settings.qualify(statement), values, confidential=bool(values.get("any_parked")))
 
     def rows(self, statement: str, /, **values: object) -> list[Any]:
         with self.transaction() as connection:

@@ -1,4 +1,8 @@
-"""What the rest of the consumer needs from a handler's transaction, whichever library the handler writes with."""
+"""What the rest of the consumer needs from a handler's transaction, whichever library the handler writes with.
+
+No name here belongs to SQLAlchemy, so an implementation on another ORM can give its own kind of session, or None. The
+methods are plain ones: an asynchronous implementation runs them under a greenlet, as SQLAlchemy's `run_sync` does.
+"""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -8,8 +12,12 @@ from typing import Any, Protocol
 class HandlerTransaction(Protocol):
     """Its methods are called in the order in which they stand here, and all but `cut` on the handler's thread."""
 
-    def claim(self, statement: str, values: Mapping[str, object]) -> list[Any]:
-        """Begin the transaction with this statement, which has psycopg's named placeholders, and return its rows."""
+    def claim(self, statement: str, values: Mapping[str, object], *, confidential: bool = False) -> list[Any]:
+        """Begin the transaction with this statement, which has psycopg's named placeholders, and return its rows.
+
+        To save round trips, the values may be written into the SQL, which the server can log. If they are
+        `confidential`, they travel apart from it wherever the driver can do that.
+        """
 
     def session(self) -> AbstractContextManager[Any]:
         """What the handler writes with. Leaving the block raises unless all of its work is ready to commit."""

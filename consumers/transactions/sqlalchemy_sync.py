@@ -8,7 +8,7 @@ from sqlalchemy import Engine
 from sqlalchemy.orm import Session
 
 from outbox.consumers.transactions import sessions
-from outbox.consumers.transactions.checkout import dropped_if_read_only, end_autocommit
+from outbox.consumers.transactions.checkout import dropped_if_read_only
 from outbox.consumers.transactions.connection import HandlerConnection
 from outbox.db import database
 
@@ -21,32 +21,33 @@ class SessionTransactions:
     def begin(self) -> Iterator["_Transaction"]:
         connection = HandlerConnection(self._engine)
         with connection, dropped_if_read_only(connection):
-            end_autocommit(connection)
+            connection.start()
             yield _Transaction(connection, self._factory)
 
 
 class _Transaction:
     def __init__(self, connection: HandlerConnection, factory: sessions.SessionFactory) -> None:
         self._connection, self._factory = connection, factory
-        self._root, self._driver = connection.begin(), connection.driver
 
-    def claim(self, statement: str, values: Mapping[str, object]) -> list[Any]:
-        rows = self._connection.claim(statement, values)
-        self._connection.guard()
-        return rows
+    def claim(self, statement: str, values: Mapping[str, object], *, confidential: bool = False) -> list[Any]:
+        return self._connection.claim(statement, values, confidential)
 
     def session(self) -> AbstractContextManager[Session]:
         return sessions.joined(self._factory, self._connection)
 
     def commit(self) -> None:
-        self._connection.conclude(self._root)
+        try:
+            self._connection.commit_claim()
+        except BaseException:
+            self._connection.abandon()
+            raise
 
     def run_commit_listeners(self) -> list[BaseException]:
         return []
 
     def abort(self) -> bool:
         self._connection.abandon()
-        return bool(self._driver.closed)
+        return bool(self._connection.driver.closed)
 
     def cut(self) -> None:
-        database.cut(self._driver)
+        database.cut(self._connection.driver)

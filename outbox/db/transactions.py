@@ -130,7 +130,11 @@ def _checked(connection: Connection, writes: bool) -> Connection:
     if connection.dialect.name != "postgresql":
         raise TransactionError(f"The outbox needs a PostgreSQL connection, and this one is {connection.dialect.name}.")
     # SQLAlchemy's own accessors miss some of the ways to turn autocommit on.
-    if writes and getattr(connection.connection.dbapi_connection, "autocommit", False):
+    driver: Any = connection.connection.dbapi_connection
+    # A handler's psycopg connection is in autocommit mode, but inside a transaction that was begun with BEGIN.
+    if writes and is_instance(driver, "psycopg", "Connection"):
+        checked_psycopg(driver, writes=writes)
+    elif writes and getattr(driver, "autocommit", False):
         raise TransactionError(_AUTOCOMMIT)
     return connection
 

@@ -1,8 +1,9 @@
 """An engine whose transactions are savepoints in the test's own, so that consumers run unchanged inside it."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from sqlalchemy.util import greenlet_spawn
 from outbox.consumers.storage.store import Store
 from outbox.consumers.transactions.checkout import driver_of
 from outbox.consumers.transactions.interface import HandlerTransaction
-from outbox.db import libpq, statements
+from outbox.db import statements
 from outbox.settings import Settings
 
 Loop = asyncio.AbstractEventLoop
@@ -42,7 +43,7 @@ class BorrowedStore(Store):
         [(restoring,), (checking,)] = statements.run(lender, [(_RESTORING, ()), (_CHECKING, ())])
         checks = ["SAVEPOINT outbox_check", checking, "ROLLBACK TO outbox_check"] if checking else []
         driver, numbers = driver_of(lender), count()
-        driver = _OnLoop(driver, loop) if loop else driver
+        driver = _OnLoop(driver, loop, lender.dialect.driver == "asyncpg") if loop else driver
         pool = NullPool(lambda: _Loan(driver, f"outbox_{next(numbers)}", [*checks, restoring]))
         schemas = {name: value for name, value in lender.get_execution_options().items() if name.startswith("schema_")}
         self.engine = Engine(pool, lender.dialect, lender.engine.url, execution_options=schemas)
@@ -59,17 +60,15 @@ class BorrowedStore(Store):
             yield connection
 
     def run(self, connection: Connection, statement: str, /, **values: object) -> list[Any]:
-        if "timeout_ms" in values:  # the server would enforce it by ending the test's connection
-            values["timeout_ms"] = 0
-        if connection.dialect.driver != "asyncpg":
-            return super().run(connection, statement, **values)
-        numbered, names = libpq.numbered(statement)
-        return statements.run(connection, [(numbered, tuple(values[name] for name in names))])
+        return super().run(connection, statement, **_without_timeout(values))
 
     def claim(self, transaction: HandlerTransaction, statement: str, /, **values: object) -> list[Any]:
-        rows = self.run(transaction._connection, statement, **values)  # type: ignore[attr-defined]
-        transaction._connection.guard()  # type: ignore[attr-defined]
-        return rows
+        return super().claim(transaction, statement, **_without_timeout(values))
+
+
+def _without_timeout(values: dict[str, object]) -> dict[str, object]:
+    """The server would enforce a claim's timeout by ending the connection, which here is the test's."""
+    return values | {"timeout_ms": 0} if "timeout_ms" in values else values
 
 
 class _Loan:
@@ -129,8 +128,8 @@ class _Loan:
 class _OnLoop:
     """SQLAlchemy's adapter of an async connection or cursor, made callable from another thread."""
 
-    def __init__(self, adapter: Any, loop: Loop) -> None:
-        self._adapter, self._loop = adapter, loop
+    def __init__(self, adapter: Any, loop: Loop, is_asyncpg: bool) -> None:
+        self._adapter, self._loop, self._is_asyncpg = adapter, loop, is_asyncpg
         self.cursor_factory = _OnLoop
 
     def __getattr__(self, name: str) -> Any:
@@ -138,17 +137,23 @@ class _OnLoop:
         return partial(self._call, found) if callable(found) else found
 
     def cursor(self, *arguments: Any, **keywords: Any) -> "_OnLoop":
-        return self.cursor_factory(self._call(self._adapter.cursor, *arguments, **keywords), self._loop)
+        cursor = self._call(self._adapter.cursor, *arguments, **keywords)
+        return self.cursor_factory(cursor, self._loop, self._is_asyncpg)
 
-    # The guard finds these two on the class.
+    # The guard wraps the methods that a cursor's class has, so these two cannot be left to `__getattr__`.
 
-    def execute(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._call(self._adapter.execute, *arguments, **keywords)
+    def execute(self, statement: str, values: Any = None) -> Any:
+        if self._is_asyncpg and isinstance(values, Mapping):  # the consumer's own statements are written for psycopg
+            names = list(dict.fromkeys(re.findall(r"%\((\w+)\)s", statement)))
+            statement %= {name: f"${number}" for number, name in enumerate(names, 1)}
+            values = tuple(values[name] for name in names)
+        return self._call(self._adapter.execute, statement, values)
 
     def executemany(self, *arguments: Any, **keywords: Any) -> Any:
         return self._call(self._adapter.executemany, *arguments, **keywords)
 
     def _call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        if asyncio._get_running_loop() is self._loop:
-            raise exc.InvalidRequestError("An async handler cannot block on the test's own asynchronous connection.")
+        with suppress(RuntimeError):  # which says that no loop is running on this thread
+            if asyncio.get_running_loop() is self._loop:
+                raise exc.InvalidRequestError("An async handler cannot block on the test's asynchronous connection.")
         return asyncio.run_coroutine_threadsafe(greenlet_spawn(method, *arguments, **keywords), self._loop).result()

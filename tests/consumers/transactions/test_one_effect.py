@@ -227,7 +227,7 @@ def test_a_transaction_costs_two_round_trips_besides_the_handlers_own(rig, engin
         @event.listens_for(engine, "engine_connect")
         def listen_in(connection):
             if isinstance(connection, HandlerConnection):
-                connection.driver.pgconn.trace(file.fileno())
+                connection.connection.driver_connection.pgconn.trace(file.fileno())
 
         event.listen(engine, "checkin", lambda driver, _: driver.pgconn.untrace())
         rig.send("a")
