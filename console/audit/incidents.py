@@ -6,7 +6,7 @@ not want it. Nothing can be known of another producer's message once Kafka has l
 
 from collections.abc import Iterable
 
-from outbox.console.audit.case import AuditContext
+from outbox.console.audit.context import AuditContext
 from outbox.console.audit.missing import Absent
 from outbox.console.audit.report import Discrepancy
 from outbox.db.connection import array
@@ -36,20 +36,20 @@ _DELETE = "DELETE FROM {schema}.incidents WHERE right(id::text, 12) = %(id)s AND
 class Accounts:
     """Of one consumer and topic. Use it while the topic's messages are in the scratch file."""
 
-    def __init__(self, case: AuditContext, consumer: str, topic: str) -> None:
-        self._case, self._consumer, self._topic = case, consumer, topic
+    def __init__(self, audit: AuditContext, consumer: str, topic: str) -> None:
+        self._audit, self._consumer, self._topic = audit, consumer, topic
         self._absent_accounted = 0
 
     def add(self, events: list[Absent]) -> None:
         """These are gone from Kafka, and either need not come back or will be sent again by a repair."""
-        self._case.scratch.insert("accounted", [(self._consumer, it.partition, it.offset) for it in events])
+        self._audit.scratch.insert("accounted", [(self._consumer, it.partition, it.offset) for it in events])
         self._absent_accounted += len(events)
 
     def judge(self, incidents: list[Incident]) -> None:
         """Call it after the last `add`."""
         if incidents:
-            self._case.scratch.run(_ACCOUNT_FOR_PRESENT, consumer=self._consumer, topic=self._topic)
-        report = self._case.report
+            self._audit.scratch.run(_ACCOUNT_FOR_PRESENT, consumer=self._consumer, topic=self._topic)
+        report = self._audit.report
         is_whole = any(it.kind != IncidentKind.REMOVED for it in incidents) and self._is_topic_accounted_for()
         for it in incidents:
             unknown = self._unaccounted(it)
@@ -68,7 +68,7 @@ class Accounts:
 
     def _unaccounted(self, it: Incident) -> int:
         span = {"part": it.partition, "first": it.first_offset, "last": it.last_offset}
-        accounted: int = self._case.scratch.scalar(_ACCOUNTED, consumer=self._consumer, **span)
+        accounted: int = self._audit.scratch.scalar(_ACCOUNTED, consumer=self._consumer, **span)
         return it.last_offset - it.first_offset + 1 - accounted
 
     def _is_topic_accounted_for(self) -> bool:
@@ -76,16 +76,16 @@ class Accounts:
 
         Their offsets are unknown. So all the sent events must have been looked at, and no other producer be in sight.
         """
-        scratch = self._case.scratch
-        if self._case.since or self._absent_accounted < scratch.scalar("SELECT count(*) FROM absent"):
+        scratch = self._audit.scratch
+        if self._audit.since or self._absent_accounted < scratch.scalar("SELECT count(*) FROM absent"):
             return False
         # The messages that have no sent row in the scratch file may be ours too, if they came during the audit.
         return not any(
-            self._case.connection.scalar(_ANY_UNKNOWN, ids=array([row[0] for row in rows]), uuid=_UUID)
+            self._audit.connection.scalar(_ANY_UNKNOWN, ids=array([row[0] for row in rows]), uuid=_UUID)
             for rows in scratch.pages(_NOT_IN_SENT, topic=self._topic)
         )
 
 
-def close(case: AuditContext, incidents: Iterable[Incident]) -> int:
+def close(audit: AuditContext, incidents: Iterable[Incident]) -> int:
     """Call it once their events are queued. Returns how many were deleted."""
-    return sum(bool(case.connection.scalar(_DELETE, id=it.id, last=it.last_offset)) for it in incidents)
+    return sum(bool(audit.connection.scalar(_DELETE, id=it.id, last=it.last_offset)) for it in incidents)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from outbox.console.audit import copies
-from outbox.console.audit.case import AuditContext
-from outbox.console.audit.log import PartitionLog, TopicLog
+from outbox.console.audit import tables
+from outbox.console.audit.context import AuditContext
 from outbox.console.audit.report import Discrepancy
 from outbox.console.audit.scratch import SECOND, shown
+from outbox.console.audit.topic_log import PartitionLog, TopicLog
 from outbox.db.connection import array
 
 CLOCK_ERROR = 2 * SECOND  # more would let a real deletion pass for retention
@@ -62,47 +62,47 @@ class Absence(NamedTuple):
     detail: str = ""
 
 
-def find(case: AuditContext, log: TopicLog) -> Iterator[list[tuple[Absent, Absence]]]:
+def find(audit: AuditContext, log: TopicLog) -> Iterator[list[tuple[Absent, Absence]]]:
     """Report those that are lost, and yield every one with its cause."""
-    if not _collect(case, log):
+    if not _collect(audit, log):
         return
-    if log.look_back(case.scratch.scalar("SELECT min(time) FROM absent")):  # a copy may lie before `since`
-        _collect(case, log)
-    case.scratch.run(_INDEX)
-    now = copies.now(case.connection)
-    for rows in case.scratch.pages(_ABSENT, topic=log.topic):
-        judged = [(event, _cause(event, log, now)) for event in _confirmed(case, rows)]
+    if log.look_back(audit.scratch.scalar("SELECT min(time) FROM absent")):  # a copy may lie before `since`
+        _collect(audit, log)
+    audit.scratch.run(_INDEX)
+    now = tables.now(audit.connection)
+    for rows in audit.scratch.pages(_ABSENT, topic=log.topic):
+        judged = [(event, _cause(event, log, now)) for event in _confirmed(audit, rows)]
         for event, cause in judged:
-            _report(case, log.topic, event, cause)
+            _report(audit, log.topic, event, cause)
         yield judged
 
 
-def resend(case: AuditContext, topic: str, event: Absent) -> None:
-    case.scratch.insert("resend", [(event.id, topic, event.key, event.time, event.stamp, event.stamp, None)])
+def resend(audit: AuditContext, topic: str, event: Absent) -> None:
+    audit.scratch.insert("resend", [(event.id, topic, event.key, event.time, event.stamp, event.stamp, None)])
 
 
-def _collect(case: AuditContext, log: TopicLog) -> int:
-    case.scratch.run("DELETE FROM absent")
-    return case.scratch.run(_FIND, topic=log.topic).rowcount
+def _collect(audit: AuditContext, log: TopicLog) -> int:
+    audit.scratch.run("DELETE FROM absent")
+    return audit.scratch.run(_FIND, topic=log.topic).rowcount
 
 
-def _confirmed(case: AuditContext, rows: list[Any]) -> list[Absent]:
-    found = case.connection.read(
+def _confirmed(audit: AuditContext, rows: list[Any]) -> list[Absent]:
+    found = audit.connection.read(
         _STILL_SENT, ids=array([row[0] for row in rows]), stamps=array([row[1] for row in rows])
     )
     details = {event_id: rest for event_id, *rest in found}
     return [Absent._make((*row, *details[row[0]])) for row in rows if row[0] in details]
 
 
-def _report(case: AuditContext, topic: str, event: Absent, cause: Absence) -> None:
+def _report(audit: AuditContext, topic: str, event: Absent, cause: Absence) -> None:
     if cause.kind == "lost":
         place = event.partition, event.offset
-        case.report.add(Discrepancy("missing", topic, cause.detail, event.id, shown(event.key), *place))
-        resend(case, topic, event)
+        audit.report.add(Discrepancy("missing", topic, cause.detail, event.id, shown(event.key), *place))
+        resend(audit, topic, event)
     elif cause.kind == "unknown":
-        case.report.cannot_check(topic, cause.detail)
+        audit.report.cannot_check(topic, cause.detail)
     else:
-        case.report.removed[cause.kind] += 1
+        audit.report.removed[cause.kind] += 1
 
 
 def _cause(event: Absent, log: TopicLog, now: int) -> Absence:

@@ -9,10 +9,10 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from outbox.console.audit.case import AuditContext
-from outbox.console.audit.log import CLOCK_SKEW, TopicLog
+from outbox.console.audit.context import AuditContext
 from outbox.console.audit.report import Discrepancy
 from outbox.console.audit.scratch import SECOND, micros, shown
+from outbox.console.audit.topic_log import CLOCK_SKEW, TopicLog
 from outbox.db.connection import array
 from outbox.relay.results.holds import RUN_HEADERS_START
 
@@ -91,29 +91,29 @@ class Late(NamedTuple):
     may_be_overtaken: bool
 
 
-def find(case: AuditContext, log: TopicLog) -> None:
-    spread = _collect(case, log)
-    oldest = case.scratch.scalar("SELECT min(time) FROM late")
+def find(audit: AuditContext, log: TopicLog) -> None:
+    spread = _collect(audit, log)
+    oldest = audit.scratch.scalar("SELECT min(time) FROM late")
     if oldest is not None and log.look_back(oldest):  # the first arrival may lie before `since`
-        spread = _collect(case, log)
-    case.report.cannot_check(log.topic, SPREAD, spread)
+        spread = _collect(audit, log)
+    audit.report.cannot_check(log.topic, SPREAD, spread)
     if oldest is None:
         return
-    case.scratch.run(_DATE_COMMITS)
-    for rows in case.scratch.pages(_LATE):
-        for late in _confirmed(case, rows):
-            _judge(case, log, late)
+    audit.scratch.run(_DATE_COMMITS)
+    for rows in audit.scratch.pages(_LATE):
+        for late in _confirmed(audit, rows):
+            _judge(audit, log, late)
 
 
-def _collect(case: AuditContext, log: TopicLog) -> int:
+def _collect(audit: AuditContext, log: TopicLog) -> int:
     """Fill the late table. Returns the number of keys that are in more than one partition."""
-    case.scratch.run("DELETE FROM late")
+    audit.scratch.run("DELETE FROM late")
     spread = 0
-    for _, of_key in groupby(case.scratch.run(_ARRIVALS, topic=log.topic), itemgetter(0)):
+    for _, of_key in groupby(audit.scratch.run(_ARRIVALS, topic=log.topic), itemgetter(0)):
         for index, (_, arrivals) in enumerate(groupby(of_key, itemgetter(1))):
             spread += index == 1
             for row in _overtaken(arrivals):
-                case.scratch.insert("late", [row])
+                audit.scratch.insert("late", [row])
     return spread
 
 
@@ -127,27 +127,27 @@ def _overtaken(arrivals: Iterator[Any]) -> Iterator[tuple[object, ...]]:
         highest = max(highest, last)
 
 
-def _confirmed(case: AuditContext, rows: list[Any]) -> list[Late]:
-    found = case.connection.read(_PAIRS, ids=array([row[0] for row in rows]), others=array([row[6] for row in rows]))
+def _confirmed(audit: AuditContext, rows: list[Any]) -> list[Late]:
+    found = audit.connection.read(_PAIRS, ids=array([row[0] for row in rows]), others=array([row[6] for row in rows]))
     details = {event_id: rest for event_id, *rest in found}
     return [Late._make((*row, *details[row[0]])) for row in rows if row[0] in details]
 
 
-def _judge(case: AuditContext, log: TopicLog, late: Late) -> None:
+def _judge(audit: AuditContext, log: TopicLog, late: Late) -> None:
     if _may_be_a_copy(log, late):
-        case.report.cannot_check(log.topic, MAY_BE_COPIES)
+        audit.report.cannot_check(log.topic, MAY_BE_COPIES)
     elif (
         not late.may_be_overtaken
         or late.is_one_transaction
         or late.overtaker_time - late.began > LONGEST_COMMIT
-        or (case.strict_order and not late.is_stamped_by_relay)
+        or (audit.strict_order and not late.is_stamped_by_relay)
     ):
         place = late.partition, late.offset
-        case.report.add(
+        audit.report.add(
             Discrepancy("out_of_order", log.topic, f"after {late.overtaker}", late.id, shown(late.key), *place)
         )
     elif not late.is_stamped_by_relay:  # which takes its place whenever the relay gets to it
-        case.report.cannot_check(log.topic, MAY_OVERLAP)
+        audit.report.cannot_check(log.topic, MAY_OVERLAP)
 
 
 def _may_be_a_copy(log: TopicLog, late: Late) -> bool:

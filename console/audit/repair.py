@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from outbox.console.audit import copies, scratch
-from outbox.console.audit.case import AuditContext, Progress
+from outbox.console.audit import scratch, tables
+from outbox.console.audit.context import AuditContext, Progress
+from outbox.console.audit.no_state import IN_NO_STATE
 from outbox.console.audit.scratch import SHORT_KEY, shown
-from outbox.console.audit.stateless import IN_NO_STATE
 from outbox.db.connection import array
 from outbox.relay.reading.pending import RAISE_MARK
 
@@ -79,28 +79,28 @@ CROSS JOIN oldest USING (topic, key)
 WHERE other.stamp > oldest.stamp AND other.stamp < oldest.new_stamp AND other.id NOT IN (SELECT id FROM resend)"""
 
 
-def note_stamps(case: AuditContext, topic: str) -> None:
+def note_stamps(audit: AuditContext, topic: str) -> None:
     """Call it while the topic's messages are in the scratch file."""
-    case.scratch.run(_STAMP_FROM_KAFKA, topic=topic)
+    audit.scratch.run(_STAMP_FROM_KAFKA, topic=topic)
 
 
-def plan(case: AuditContext) -> int:
+def plan(audit: AuditContext) -> int:
     """Put the events in their original order. Returns how many there are."""
-    if case.scratch.scalar("SELECT EXISTS (SELECT 1 FROM resend WHERE stamp IS NULL)"):
-        case.scratch.run(_STAMP_FROM_TIME)
-    return int(case.scratch.scalar("SELECT count(*) FROM resend"))
+    if audit.scratch.scalar("SELECT EXISTS (SELECT 1 FROM resend WHERE stamp IS NULL)"):
+        audit.scratch.run(_STAMP_FROM_TIME)
+    return int(audit.scratch.scalar("SELECT count(*) FROM resend"))
 
 
-def queue(case: AuditContext, progress: Progress) -> int:
+def queue(audit: AuditContext, progress: Progress) -> int:
     """Each page commits by itself."""
     done = queued = 0
-    for rows in _whole_keys(case.scratch.run(_IN_ORDER)):
+    for rows in _whole_keys(audit.scratch.run(_IN_ORDER)):
         ids, stamps = array([row[0] for row in rows]), array([row[1] for row in rows])
         stateless = array([event_id for event_id, stamp, *_ in rows if stamp is None])
-        _, stamped, *_ = case.connection.run(_QUEUE, all=ids, stamps=stamps, ids=stateless)
-        case.scratch.many("UPDATE resend SET new_stamp = ? WHERE id = ?", stamped)
+        _, stamped, *_ = audit.connection.run(_QUEUE, all=ids, stamps=stamps, ids=stateless)
+        audit.scratch.many("UPDATE resend SET new_stamp = ? WHERE id = ?", stamped)
         done, queued = done + len(rows), queued + len(stamped)
-        progress(done, case.report.repair.events)
+        progress(done, audit.report.repair.events)
     return queued
 
 
@@ -117,21 +117,21 @@ def _whole_keys(rows: Iterable[Any]) -> Iterator[list[Any]]:
         yield page
 
 
-def find_unordered_keys(case: AuditContext) -> None:
+def find_unordered_keys(audit: AuditContext) -> None:
     """The tables are read in the order that events pass through them, so one that moves on meanwhile is still met."""
-    topics = {topic for (topic,) in case.scratch.run("SELECT DISTINCT topic FROM resend")}
-    for rows in chain(copies.held_pages(case.connection), copies.pending_pages(case.connection)):
-        _note_unsent(case, [row for row in rows if row[0] in topics])
-    now = copies.now(case.connection)
-    for rows in copies.sent_pages(case.connection, case.began, now):
-        case.scratch.insert("later", [(*row[:3], row[5]) for row in rows if row[0] in topics])
-    repair = case.report.repair
-    for topic, key in case.scratch.run(_UNORDERED, now=now):
+    topics = {topic for (topic,) in audit.scratch.run("SELECT DISTINCT topic FROM resend")}
+    for rows in chain(tables.held_pages(audit.connection), tables.pending_pages(audit.connection)):
+        _note_unsent(audit, [row for row in rows if row[0] in topics])
+    now = tables.now(audit.connection)
+    for rows in tables.sent_pages(audit.connection, audit.began, now):
+        audit.scratch.insert("later", [(*row[:3], row[5]) for row in rows if row[0] in topics])
+    repair = audit.report.repair
+    for topic, key in audit.scratch.run(_UNORDERED, now=now):
         repair.unordered_keys += 1
-        if len(repair.keys) < case.report.limit:
+        if len(repair.keys) < audit.report.limit:
             repair.keys.append({"topic": topic, "key": shown(key)})
 
 
-def _note_unsent(case: AuditContext, rows: list[Any]) -> None:
-    keys = case.connection.read(_KEYS, ids=array([row[1] for row in rows]))
-    case.scratch.insert("later", [(*row, key) for row, (key,) in zip(rows, keys, strict=True)])
+def _note_unsent(audit: AuditContext, rows: list[Any]) -> None:
+    keys = audit.connection.read(_KEYS, ids=array([row[1] for row in rows]))
+    audit.scratch.insert("later", [(*row, key) for row, (key,) in zip(rows, keys, strict=True)])

@@ -8,14 +8,14 @@ from datetime import datetime, timedelta
 from rich.markup import escape
 
 from outbox.console import terminal
-from outbox.console.audit import copies, incidents, missing, order, stateless
+from outbox.console.audit import incidents, missing, no_state, order, tables
 from outbox.console.audit import repair as repairs
-from outbox.console.audit.case import AuditContext, Progress
-from outbox.console.audit.cluster import KafkaReader, Unreadable
-from outbox.console.audit.handling import SUBSCRIBERS, Handling
-from outbox.console.audit.log import TopicLog
+from outbox.console.audit.consumer_check import SUBSCRIBERS, ConsumerCheck
+from outbox.console.audit.context import AuditContext, Progress
+from outbox.console.audit.kafka_reader import KafkaReader, Unreadable
 from outbox.console.audit.report import AuditReport
 from outbox.console.audit.scratch import SECOND, Scratch
+from outbox.console.audit.topic_log import TopicLog
 from outbox.db.connection import DatabaseConnection
 from outbox.errors import OutboxError
 from outbox.settings import Settings
@@ -42,17 +42,17 @@ def audit(
     """Changes nothing, unless `repair` is set. `timeout` is for each answer from Kafka."""
     with (
         DatabaseConnection(settings) as connection,
-        closing(KafkaReader(settings, timeout)) as cluster,
+        closing(KafkaReader(settings, timeout)) as kafka,
         closing(Scratch()) as scratch,
     ):
         connection.check_schema()
-        began = copies.now(connection)
+        began = tables.now(connection)
         start = _start(since, began)
         report = AuditReport(datetime.fromtimestamp(start / SECOND).astimezone() if start else None, limit)
-        case = AuditContext(connection, scratch, report, start, began, strict_order)
+        context = AuditContext(connection, scratch, report, start, began, strict_order)
         try:
-            _examine(case, cluster, bar)
-            _mend(case, bar, repair)
+            _examine(context, kafka, bar)
+            _repair(context, bar, repair)
         except sqlite3.OperationalError as error:
             raise OutboxError(f"The audit's temporary file failed: {error}. Set TMPDIR to a disk with room.") from None
     return report
@@ -67,62 +67,64 @@ def _start(since: datetime | timedelta | None, now: int) -> int:
     return max(0, int(seconds * SECOND))
 
 
-def _examine(case: AuditContext, cluster: KafkaReader, bar: Bar) -> None:
+def _examine(context: AuditContext, kafka: KafkaReader, bar: Bar) -> None:
     with bar("Checking states") as progress:
-        stateless.find(case, progress)
+        no_state.find(context, progress)
     with bar("Reading sent events") as progress:
-        copies.copy_sent(case, progress)
-    subscribers = case.connection.read(SUBSCRIBERS)
-    case.report.consumers = sorted({consumer for _, consumer in subscribers})
+        tables.copy_sent(context, progress)
+    subscribers = context.connection.read(SUBSCRIBERS)
+    context.report.consumers = sorted({consumer for _, consumer in subscribers})
     try:
-        cluster.reach()
+        kafka.reach()
     except Unreadable as error:
-        case.report.fail(None, f"{error}. No topic or consumer was checked")
+        context.report.fail(None, f"{error}. No topic or consumer was checked")
         return
-    consumers: dict[str, list[str]] = {topic: [] for (topic,) in case.scratch.run(_TOPICS)}
+    consumers: dict[str, list[str]] = {topic: [] for (topic,) in context.scratch.run(_TOPICS)}
     for topic, consumer in subscribers:
         consumers.setdefault(topic, []).append(consumer)
     for topic in sorted(consumers):
         try:
             with bar(f"Reading {escape(terminal.plain(topic))}") as progress:
-                _examine_topic(case, cluster, topic, consumers[topic], progress)
+                _examine_topic(context, kafka, topic, consumers[topic], progress)
         except Unreadable as error:
-            case.report.fail(topic, error)
+            context.report.fail(topic, error)
 
 
 def _examine_topic(
-    case: AuditContext, cluster: KafkaReader, topic: str, consumers: list[str], progress: Progress
+    context: AuditContext, kafka: KafkaReader, topic: str, consumers: list[str], progress: Progress
 ) -> None:
-    numbers, handlings = cluster.partitions(topic), []
+    numbers, checks = kafka.partitions(topic), []
     for consumer in consumers:
         try:
-            handlings.append(Handling(case, cluster, consumer, topic, numbers))
+            checks.append(ConsumerCheck(context, kafka, consumer, topic, numbers))
         except Unreadable as error:
-            case.report.fail(topic, error, consumer=consumer)
-    log = TopicLog(cluster, case.scratch, topic, numbers)
-    spans, done = log.unread_since(case.since), 0
+            context.report.fail(topic, error, consumer=consumer)
+    log = TopicLog(kafka, context.scratch, topic, numbers)
+    spans, done = log.unread_since(context.since), 0
     total = sum(map(len, spans.values()))
     for envelopes in log.read(spans):
-        for handling in handlings:
-            handling.check_messages(envelopes)
-        case.report.messages += len(envelopes)
+        for check in checks:
+            check.check_messages(envelopes)
+        context.report.messages += len(envelopes)
         progress(done := done + len(envelopes), total)
-    repairs.note_stamps(case, topic)
-    for gone in missing.find(case, log):
-        for handling in handlings:
-            handling.check_gone(gone)
-    for handling in handlings:
-        handling.check_gaps(log)
-    order.find(case, log)
+    repairs.note_stamps(context, topic)
+    for gone in missing.find(context, log):
+        for check in checks:
+            check.check_gone(gone)
+    for check in checks:
+        check.check_gaps(log)
+    order.find(context, log)
 
 
-def _mend(case: AuditContext, bar: Bar, repair: bool) -> None:
-    outcome = case.report.repair
-    outcome.events, outcome.queued = repairs.plan(case), 0 if repair else None
+def _repair(context: AuditContext, bar: Bar, repair: bool) -> None:
+    outcome = context.report.repair
+    outcome.events, outcome.queued = repairs.plan(context), 0 if repair else None
     if repair and outcome.events:
         with bar("Queueing again") as progress:
-            outcome.queued = repairs.queue(case, progress)
+            outcome.queued = repairs.queue(context, progress)
     if repair:  # an event that was not queued may have been pruned meanwhile, and then it is still missing
-        outcome.incidents_closed = incidents.close(case, outcome.incidents) if outcome.queued == outcome.events else 0
+        outcome.incidents_closed = (
+            incidents.close(context, outcome.incidents) if outcome.queued == outcome.events else 0
+        )
     if outcome.events:
-        repairs.find_unordered_keys(case)
+        repairs.find_unordered_keys(context)

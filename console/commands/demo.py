@@ -3,7 +3,7 @@ import typer
 
 def demo() -> None:
     """Run a small shop on a throwaway PostgreSQL and Kafka, kill its relay and consumer, and count what arrived."""
-    from outbox.console.demo.story import tell
+    from outbox.console.demo.scenario import run
 
-    if not tell():
+    if not run():
         raise typer.Exit(1)

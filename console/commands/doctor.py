@@ -25,7 +25,7 @@ def doctor(
     config: options.Config = None,
 ) -> None:
     """Check PostgreSQL and Kafka, and name the fix for each fault. It changes nothing, and exits 1 on a failure."""
-    from outbox.console.doctor.checkup import examine
+    from outbox.console.doctor.checks import examine
     from outbox.message import is_topic
 
     if not 0.1 <= timeout <= 3600:

@@ -18,7 +18,7 @@ def schedules(
 ) -> None:
     """Show each schedule's last run, its outcome and the next run, and whether it is overdue."""
     from outbox.db.connection import DatabaseConnection
-    from outbox.monitoring.schedules import ScheduleReader, Standing
+    from outbox.monitoring.schedules import ScheduleReader, ScheduleState
     from outbox.relay.timers import cron
 
     settings = options.start(config=config, database_url=database_url, schema=schema)
@@ -28,9 +28,9 @@ def schedules(
         report = ScheduleReader(connection.rows)
         if name is None:
             found = {
-                name: Standing(name, it.cron, it.timezone.key, None, "no relay has loaded it", None, 0, False)
+                name: ScheduleState(name, it.cron, it.timezone.key, None, "no relay has loaded it", None, 0, False)
                 for name, it in cron.read(settings).items()
-            } | {standing.name: standing for standing in report.standings()}
+            } | {state.name: state for state in report.states()}
             heads: tuple[str, ...] = ("NAME", "CRON", "ZONE", "LAST RUN", "OUTCOME", "NEXT RUN", "SKIPPED", "")
             _print(heads, [found[each] for each in sorted(found)], "No schedules.", json=json)
         elif forget:

@@ -40,7 +40,7 @@ class Session:
     form_secret: str
 
 
-class Keeper:
+class Authenticator:
     """Sessions are signed cookies, so they hold across workers and restarts, and all end when the token changes."""
 
     def __init__(self, token: str) -> None:

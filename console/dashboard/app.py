@@ -19,17 +19,17 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outbox.console.dashboard import access, dead, incidents, pages
+from outbox.console.dashboard.actions import ActionRunner
 from outbox.console.dashboard.cache import Cache
-from outbox.console.dashboard.jobs import Jobs
+from outbox.console.dashboard.page_context import FOLDER, PageContext, Site
 from outbox.console.dashboard.reads import Reads
-from outbox.console.dashboard.visit import FOLDER, Site, Visit
 from outbox.db import database
 from outbox.errors import ConfigurationError, OutboxError, SchemaError, sqlstate
 from outbox.settings import Settings
 
 log = logging.getLogger("outbox.dashboard")
 
-View = Callable[[Visit], Awaitable[Response]]
+View = Callable[[PageContext], Awaitable[Response]]
 
 _CANCELLED = "57014"
 _NOT_LOCAL = (
@@ -38,20 +38,20 @@ _NOT_LOCAL = (
 
 
 def build(settings: Settings, *, app_checks_access: bool) -> Starlette:
-    keeper = access.Keeper(settings.dashboard_token) if settings.dashboard_token else None
+    authenticator = access.Authenticator(settings.dashboard_token) if settings.dashboard_token else None
     reads, cache = Reads(settings), Cache()
-    site = Site(settings.schema, keeper, reads, cache, Jobs(reads.engine, cache.clear))
+    site = Site(settings.schema, authenticator, reads, cache, ActionRunner(reads.engine, cache.clear))
 
     def route(path: str, view: View, method: str = "GET") -> Route:
         async def endpoint(request: Request) -> Response:
-            return await _answer(Visit(site, request), view)
+            return await _answer(PageContext(site, request), view)
 
         return Route(path, endpoint, methods=[method], name=f"outbox.{view.__name__}")
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         yield
-        await asyncio.to_thread(site.jobs.close)
+        await asyncio.to_thread(site.actions.close)
         cache.close()
         reads.engine.dispose()
 
@@ -75,11 +75,11 @@ def build(settings: Settings, *, app_checks_access: bool) -> Starlette:
         Mount("/static", StaticFiles(directory=FOLDER / "static")),
         route("/{rest:path}", _unknown),
     ]
-    gate = Middleware(_Gate, local_only=not (keeper or app_checks_access))
-    return Starlette(routes=routes, middleware=[gate], lifespan=lifespan)
+    middleware = Middleware(_AccessMiddleware, local_only=not (authenticator or app_checks_access))
+    return Starlette(routes=routes, middleware=[middleware], lifespan=lifespan)
 
 
-class _Gate:
+class _AccessMiddleware:
     def __init__(self, app: ASGIApp, local_only: bool) -> None:
         self._app, self._local_only = app, local_only
 
@@ -94,16 +94,16 @@ class _Gate:
         await (PlainTextResponse(_NOT_LOCAL, 403) if refused else self._app)(scope, receive, with_headers)
 
 
-async def _answer(visit: Visit, view: View) -> Response:
-    if visit.site.keeper and not visit.session and view is not _sign_in:
-        query = visit.request.scope["query_string"].decode("latin-1")
-        return visit.render("login", 401, wrong=False, then=visit.path + "?" * bool(query) + query)
+async def _answer(context: PageContext, view: View) -> Response:
+    if context.site.authenticator and not context.session and view is not _sign_in:
+        query = context.request.scope["query_string"].decode("latin-1")
+        return context.render("login", 401, wrong=False, then=context.path + "?" * bool(query) + query)
     try:
-        return await view(visit)
+        return await view(context)
     except Exception as error:
         status, title, message = _explain(error)
-        visit.snapshot = None
-        return visit.render("error", status, title=title, message=message, passing=status == 503)
+        context.snapshot = None
+        return context.render("error", status, title=title, message=message, transient=status == 503)
 
 
 def _explain(error: Exception) -> tuple[int, str, str]:
@@ -120,37 +120,37 @@ def _explain(error: Exception) -> tuple[int, str, str]:
     raise error
 
 
-async def _sign_in(visit: Visit) -> Response:
-    if not (keeper := visit.site.keeper):
+async def _sign_in(context: PageContext) -> Response:
+    if not (authenticator := context.site.authenticator):
         raise HTTPException(403, access.READ_ONLY)
-    form, address = await access.read_form(visit.request), access.address(visit.request)
+    form, address = await access.read_form(context.request), access.address(context.request)
     name, then = str(form.get("name", "")).strip(), str(form.get("then", ""))
-    if not keeper.is_token(str(form.get("token", "")).strip()):
+    if not authenticator.is_token(str(form.get("token", "")).strip()):
         log.warning("Somebody at %s gave a wrong token.", address)
         await asyncio.sleep(0.5)
-        return visit.render("login", 401, wrong=True, then=then)
+        return context.render("login", 401, wrong=True, then=then)
     is_our_page = re.fullmatch(
         r"/(?:(?:dead|actions|incidents|keys|events|schedules|processes)[\w/-]*)?(?:\?[!-~]*)?", then, re.A
     )
-    response = visit.redirect(then if is_our_page and not then.endswith("/stop") else "/")
-    response.set_cookie(access.COOKIE, keeper.new_cookie(name), access.SESSION_SECONDS, **_cookie_scope(visit))
+    response = context.redirect(then if is_our_page and not then.endswith("/stop") else "/")
+    response.set_cookie(access.COOKIE, authenticator.new_cookie(name), access.SESSION_SECONDS, **_cookie_scope(context))
     return response
 
 
-async def _sign_out(visit: Visit) -> Response:
-    await access.read_signed_form(visit.request, visit.session)
-    response = visit.redirect("/")
-    response.delete_cookie(access.COOKIE, **_cookie_scope(visit))
+async def _sign_out(context: PageContext) -> Response:
+    await access.read_signed_form(context.request, context.session)
+    response = context.redirect("/")
+    response.delete_cookie(access.COOKIE, **_cookie_scope(context))
     return response
 
 
-async def _unknown(visit: Visit) -> Response:
-    if visit.path == "/login":
-        return visit.redirect("/")
+async def _unknown(context: PageContext) -> Response:
+    if context.path == "/login":
+        return context.redirect("/")
     raise HTTPException(404, "There is no such page.")
 
 
-def _cookie_scope(visit: Visit) -> dict[str, Any]:
+def _cookie_scope(context: PageContext) -> dict[str, Any]:
     """Lax lets a link in an alert open a page. No GET changes anything."""
-    secure = "https" in (visit.request.scope["scheme"], visit.request.headers.get("x-forwarded-proto"))
-    return {"path": visit.prefix or "/", "httponly": True, "samesite": "lax", "secure": secure}
+    secure = "https" in (context.request.scope["scheme"], context.request.headers.get("x-forwarded-proto"))
+    return {"path": context.prefix or "/", "httponly": True, "samesite": "lax", "secure": secure}

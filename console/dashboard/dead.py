@@ -7,67 +7,67 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from outbox.console.dashboard import access, filters
+from outbox.console.dashboard.actions import Action, Verb
 from outbox.console.dashboard.filters import Filter, Parameters
-from outbox.console.dashboard.jobs import Action, Verb
-from outbox.console.dashboard.visit import Visit
+from outbox.console.dashboard.page_context import PageContext
 from outbox.consumers.dead_letters.letters import State
 from outbox.errors import OutboxError
 
-SLOWEST_RATE = 0.1  # a job notices a stop between its steps
+SLOWEST_RATE = 0.1  # an action notices a request to stop only between its steps, which a lower rate spaces out
 
 
-async def letters(visit: Visit) -> Response:
-    wanted, after, reads = Filter.of(visit.query), filters.text(visit.query, "after"), visit.site.reads
-    causes, total = await visit.read(reads.causes, wanted)
-    found, following = await visit.read(reads.letters, wanted, after) if total or after else ([], None)
+async def letters(context: PageContext) -> Response:
+    wanted, after, reads = Filter.of(context.query), filters.text(context.query, "after"), context.site.reads
+    causes, total = await context.read(reads.causes, wanted)
+    found, following = await context.read(reads.letters, wanted, after) if total or after else ([], None)
     example = None
     if wanted.cause and causes:
-        example = await visit.read(reads.letter, Filter(cause=wanted.cause, id=(causes[0].example.id,)))
+        example = await context.read(reads.letter, Filter(cause=wanted.cause, id=(causes[0].example.id,)))
     values = {"causes": causes, "total": total, "letters": found, "after": after, "following": following}
-    return await visit.page("dead", 200, wanted=wanted, states=get_args(State), example=example, **values)
+    return await context.page("dead", 200, wanted=wanted, states=get_args(State), example=example, **values)
 
 
-async def letter(visit: Visit) -> Response:
-    wanted = Filter.of(visit.query)
-    found = await visit.read(visit.site.reads.letter, wanted) if wanted.id else None
+async def letter(context: PageContext) -> Response:
+    wanted = Filter.of(context.query)
+    found = await context.read(context.site.reads.letter, wanted) if wanted.id else None
     if not found:
         raise HTTPException(404, "That event is not set aside. If it was, it has been processed or published since.")
-    return await visit.page("letter", letter=found)
+    return await context.page("letter", letter=found)
 
 
-async def confirm(visit: Visit) -> Response:
-    verb = _verb(visit)
-    targets = filters.targets(visit.query)
-    count, until = await visit.read(visit.site.reads.count, targets, None, shared=False)
-    return await visit.page("confirm", verb=verb, targets=targets, count=count, until=until, changed=False)
+async def confirm(context: PageContext) -> Response:
+    verb = _verb(context)
+    targets = filters.targets(context.query)
+    count, until = await context.read(context.site.reads.count, targets, None, shared=False)
+    return await context.page("confirm", verb=verb, targets=targets, count=count, until=until, changed=False)
 
 
-async def act(visit: Visit) -> Response:
+async def act(context: PageContext) -> Response:
     """It touches only letters that were dead when they were counted, and asks again if those are now more."""
-    form = await access.read_signed_form(visit.request, visit.session)
-    verb, targets, rate = _verb(visit), filters.targets(visit.query), _rate(form)
+    form = await access.read_signed_form(context.request, context.session)
+    verb, targets, rate = _verb(context), filters.targets(context.query), _rate(form)
     confirmed, until = _confirmation(form)
-    count, _ = await visit.read(visit.site.reads.count, targets, until, shared=False)
+    count, _ = await context.read(context.site.reads.count, targets, until, shared=False)
     if count > confirmed or not count:
-        return await visit.page("confirm", 409, verb=verb, targets=targets, count=count, until=until, changed=True)
-    visit.site.jobs.start(Action(verb, targets, until, count, rate if verb == "replay" else None, visit.who))
-    return visit.redirect("/actions")
+        return await context.page("confirm", 409, verb=verb, targets=targets, count=count, until=until, changed=True)
+    context.site.actions.start(Action(verb, targets, until, count, rate if verb == "replay" else None, context.who))
+    return context.redirect("/actions")
 
 
-async def actions(visit: Visit) -> Response:
-    return await visit.page("actions", jobs=visit.site.jobs.latest)
+async def actions(context: PageContext) -> Response:
+    return await context.page("actions", actions=context.site.actions.latest)
 
 
-async def stop(visit: Visit) -> Response:
-    await access.read_signed_form(visit.request, visit.session)
-    visit.site.jobs.stop(visit.request.path_params["id"], visit.who)
-    return visit.redirect("/actions")
+async def stop(context: PageContext) -> Response:
+    await access.read_signed_form(context.request, context.session)
+    context.site.actions.stop(context.request.path_params["id"], context.who)
+    return context.redirect("/actions")
 
 
-def _verb(visit: Visit) -> Verb:
-    if not visit.session:
+def _verb(context: PageContext) -> Verb:
+    if not context.session:
         raise HTTPException(403, access.READ_ONLY)
-    return cast(Verb, visit.path.rpartition("/")[2])
+    return cast(Verb, context.path.rpartition("/")[2])
 
 
 def _confirmation(form: Parameters) -> tuple[int, datetime]:

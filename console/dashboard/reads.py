@@ -13,7 +13,7 @@ from uuid import UUID
 import msgspec
 
 import outbox
-from outbox.console.dashboard import hiding
+from outbox.console.dashboard import redaction
 from outbox.console.dashboard.filters import Filter
 from outbox.consumers.dead_letters import letters
 from outbox.consumers.dead_letters.search import Search
@@ -105,7 +105,7 @@ class Reads:
         search = self._search(wanted)
         causes = search.causes(CAUSES)
         total = search.count() if len(causes) == CAUSES else sum(cause.count for cause in causes)
-        examples = (hiding.letter(cause.example, reveal=self._reveal) for cause in causes)
+        examples = (redaction.letter(cause.example, reveal=self._reveal) for cause in causes)
         return [
             SimpleNamespace(**vars(it) | {"example": shown}) for it, shown in zip(causes, examples, strict=True)
         ], total
@@ -113,14 +113,14 @@ class Reads:
     def letters(self, wanted: Filter, after: str | None) -> tuple[list[SimpleNamespace], str | None]:
         """A page, and where the next one starts."""
         found = chain.from_iterable(self._search(wanted).pages(PAGE + 1, after))
-        page = [(hiding.letter(it, reveal=self._reveal), letters.bookmark(it)) for it in islice(found, PAGE + 1)]
+        page = [(redaction.letter(it, reveal=self._reveal), letters.bookmark(it)) for it in islice(found, PAGE + 1)]
         return [it for it, _ in page[:PAGE]], page[PAGE - 1][1] if len(page) > PAGE else None
 
     def letter(self, wanted: Filter) -> SimpleNamespace | None:
         """The first that matches, whatever its state."""
         for state in get_args(letters.State):
             for page in self._search(replace(wanted, state=state)).pages(1):
-                return hiding.letter(page[0], reveal=self._reveal, whole=True)
+                return redaction.letter(page[0], reveal=self._reveal, whole=True)
         return None
 
     def count(self, filters: tuple[Filter, ...], until: datetime | None) -> tuple[int, datetime]:
@@ -148,11 +148,11 @@ class Reads:
                     return EventPage(self._statuses(connection, ids), before, searched, rows[0].recorded_at)
             return EventPage(self._statuses(connection, ids), None)
 
-    def event(self, event_id: UUID) -> tuple[outbox.Status, hiding.Content | None] | None:
+    def event(self, event_id: UUID) -> tuple[outbox.Status, redaction.Content | None] | None:
         with self._connect() as connection:
             found = self._statuses(connection, [event_id])
-            rows = connection.rows(_CONTENT, id=event_id, size=hiding.LONGEST_PAYLOAD) if self._reveal else []
-        contents = [hiding.content(msgspec.json.decode(it.headers or "{}"), it.payload, it.size) for it in rows]
+            rows = connection.rows(_CONTENT, id=event_id, size=redaction.LONGEST_PAYLOAD) if self._reveal else []
+        contents = [redaction.content(msgspec.json.decode(it.headers or "{}"), it.payload, it.size) for it in rows]
         return (found[0], contents[0] if contents else None) if found else None
 
     def runs(self, name: str) -> list[Run]:
@@ -160,7 +160,7 @@ class Reads:
             return ScheduleReader(connection.rows).runs(name, PAGE)
 
     def dismiss(self, incident_id: str) -> incidents.Incident:
-        """The one method here that writes. It is too quick to need a background job."""
+        """The one method here that writes. It is too quick to need a background action."""
         with self._connect() as connection:
             return incidents.dismiss(connection.rows, incident_id)
 
@@ -168,7 +168,7 @@ class Reads:
         found = []
         for each in ids:
             with suppress(UnknownEventError):
-                found.append(hiding.status(outbox.status(connection.driver, each), reveal=self._reveal))
+                found.append(redaction.status(outbox.status(connection.driver, each), reveal=self._reveal))
         return found
 
     def _search(self, wanted: Filter, until: datetime | None = None) -> Search:

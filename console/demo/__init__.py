@@ -1,1 +1,1 @@
-"""`outbox demo`: a `shop` whose services are killed in the course of a `story`, and a `tally` of what arrived."""
+"""`outbox demo`: a `shop`, a `scenario` in which its services are killed, and the `counts` of what arrived."""

@@ -5,9 +5,9 @@ from concurrent.futures import Future
 
 from confluent_kafka import KafkaError
 
-from outbox.console.doctor.case import Installation
 from outbox.console.doctor.cluster import Unreachable
 from outbox.console.doctor.findings import Finding, Findings, failure, ok
+from outbox.console.doctor.installation import Installation
 from outbox.kafka.clients import ClientLogger
 from outbox.kafka.refusals import PROTOCOL
 from outbox.lifecycle import in_background
@@ -18,12 +18,12 @@ _ADVERTISED = "Start that broker, open the way to it, or correct its advertised.
 _ADDRESS = "Start Kafka, or correct bootstrap_servers."
 
 
-def check(case: Installation) -> Findings:
-    if error := case.kafka.exception():
-        yield _refusal(error, case.settings)
+def check(installation: Installation) -> Findings:
+    if error := installation.kafka.exception():
+        yield _refusal(error, installation.settings)
         return
-    brokers = case.cluster.metadata.brokers
-    for broker, reached in [(each, _reach(each.host, each.port, case.timeout)) for each in brokers.values()]:
+    brokers = installation.cluster.metadata.brokers
+    for broker, reached in [(each, _reach(each.host, each.port, installation.timeout)) for each in brokers.values()]:
         if error := reached.exception():
             yield failure(
                 f"Broker {broker.id} gives its address as {broker.host}:{broker.port}, which does not answer: {error}.",

@@ -2,8 +2,8 @@
 
 import psycopg
 
-from outbox.console.doctor.case import Installation
 from outbox.console.doctor.findings import Finding, Findings, failure, ok, warning
+from outbox.console.doctor.installation import Installation
 from outbox.db import database
 from outbox.db.connection import DatabaseConnection
 from outbox.errors import ConfigurationError
@@ -37,15 +37,15 @@ _SCOPES = {
 }
 
 
-def connection(case: Installation) -> Findings:
-    if error := case.postgres.exception():
+def connection(installation: Installation) -> Findings:
+    if error := installation.postgres.exception():
         yield _refusal(error)
         return
-    version = case.database.driver.info.server_version // 10_000
+    version = installation.database.driver.info.server_version // 10_000
     if version < OLDEST_VERSION:
         yield failure(f"PostgreSQL {version} is too old.", f"Upgrade to {OLDEST_VERSION} or later.")
     try:
-        (me,) = case.database.rows("SELECT current_user AS role, current_database() AS database")
+        (me,) = installation.database.rows("SELECT current_user AS role, current_database() AS database")
         yield ok(f"PostgreSQL {version} answers, as {me.role} in {me.database}.")
     except psycopg.OperationalError as lost:  # a pooler can accept a login while its server is down
         yield _refusal(lost)
@@ -60,25 +60,25 @@ def _refusal(error: BaseException) -> Finding:
     return failure(f"Cannot use PostgreSQL: {reason}", next(fixes, otherwise))
 
 
-def pooler(case: Installation) -> Findings:
+def pooler(installation: Installation) -> Findings:
     """A pooler makes up the process id that it gives at login."""
-    if case.database.scalar(_BACKEND) == case.database.driver.info.backend_pid:
+    if installation.database.scalar(_BACKEND) == installation.database.driver.info.backend_pid:
         yield ok("The connection is direct.")
         return
-    with DatabaseConnection.read_only(case.settings, case.timeout) as other:
-        ours, theirs = ({reader.scalar(_BACKEND) for _ in range(5)} for reader in (case.database, other))
+    with DatabaseConnection.read_only(installation.settings, installation.timeout) as other:
+        ours, theirs = ({reader.scalar(_BACKEND) for _ in range(5)} for reader in (installation.database, other))
         if len(ours) == len(theirs) == 1 and ours != theirs:
             yield ok("A pooler or proxy is in the way, and gives each client a session of its own.")
         elif not _allows_transactions(other):
             yield failure("A pooler in statement mode refuses transactions.", "Set pool_mode = transaction.")
-        elif case.role in (None, "relay"):
+        elif installation.role in (None, "relay"):
             yield warning(
                 "A pooler in transaction mode is in the way. Everything works, but a relay behind it hears no "
                 "notifications, and polls up to 50 ms apart.",
                 "For the least delay, give the relay a database_url that goes straight to PostgreSQL.",
             )
         else:
-            yield ok(f"A pooler in transaction mode is in the way, which suits the {case.role}.")
+            yield ok(f"A pooler in transaction mode is in the way, which suits the {installation.role}.")
 
 
 def _allows_transactions(reader: DatabaseConnection) -> bool:
@@ -91,10 +91,10 @@ def _allows_transactions(reader: DatabaseConnection) -> bool:
         return False
 
 
-def durability(case: Installation) -> Findings:
-    found = {row.name: row for row in case.database.rows(_SETTINGS)}
+def durability(installation: Installation) -> Findings:
+    found = {row.name: row for row in installation.database.rows(_SETTINGS)}
     commit, waited_for = found["synchronous_commit"], found["synchronous_standby_names"].setting
-    standbys = case.database.scalar(_STANDBYS)
+    standbys = installation.database.scalar(_STANDBYS)
     if found["fsync"].setting == "off":
         problem = "fsync is off: a power cut can lose or corrupt committed events and effects."
         yield failure(problem, "Turn it on.", "ALTER SYSTEM SET fsync = on;", _RELOAD)

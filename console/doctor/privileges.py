@@ -3,9 +3,9 @@
 import json
 
 from outbox.console.doctor import grants, schema
-from outbox.console.doctor.case import Installation
 from outbox.console.doctor.findings import Finding, Findings, failure, ok, warning
 from outbox.console.doctor.grants import Grant, Role
+from outbox.console.doctor.installation import Installation
 
 # By oid, because a role that may not use the schema cannot look a name up in it. A missing object counts as held:
 # the schema's check reports that.

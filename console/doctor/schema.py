@@ -4,8 +4,8 @@ import re
 import shlex
 from typing import Any
 
-from outbox.console.doctor.case import Installation
 from outbox.console.doctor.findings import Finding, Findings, Unchecked, failure, ok, warning
+from outbox.console.doctor.installation import Installation
 from outbox.errors import SchemaError
 from outbox.migrations import catalog, check
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import psycopg
 
 from outbox.console.doctor import schema
-from outbox.console.doctor.case import Installation
 from outbox.console.doctor.findings import Finding, Findings, failure, ok, unchecked, warning
+from outbox.console.doctor.installation import Installation
 
 
 class Sequence(NamedTuple):

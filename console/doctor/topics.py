@@ -5,8 +5,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from outbox.console.doctor.case import Installation, Use
 from outbox.console.doctor.findings import Finding, Findings, Unchecked, failure, ok, unchecked, warning
+from outbox.console.doctor.installation import Installation, Use
 from outbox.errors import ConfigurationError
 from outbox.relay.publishing.producer import DEFAULTS as PRODUCER_DEFAULTS
 from outbox.relay.timers import cron
@@ -31,35 +31,37 @@ FROM {schema}.consumers JOIN {schema}.subscriptions ON consumer = name
 WHERE keep_processed IS NOT NULL ORDER BY name, topic"""
 
 
-def each_topic(case: Installation, *checks: Callable[[Installation, str, Properties], Findings]) -> Findings:
-    for topic, properties in case.properties.items():
+def each_topic(installation: Installation, *checks: Callable[[Installation, str, Properties], Findings]) -> Findings:
+    for topic, properties in installation.properties.items():
         if isinstance(properties, Unchecked):
             yield unchecked(properties, topic)
         else:
-            yield from (finding for check in checks for finding in check(case, topic, properties))
+            yield from (finding for check in checks for finding in check(installation, topic, properties))
 
 
-def schedules(case: Installation) -> Findings:
+def schedules(installation: Installation) -> Findings:
     try:
-        yield ok(f"The settings have {len(cron.read(case.settings)) or 'none'}.")
+        yield ok(f"The settings have {len(cron.read(installation.settings)) or 'none'}.")
     except ConfigurationError as error:
         yield failure(str(error), "Correct it in outbox.toml or OUTBOX_SCHEDULES. No relay starts until then.")
 
 
-def existence(case: Installation) -> Findings:
-    existing = case.cluster.metadata.topics
-    missing = [topic for topic in case.uses if topic not in existing]
-    automatic = bool(missing) and case.cluster.creates_topics()
-    yield from (_missing(case, topic, automatic) for topic in missing)
-    if case.unread:
-        yield unchecked(next(iter(case.unread.values())), f"Cannot list the topics of {', '.join(case.unread)}")
-    yield ok(f"Every topic in use exists ({len(case.uses)})." if case.uses else "None is in use yet.")
+def existence(installation: Installation) -> Findings:
+    existing = installation.cluster.metadata.topics
+    missing = [topic for topic in installation.uses if topic not in existing]
+    automatic = bool(missing) and installation.cluster.creates_topics()
+    yield from (_missing(installation, topic, automatic) for topic in missing)
+    if installation.unread:
+        yield unchecked(
+            next(iter(installation.unread.values())), f"Cannot list the topics of {', '.join(installation.unread)}"
+        )
+    yield ok(f"Every topic in use exists ({len(installation.uses)})." if installation.uses else "None is in use yet.")
 
 
-def _missing(case: Installation, topic: str, automatic: bool | None) -> Finding:
-    uses = case.uses[topic]
+def _missing(installation: Installation, topic: str, automatic: bool | None) -> Finding:
+    uses = installation.uses[topic]
     problem = f"{topic} is missing, or hidden from this login, and {' and '.join(_REASONS[use] for use in uses)}."
-    create = case.cluster.create_command(topic)
+    create = installation.cluster.create_command(topic)
     fix = "Create it with the partitions that it will need, since adding some later moves keys. Or allow Describe."
     if "sent" in uses:
         return failure(
@@ -72,18 +74,18 @@ def _missing(case: Installation, topic: str, automatic: bool | None) -> Finding:
     return failure(problem, fix, create)
 
 
-def sizes(case: Installation) -> Findings:
-    yield from each_topic(case, _size)
-    yield ok(f"Every topic that the relay feeds takes events of {case.settings.max_event_bytes:,} bytes.")
+def sizes(installation: Installation) -> Findings:
+    yield from each_topic(installation, _size)
+    yield ok(f"Every topic that the relay feeds takes events of {installation.settings.max_event_bytes:,} bytes.")
 
 
-def _size(case: Installation, topic: str, properties: Properties) -> Findings:
-    if case.uses[topic] == ["subscriptions"]:
+def _size(installation: Installation, topic: str, properties: Properties) -> Findings:
+    if installation.uses[topic] == ["subscriptions"]:
         return
-    limit, event = int(properties["max.message.bytes"]), case.settings.max_event_bytes
-    producer: dict[str, Any] = PRODUCER_DEFAULTS | case.settings.kafka
+    limit, event = int(properties["max.message.bytes"]), installation.settings.max_event_bytes
+    producer: dict[str, Any] = PRODUCER_DEFAULTS | installation.settings.kafka
     batch = min(int(producer["batch.size"]), int(producer["message.max.bytes"]))
-    command = case.cluster.alter_command(topic, "max.message.bytes", max(event, batch))
+    command = installation.cluster.alter_command(topic, "max.message.bytes", max(event, batch))
     if limit < event:
         problem = (
             f"{topic} takes {limit:,} bytes and record() accepts {event:,}. An event between becomes a dead letter."
@@ -94,24 +96,24 @@ def _size(case: Installation, topic: str, properties: Properties) -> Findings:
         yield warning(problem, f'Raise the topic\'s limit, or set "batch.size" = {limit} in [kafka].', command)
 
 
-def compaction(case: Installation) -> Findings:
-    yield from each_topic(case, _compaction)
+def compaction(installation: Installation) -> Findings:
+    yield from each_topic(installation, _compaction)
     yield ok("No topic in use is compacted.")
 
 
-def _compaction(case: Installation, topic: str, properties: Properties) -> Findings:
+def _compaction(installation: Installation, topic: str, properties: Properties) -> Findings:
     if "compact" in properties["cleanup.policy"]:
         yield warning(
             f"{topic} is compacted: a consumer that is behind misses all but a key's last event, a late copy can "
             "become that last event, and keyless events are refused.",
             "If every event matters, stop compacting it. Kafka then deletes whatever is older than its retention.",
-            case.cluster.alter_command(topic, "cleanup.policy", "delete"),
+            installation.cluster.alter_command(topic, "cleanup.policy", "delete"),
         )
 
 
-def deduplication(case: Installation) -> Findings:
-    for consumer, seconds, topic in case.database.rows(_WINDOWS):
-        window, properties = timedelta(seconds=seconds), case.properties.get(topic)
+def deduplication(installation: Installation) -> Findings:
+    for consumer, seconds, topic in installation.database.rows(_WINDOWS):
+        window, properties = timedelta(seconds=seconds), installation.properties.get(topic)
         if isinstance(properties, Unchecked):
             yield unchecked(properties, topic)
         elif properties and window / timedelta(days=1) < _days_kept(properties):

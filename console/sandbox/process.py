@@ -14,7 +14,7 @@ from signal import SIGKILL, Signals
 
 from outbox.errors import OutboxError
 
-GUARD = Path(__file__).with_name("guard.py")
+SUPERVISOR = Path(__file__).with_name("supervisor.py")
 LOG_TAIL_LINES = 25
 
 
@@ -25,8 +25,8 @@ class Workspace:
         self.path = Path(tempfile.mkdtemp(prefix=f"outbox-{name}-", dir=parent)).resolve()
         # `read` returns on a line from close(), or when the last holder of the lifeline has exited.
         reader, self.lifeline = os.pipe()
-        self._sweeper = subprocess.Popen(
-            ["/bin/sh", "-c", 'read -r line; command -p rm -rf -- "$1"', "outbox-sweeper", self.path],
+        self._cleaner = subprocess.Popen(
+            ["/bin/sh", "-c", 'read -r line; command -p rm -rf -- "$1"', "outbox-cleaner", self.path],
             stdin=reader,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -37,7 +37,7 @@ class Workspace:
     def close(self) -> None:
         os.write(self.lifeline, b"\n")
         os.close(self.lifeline)
-        self._sweeper.wait()
+        self._cleaner.wait()
 
 
 class Process:
@@ -56,36 +56,36 @@ class Process:
         user: str = "",
     ) -> None:
         self._name = name
-        self._command = [sys.executable, "-I", "-S", str(GUARD), str(abort.value), user, *map(str, command)]
+        self._command = [sys.executable, "-I", "-S", str(SUPERVISOR), str(abort.value), user, *map(str, command)]
         self._workspace = workspace
         self._abort = abort
-        self._guard: subprocess.Popen[bytes] | None = None
+        self._supervisor: subprocess.Popen[bytes] | None = None
         self._log = workspace.path / f"{name.lower().replace(' ', '-')}.log"
 
     @property
     def running(self) -> bool:
-        return self._guard is not None and self._guard.poll() is None
+        return self._supervisor is not None and self._supervisor.poll() is None
 
     def start(self) -> None:
         if not self.running:
             self.stop()
-            self._guard = self._spawn()
+            self._supervisor = self._spawn()
 
     def stop(self, signal: Signals | None = None) -> None:
         """Send `signal`, or else the abort signal, and wait for the exit."""
-        if self._guard is not None:
-            # The guard escalates to SIGKILL, so this wait is bounded.
-            self._guard.communicate(bytes([signal or self._abort]) if self.running else None)
-            self._guard = None
+        if self._supervisor is not None:
+            # The supervisor escalates to SIGKILL, so this wait is bounded.
+            self._supervisor.communicate(bytes([signal or self._abort]) if self.running else None)
+            self._supervisor = None
 
     def run(self, timeout: float) -> None:
         """Run to the end, and raise unless the program succeeded in time."""
-        guard = self._guard = self._spawn()
+        supervisor = self._supervisor = self._spawn()
         try:
             with suppress(subprocess.TimeoutExpired):
-                guard.wait(timeout)
-            if guard.returncode != 0:
-                raise self.failure(f"did not finish in {timeout:g} s" if guard.returncode is None else "failed")
+                supervisor.wait(timeout)
+            if supervisor.returncode != 0:
+                raise self.failure(f"did not finish in {timeout:g} s" if supervisor.returncode is None else "failed")
         finally:
             self.stop()
 

@@ -125,7 +125,7 @@ def read(rows: Rows) -> Snapshot:
         topics=_topics(rows, named, now.stuck or {}),
         consumers=_consumers(rows, subscriptions, [process for process in processes if process.is_alive], now.at),
         processes=[_process(row, now.holder) for row in processes],
-        schedules=ScheduleReader(rows).standings(),
+        schedules=ScheduleReader(rows).states(),
         old_transaction=next((OldTransaction(*row) for row in rows(_OLD_TRANSACTION)), None),
     )
 

@@ -36,7 +36,7 @@ def measure(snapshot: Snapshot, settings: Settings) -> None:
 
 def unreachable(settings: Settings) -> str | None:
     """Why no broker answers, or None if one does. Any answer will do, even a refusal to describe the topic."""
-    with closing(clients.offset_reader(settings, "outbox-onlooker")) as client:
+    with closing(clients.offset_reader(settings, "outbox-offset-reader")) as client:
         try:
             client.list_topics("__consumer_offsets", timeout=PATIENCE_SECONDS)
         except KafkaException as error:

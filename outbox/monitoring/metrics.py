@@ -18,7 +18,7 @@ MOST_TOPICS = 250  # an application can make topics from data. Consumers and han
 OTHER = "(other)"
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 3600)
 
-# name: (the figure, what it is)
+# name: (the attribute, what it is)
 _OF_TOPICS = {
     "backlog_events": ("backlog", "Events that are committed or due, and not confirmed by Kafka."),
     "oldest_unsent_seconds": ("oldest_unsent_seconds", "The age of the oldest of the backlog."),
@@ -150,19 +150,19 @@ def _topic_gauges(snapshot: Snapshot) -> Iterator[Metric]:
     topics = sorted(snapshot.topics, key=lambda it: (it.oldest_unsent_seconds, it.dead_letters), reverse=True)
     named, rest = topics[:MOST_TOPICS], topics[MOST_TOPICS:]
     families = _gauges(_OF_TOPICS, ["topic"], {(each.name,): each for each in named})
-    for family, (figure, _) in zip(families, _OF_TOPICS.values(), strict=True):
-        if values := [getattr(each, figure) for each in rest]:
-            family.add_metric([OTHER], max(values) if figure.endswith("seconds") else sum(values))
+    for family, (attribute, _) in zip(families, _OF_TOPICS.values(), strict=True):
+        if values := [getattr(each, attribute) for each in rest]:
+            family.add_metric([OTHER], max(values) if attribute.endswith("seconds") else sum(values))
         yield family
 
 
 def _gauges(
     table: Mapping[str, tuple[str, str]], labels: list[str], subjects: Mapping[Any, object]
 ) -> Iterator[GaugeMetricFamily]:
-    for name, (figure, what) in table.items():
+    for name, (attribute, what) in table.items():
         family = GaugeMetricFamily(f"outbox_{name}", what, labels=labels)
         for values, subject in subjects.items():
-            if (value := getattr(subject, figure)) is not None:
+            if (value := getattr(subject, attribute)) is not None:
                 family.add_metric(values, value)
         yield family
 

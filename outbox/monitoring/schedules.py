@@ -31,7 +31,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Standing:
+class ScheduleState:
     name: str
     cron: str
     timezone: str
@@ -46,8 +46,8 @@ class ScheduleReader:
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
 
-    def standings(self) -> list[Standing]:
-        return [self._standing(schedule) for schedule in self._rows(_SCHEDULES)]
+    def states(self) -> list[ScheduleState]:
+        return [self._state(schedule) for schedule in self._rows(_SCHEDULES)]
 
     def runs(self, name: str, limit: int) -> list[Run]:
         """The latest first."""
@@ -60,14 +60,14 @@ class ScheduleReader:
         if not self._rows(_FORGET, name=name):
             raise _unknown(name)
 
-    def _standing(self, it: Any) -> Standing:
+    def _state(self, it: Any) -> ScheduleState:
         """It is overdue if no relay fires it, or if a run is past its time and no run has succeeded from it on."""
         runs = self._rows(_WATCHED, name=it.name)
         missed = runs and runs[0].is_late and not any(self._succeeded(run, it.success) for run in runs)
         overdue = bool(it.is_late or missed)
         fired = self._rows(_LAST_FIRED, name=it.name)
         last_run, outcome = (fired[0].scheduled_for, self._outcome(fired[0])) if fired else (None, None)
-        return Standing(it.name, it.cron, it.timezone, last_run, outcome, it.next_run_at, it.skipped, overdue)
+        return ScheduleState(it.name, it.cron, it.timezone, last_run, outcome, it.next_run_at, it.skipped, overdue)
 
     def _succeeded(self, run: Any, success: str) -> bool:
         if success == "processed":

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Literal
 
 from outbox.monitoring.incidents import Incident
-from outbox.monitoring.schedules import Standing
+from outbox.monitoring.schedules import ScheduleState
 
 NOT_ASKED = "bootstrap_servers is not set"
 
@@ -121,7 +121,7 @@ class Snapshot:
     topics: list[TopicState]
     consumers: list[ConsumerState]
     processes: list[ProcessState]
-    schedules: list[Standing]
+    schedules: list[ScheduleState]
     old_transaction: OldTransaction | None
     kafka_error: str | None = None  # why no broker answers
 

@@ -7,14 +7,14 @@ const TIMEOUT_MS = 20000;
 const STALE_MS = 15000;
 
 const mode = document.body.dataset.updates;
-const pulse = document.getElementById("pulse");
+const indicator = document.getElementById("updates");
 const banner = document.getElementById("stale");
 const readAt = (page) => Date.now() - 1000 * page.body.dataset.age;
 
 let freshAt = readAt(document);
 let trouble = null;
 let paused = false;
-let holding = false;
+let deferring = false;
 let fetching = false;
 let triedAt = Date.now();
 let watchedSince = Date.now();
@@ -55,10 +55,10 @@ function morph(node, wanted) {
 }
 
 function apply(page) {
-  holding = false;
+  deferring = false;
   for (const region of document.querySelectorAll("[data-live]")) {
     const wanted = page.getElementById(region.id);
-    if (isInUse(region)) holding = true;
+    if (isInUse(region)) deferring = true;
     else if (wanted) morph(region, wanted);
   }
   freshAt = readAt(page);
@@ -70,11 +70,11 @@ async function refresh() {
     const response = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     const failure = [...page.querySelectorAll("#failure h1, #failure p:first-of-type")].map((it) => it.textContent);
-    if (mode === "until-mended" && response.status !== 503) return location.reload();
+    if (mode === "until-recovered" && response.status !== 503) return location.reload();
     if (response.status === 401) trouble = "Your session has ended. Load the page again to sign in.";
     else if (!page.body.dataset.age) trouble = `Something else answered, with status ${response.status}.`;
     else trouble = response.ok ? null : failure.join(": ");
-    if (!paused && (!trouble || mode === "until-mended")) apply(page);
+    if (!paused && (!trouble || mode === "until-recovered")) apply(page);
   } catch {
     trouble = "The dashboard's server does not answer.";
   } finally {
@@ -88,11 +88,11 @@ function show() {
   const late = Date.now() - Math.max(freshAt, watchedSince) > STALE_MS;
   const stale = mode === "yes" && !paused && (trouble !== null || late);
   const since = `${new Date(freshAt).toISOString().slice(11, 19)} UTC`;
-  const state = paused ? "paused" : stale || mode !== "yes" ? "stale" : holding ? "holding" : "live";
-  const words = { paused: `Paused at ${since}`, stale: "Not live", holding: "Held while in use", live: "Live" };
+  const state = paused ? "paused" : stale || mode !== "yes" ? "stale" : deferring ? "deferring" : "live";
+  const words = { paused: `Paused at ${since}`, stale: "Not live", deferring: "Paused while in use", live: "Live" };
   const warning = stale ? `This data is from ${since}, and is not being updated. ${trouble ?? "The server is slow."}` : "";
-  pulse.className = state;
-  if (pulse.textContent !== words[state]) pulse.textContent = words[state];
+  indicator.className = state;
+  if (indicator.textContent !== words[state]) indicator.textContent = words[state];
   if (banner.textContent !== warning) banner.textContent = warning;
   banner.hidden = !stale;
   document.body.classList.toggle("stale", stale);
@@ -111,8 +111,8 @@ document.addEventListener("change", ({ target }) => {
 document.querySelector("#menu [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
 
 if (mode !== "no") {
-  pulse.hidden = false;
-  pulse.addEventListener("click", () => {
+  indicator.hidden = false;
+  indicator.addEventListener("click", () => {
     paused = !paused;
     tick();
   });

@@ -13,7 +13,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 
 import outbox
 from outbox import migrations
-from outbox.console.audit import cluster, copies, repair, scratch
+from outbox.console.audit import kafka_reader, repair, scratch, tables
 from outbox.console.audit.run import audit
 from outbox.relay import Relay
 from tests.relay.ledger import Ledger, changed, id_of, unreachable_kafka
@@ -205,7 +205,7 @@ def test_only_events_that_no_table_accounts_for_are_in_no_state(settings, ledger
 
 @pytest.mark.parametrize("page", [1, 3, 100])
 def test_since_finds_each_recent_event_in_no_state_once_whatever_its_id(settings, ledger, topics, monkeypatch, page):
-    monkeypatch.setattr(copies, "PAGE", page)
+    monkeypatch.setattr(tables, "PAGE", page)
     topic, ids = topics.create(), [str(UUID(digit * 32)) for digit in "012345789abf"]
     lowest, old, sent, delayed, *rest = ids
     ledger.sql(
@@ -243,15 +243,15 @@ def test_an_event_that_moves_during_the_audit_is_no_finding(settings, ledger, to
     mark_sent(ledger, {pruned: 0})
     ledger.record(topic, "b")
     monkeypatch.setattr(
-        copies, "pending_pages", lambda connection: []
+        tables, "pending_pages", lambda connection: []
     )  # as if it had become pending after that was read
-    copy_sent = copies.copy_sent
+    copy_sent = tables.copy_sent
 
     def copy_and_prune(*arguments):
         copy_sent(*arguments)
         ledger.sql("DELETE FROM {schema}.sent_batches; DELETE FROM {schema}.events WHERE key = 'a'")
 
-    monkeypatch.setattr(copies, "copy_sent", copy_and_prune)
+    monkeypatch.setattr(tables, "copy_sent", copy_and_prune)
     report = audit(settings)
     assert_clean(report)
     assert report.sent_events == 1
@@ -288,7 +288,7 @@ def test_the_work_of_a_mass_loss_grows_with_the_events_and_not_their_square(sett
     publish(ledger)
     delete_records(topics, topic, count // 2)
     monkeypatch.setattr(sqlite3, "connect", counting)
-    monkeypatch.setattr(copies, "_SENT", copies._SENT.replace(str(copies.PAGE), "300"))
+    monkeypatch.setattr(tables, "_SENT", tables._SENT.replace(str(tables.PAGE), "300"))
     report = audit(settings, repair=True, limit=3)
     assert (report.sent_events, report.counts["missing"], report.repair.queued) == (count, count // 2, count // 2)
     assert len(report.findings) == 3
@@ -297,10 +297,10 @@ def test_the_work_of_a_mass_loss_grows_with_the_events_and_not_their_square(sett
 
 def test_a_topic_is_read_in_pages_of_bounded_size_that_leave_nothing_out(settings, topics, monkeypatch):
     for name, value in {"MESSAGES_PER_POLL": 5, "PAGE_MESSAGES": 50, "PAGE_BYTES": 10_000}.items():
-        monkeypatch.setattr(cluster, name, value)
+        monkeypatch.setattr(kafka_reader, name, value)
     topic = topics.create()
     topics.send(topic, [{"value": b"x"}] * 200 + [{"value": b"x" * 1000}] * 100)
-    with closing(cluster.KafkaReader(settings, 30)) as kafka:
+    with closing(kafka_reader.KafkaReader(settings, 30)) as kafka:
         pages = list(kafka.read(topic, {0: range(300)}))
     assert [it.offset for page in pages for it in page] == list(range(300))
     assert max(map(len, pages)) <= 51

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import outbox
-from outbox.console.audit import handling
+from outbox.console.audit import consumer_check
 from outbox.console.audit.report import Rewind
 from outbox.console.audit.run import audit
 from outbox.consumers import Consumer, PermanentError, dead_letters
@@ -89,7 +89,7 @@ def test_what_a_consumer_may_pass_is_no_finding(settings, rig, sql):
     consume(rig, 3, "first", "added")
     report = audit(settings)
     assert report.verdict == "clean"
-    assert [(each.reason, each.count) for each in report.unchecked] == [(handling.OLDER_THAN_HANDLER, 1)]
+    assert [(each.reason, each.count) for each in report.unchecked] == [(consumer_check.OLDER_THAN_HANDLER, 1)]
 
     # It is older than its handler too, but that had processed an earlier message.
     [(lost,)] = sql(
@@ -101,7 +101,7 @@ def test_what_a_consumer_may_pass_is_no_finding(settings, rig, sql):
     sql("UPDATE outbox.consumers SET pruned_up_to = now()")
     report = audit(settings)
     assert report.verdict == "clean"
-    assert [(each.reason, each.count) for each in report.unchecked] == [(handling.PRUNED, 2)]
+    assert [(each.reason, each.count) for each in report.unchecked] == [(consumer_check.PRUNED, 2)]
 
 
 def test_retention_ahead_of_a_consumer_is_a_finding_that_a_repair_mends(settings, rig, ledger, topics):

@@ -136,7 +136,7 @@ def test_an_interrupted_repair_leaves_no_key_half_queued(settings, ledger, topic
     delete_records(topics, topic, 6)
     queue = repair.queue
     monkeypatch.setattr(scratch, "PAGE", 2)
-    monkeypatch.setattr(repair, "queue", lambda case, progress: queue(case, lambda *_: 1 / 0))
+    monkeypatch.setattr(repair, "queue", lambda context, progress: queue(context, lambda *_: 1 / 0))
     with pytest.raises(ZeroDivisionError):
         audit(settings, repair=True)
     assert ledger.sql("SELECT key FROM outbox.pending JOIN outbox.events ON id = event_id") == [(b"a",)] * 3

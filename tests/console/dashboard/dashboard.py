@@ -47,7 +47,7 @@ def serving(app):
 
 
 @contextmanager
-def visiting(settings, token=None, *, signed_in=True):
+def browsing(settings, token=None, *, signed_in=True):
     with (
         serving(mounted(settings, token)) as url,
         httpx.Client(base_url=url, follow_redirects=True, trust_env=False, timeout=60) as client,

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 import outbox
-from outbox.console.dashboard import access, hiding
+from outbox.console.dashboard import access, redaction
 from outbox.console.dashboard.server import serve
 from outbox.consumers import dead_letters
 from outbox.consumers.storage.failures import Failure
@@ -20,11 +20,11 @@ from tests.console.dashboard.dashboard import (
     PREFIX,
     TOKEN,
     Failures,
+    browsing,
     declined,
     fields,
     links,
     mounted,
-    visiting,
     words,
     wrapped,
 )
@@ -81,7 +81,7 @@ def test_without_a_token_nothing_that_quotes_the_payload_is_shown_or_searchable(
     def quotes(response):
         return "card4242" in response.text
 
-    with visiting(settings) as client:
+    with browsing(settings) as client:
         assert crawl(client) == set()
         shown = words(client.get("/dead/letter", params={"id": str(event_id)}))
         assert "LookupError" in shown
@@ -89,7 +89,7 @@ def test_without_a_token_nothing_that_quotes_the_payload_is_shown_or_searchable(
         assert "1 dead letter," in words(client.get("/dead?error=lookup"))
         assert "Nothing matches" in words(client.get("/dead?error=card42"))
         assert client.get("/dead/discard").status_code == client.post("/dead/discard", data={}).status_code == 403
-    with visiting(settings, TOKEN) as client:
+    with browsing(settings, TOKEN) as client:
         assert crawl(client) == {"/dead", "/dead/letter", "/keys", f"/events/{event_id}"}
         assert "1 dead letter," in words(client.get("/dead?error=card42"))
     assert len(list(dead_letters.find())) == 1
@@ -115,14 +115,14 @@ def test_the_frames_end_where_the_error_was_raised_and_none_comes_from_a_message
     with pytest.raises((ValueError, LookupError, ExceptionGroup)) as raised:
         fail(text)
     failure = Failure.of(raised.value, 1, None)
-    frames = hiding.frames(failure.traceback, failure.error_class, failure.error)
+    frames = redaction.frames(failure.traceback, failure.error_class, failure.error)
     assert frames[-1].function == fail.__name__
     assert "card4242" not in repr(frames)
 
 
 def test_with_a_token_every_page_needs_a_session_that_it_signed(settings, caplog, monkeypatch):
     caplog.set_level(logging.INFO)
-    with visiting(settings, TOKEN, signed_in=False) as client:
+    with browsing(settings, TOKEN, signed_in=False) as client:
         for path in (*PAGES, "/actions", "/dead/letter?id=1", "/dead/replay", "/events/1", "/unknown"):
             assert client.get(path).status_code == 401, path
         assert client.post("/dead/discard").status_code == 401
@@ -141,17 +141,19 @@ def test_with_a_token_every_page_needs_a_session_that_it_signed(settings, caplog
             assert sent.headers["location"] == f"{PREFIX}/"
         assert client.post("/logout", data=fields(client.get("/events"))).status_code == 401
 
-    keeper = access.Keeper(TOKEN)
-    cookie = keeper.new_cookie("Ada: é")
-    assert access.Keeper(TOKEN).session(cookie).name == "Ada: é"
-    assert keeper.session(cookie.replace("Ada", "Eve")) is access.Keeper(TOKEN + "!").session(cookie) is None
+    authenticator = access.Authenticator(TOKEN)
+    cookie = authenticator.new_cookie("Ada: é")
+    assert access.Authenticator(TOKEN).session(cookie).name == "Ada: é"
+    assert (
+        authenticator.session(cookie.replace("Ada", "Eve")) is access.Authenticator(TOKEN + "!").session(cookie) is None
+    )
     monkeypatch.setattr(access, "SESSION_SECONDS", -1)
-    assert keeper.session(keeper.new_cookie("")) is None
+    assert authenticator.session(authenticator.new_cookie("")) is None
 
 
 def test_an_action_needs_a_confirmed_form_of_this_session_and_this_site(settings, engine):
     Failures(engine, settings).add("a")
-    with visiting(settings, TOKEN) as client:
+    with browsing(settings, TOKEN) as client:
         earlier = fields(client.get("/dead/discard"))
         client.post("/login", data={"token": TOKEN})
         form = fields(client.get("/dead/discard"))
@@ -175,14 +177,14 @@ def test_an_action_needs_a_confirmed_form_of_this_session_and_this_site(settings
 def test_an_incident_is_dismissed_under_the_same_rules_as_any_action(settings, sql, caplog):
     incident = add_incident(sql, "removed", 100, 199)
     path = f"/incidents/{incident}/dismiss"
-    with visiting(settings) as client:
+    with browsing(settings) as client:
         page = client.get("/")
         assert "Kafka removed offsets 100 to 199 in partition 0 of orders" in words(page)
         assert path not in page.text
         assert client.get(path).status_code == client.post(path, data={}).status_code == 403
-    with visiting(settings, TOKEN, signed_in=False) as client:
+    with browsing(settings, TOKEN, signed_in=False) as client:
         assert client.get(path).status_code == client.post(path, data={}).status_code == 401
-    with visiting(settings, TOKEN) as client:
+    with browsing(settings, TOKEN) as client:
         assert path in client.get("/").text
         form = fields(client.get(path))
         assert client.post(path, data={"secret": ""}).status_code == 403

@@ -64,7 +64,7 @@ def test_an_operator_sees_a_poisoned_handler_finds_the_cause_and_replays_it(rig,
             page.get_by_label("Tick all on this page").check()
             page.get_by_role("button", name="Replay ticked").click()
             page.get_by_role("button", name="Replay 1").click()
-            expect(page.locator("#jobs")).to_contain_text("1 of 1")
+            expect(page.locator("#actions")).to_contain_text("1 of 1")
             assert rig.wait_for_effects(3) == ["b1", "a1", "a2"]
 
             page.locator("#menu").get_by_text("Events").click()
@@ -99,7 +99,7 @@ def test_updates_leave_typing_ticks_selections_and_open_details_alone(settings, 
         failures.add("c", malformed)
         expect(rows).to_have_count(3)
         assert page.evaluate("() => getSelection().toString()") == "2 dead letters"
-        expect(page.locator("#pulse")).to_have_text("Held while in use")
+        expect(page.locator("#updates")).to_have_text("Paused while in use")
 
 
 def test_an_outage_marks_the_data_stale_gives_a_clear_page_and_both_recover(settings, page, tmp_path):
@@ -116,7 +116,7 @@ def test_an_outage_marks_the_data_stale_gives_a_clear_page_and_both_recover(sett
             assert address.password not in other.content()
             proxy.mend()
             expect(other.get_by_role("heading", name="Overview")).to_be_visible()
-            expect(page.locator("#pulse")).to_have_text("Live")
+            expect(page.locator("#updates")).to_have_text("Live")
         expect(page.locator("#stale")).to_contain_text("does not answer")
 
 

@@ -13,7 +13,7 @@ from outbox import migrations
 from outbox.console.dashboard import cache, charts, reads
 from outbox.consumers import dead_letters
 from outbox.relay import Relay
-from tests.console.dashboard.dashboard import PAGES, TOKEN, Failures, fields, links, malformed, visiting, words, wrapped
+from tests.console.dashboard.dashboard import PAGES, TOKEN, Failures, browsing, fields, links, malformed, words, wrapped
 from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
 from tests.support.waiting import wait_until
@@ -64,7 +64,7 @@ def test_an_action_changes_only_what_was_counted_and_is_logged_without_payloads(
     for key in "abc":
         failures.add(key, text="card4242")
     failures.add("d", malformed)
-    with visiting(settings, TOKEN) as client:
+    with browsing(settings, TOKEN) as client:
         url = next(each for each in links(client.get("/dead")) if re.search("/dead/discard.*cause=", each))
         asked = client.get(url)
         assert "Discard 3 dead letters? where billing topic orders class ValueError cause" in words(asked)
@@ -82,7 +82,7 @@ def test_a_tick_selects_one_consumers_letter_and_no_tick_selects_nothing(setting
     shared = failures.add("a")
     failures.add("a", id=shared, consumer="audit")
     other = failures.add("b", consumer="audit")
-    with visiting(settings, TOKEN) as client:
+    with browsing(settings, TOKEN) as client:
         assert "Nothing to replay" in words(client.get("/dead/replay?ticked=only"))
         assert "Nothing to replay" in words(client.get("/dead/replay?ticked=only&tick="))
         asked = client.get("/dead/replay", params={"ticked": "only", "tick": [f"billing {shared}", f"audit {other}"]})
@@ -94,7 +94,7 @@ def test_a_tick_selects_one_consumers_letter_and_no_tick_selects_nothing(setting
 def test_a_long_replay_outlives_its_request_and_can_be_stopped(settings, failures):
     for number in range(60):
         failures.add(f"k{number}")
-    with visiting(settings, TOKEN) as client:
+    with browsing(settings, TOKEN) as client:
         form = fields(client.get("/dead/replay")) | {"rate": "1"}
         client.post("/dead/replay", data=form)
         started = client.post("/dead/replay", data=form)
@@ -120,7 +120,7 @@ def test_the_relays_and_the_consumers_letters_and_keys_are_paged_as_one_list(
     parked = [failures.add(key) for key in "abc"]
     failures.add("b", None)
     failures.add("r", retry_in=3600)
-    with visiting(settings, TOKEN) as client:
+    with browsing(settings, TOKEN) as client:
         listed = walk(client, "/dead", r'name="tick" value="\S+ (\S+)"')
         assert listed == [parked[:2], [parked[2], refused[0]], refused[1:]]
         assert walk(client, "/keys", r"/events\?key=(\w)") == [["x", "b"], ["y", "a"], ["c", "r"]]
@@ -140,7 +140,7 @@ def test_a_search_by_key_finds_each_event_once_however_it_is_cut_into_slices(set
     with engine.begin() as connection:
         ids = [outbox.record(connection, "orders", {}, key=key if n < 9 or n % 30 == 0 else n) for n in range(100)]
     wanted = [str(each) for n, each in enumerate(ids) if n < 9 or n % 30 == 0]
-    with visiting(settings) as client:
+    with browsing(settings) as client:
         pages = walk(client, f"/events?q={key}", r'id="event-(\S+)"')
         assert [each for page in pages for each in page] == wanted[::-1]
         assert ("Searched 20 events" in words(client.get(f"/events?q={key}"))) == (seconds == 0)
@@ -151,7 +151,7 @@ def test_many_open_pages_share_one_read(settings, monkeypatch):
     snapshots, take_snapshot = [], reads.take_snapshot
     monkeypatch.setattr(reads, "take_snapshot", lambda settings: snapshots.append(1) or take_snapshot(settings))
     monkeypatch.setattr(cache, "FRESH_SECONDS", 3600)
-    with visiting(settings) as client, ThreadPoolExecutor(12) as tabs:
+    with browsing(settings) as client, ThreadPoolExecutor(12) as tabs:
         assert {response.status_code for response in tabs.map(client.get, PAGES * 4)} == {200}
     assert len(snapshots) == 1
 
@@ -160,7 +160,7 @@ def test_bad_input_gets_a_page_that_says_so(settings):
     bad = ["/?span=1y", "/dead?state=x", "/dead?since=soon", "/dead?after=x", "/dead?topic=%00", "/keys?page=0"]
     bad += ["/events?before=x", "/schedules?name=x"]
     odd = ["/dead?cause='&id=%00&key=%00%ff&since=99999999w", "/keys?key=%00&page=9999999", "/events?q=%00%25"]
-    with visiting(settings) as client:
+    with browsing(settings) as client:
         assert {path: client.get(path).status_code for path in bad} == dict.fromkeys(bad, 400)
         assert {path: client.get(path).status_code for path in odd} == dict.fromkeys(odd, 200)
         assert {client.get(path).status_code for path in ("/x", "/events/x", "/dead/letter", "/static/x")} == {404}
@@ -172,7 +172,7 @@ def test_it_works_behind_pgbouncer_with_a_mixed_case_schema(empty_settings, engi
     Failures(engine, settings).add("a")
     with (
         pgbouncer(settings.database_url) as url,
-        visiting(settings.model_copy(update={"database_url": url}), TOKEN) as client,
+        browsing(settings.model_copy(update={"database_url": url}), TOKEN) as client,
     ):
         assert {client.get(path).status_code for path in PAGES} == {200}
         client.post("/dead/discard", data=fields(client.get("/dead/discard")))
@@ -180,13 +180,13 @@ def test_it_works_behind_pgbouncer_with_a_mixed_case_schema(empty_settings, engi
 
 
 def test_a_missing_schema_gets_a_page_that_names_the_fix(empty_settings):
-    with visiting(empty_settings) as client:
+    with browsing(empty_settings) as client:
         assert all("outbox migrate" in words(client.get(path)) for path in PAGES)
 
 
 def test_with_kafka_silent_the_pages_show_all_but_the_lag(settings, failures, port):
     failures.add("a")
-    with visiting(settings.model_copy(update={"bootstrap_servers": f"127.0.0.1:{port}"})) as client:
+    with browsing(settings.model_copy(update={"bootstrap_servers": f"127.0.0.1:{port}"})) as client:
         assert "1 dead letter," in words(client.get("/dead"))
         shown = words(client.get("/"))
     assert "No broker answers" in shown

@@ -13,11 +13,11 @@ from psycopg import errors
 
 import outbox
 from outbox.console.commands.grants import grants
-from outbox.console.doctor.checkup import examine
+from outbox.console.doctor.checks import examine
 from outbox.console.doctor.grants import Role
 from outbox.consumers import PermanentError
 from outbox.relay import Relay
-from tests.console.doctor.checkups import changed, new_role
+from tests.console.doctor.support import changed, new_role
 from tests.consumers.rig import QUICK, write
 from tests.support.operating import Port, age
 from tests.support.running import outbox_command, running

@@ -10,12 +10,12 @@ from datetime import timedelta
 import pytest
 
 import outbox
-from outbox.console.doctor.checkup import examine
+from outbox.console.doctor.checks import examine
 from outbox.console.sandbox.kafka import KafkaNode, LocalKafka
 from outbox.console.sandbox.mock import MockKafka
 from outbox.console.sandbox.ports import HOST, reserved_port
 from outbox.relay import Relay
-from tests.console.doctor.checkups import PASSWORD, changed, findings, run_kafka, statuses
+from tests.console.doctor.support import PASSWORD, changed, findings, run_kafka, statuses
 from tests.support.running import outbox_command, running
 from tests.support.topics import Topics
 from tests.support.waiting import wait_until

@@ -10,11 +10,11 @@ from sqlalchemy import make_url
 
 import outbox
 from outbox import migrations
-from outbox.console.doctor import checkup
+from outbox.console.doctor import checks
 from outbox.console.doctor.grants import Role
 from outbox.console.sandbox.ports import HOST, reserved_port
 from outbox.console.sandbox.postgres import find_bin_dir
-from tests.console.doctor.checkups import PASSWORD, changed, findings, new_role, printed, run_sql, statuses
+from tests.console.doctor.support import PASSWORD, changed, findings, new_role, printed, run_sql, statuses
 from tests.support.pgbouncer import CONFIGURATION, pgbouncer
 from tests.support.proxy import Proxy
 from tests.support.running import outbox_command
@@ -45,7 +45,7 @@ def at(settings, **parts):
 
 
 def test_a_healthy_sandbox_exits_0_and_warns_only_of_its_single_broker(settings):
-    assert printed(settings) == (0, dict.fromkeys(checkup.CHECKS, "ok") | {"replication": "warning"})
+    assert printed(settings) == (0, dict.fromkeys(checks.CHECKS, "ok") | {"replication": "warning"})
 
 
 def test_a_missing_schema_is_a_failure_that_its_command_mends(empty_settings):
@@ -171,7 +171,7 @@ def test_a_role_is_told_the_grants_that_it_lacks(settings, sql, role):
     assert finding.status == "failure"
     run_sql(finding, sql)
     assert [it.message for it in findings(limited, "privileges")] == [f"{name} can serve as: {role}."]
-    assert "failure" not in {finding.status for finding in checkup.examine(limited, role=role)}
+    assert "failure" not in {finding.status for finding in checks.examine(limited, role=role)}
 
     sql(finding.commands[-1].replace("GRANT", "REVOKE").replace(" TO ", " FROM "))
     (again,) = findings(limited, "privileges", role=role)
@@ -189,13 +189,13 @@ def test_what_a_role_may_not_read_is_not_called_ok(settings, sql):
 def test_a_pooler_is_told_by_its_mode_and_hides_no_other_check(settings, monkeypatch):
     with pgbouncer(settings.database_url) as url:
         pooled = changed(settings, database_url=url)
-        found = {it.check: it.status for it in checkup.examine(pooled) if it.status != "ok"}
+        found = {it.check: it.status for it in checks.examine(pooled) if it.status != "ok"}
         assert found == {"pooler": "warning", "replication": "warning"}
         assert statuses(pooled, "pooler", role=Role.CONSUMER) == ["ok"]
     for mode, status in (("session", "ok"), ("statement", "failure")):
         monkeypatch.setattr("tests.support.pgbouncer.CONFIGURATION", CONFIGURATION.replace("transaction", mode))
         with pgbouncer(settings.database_url) as url:
-            found = {it.check: it for it in checkup.examine(changed(settings, database_url=url))}
+            found = {it.check: it for it in checks.examine(changed(settings, database_url=url))}
         assert (found["pooler"].status, found["sequences"].status) == (status, "ok")
         assert "pooler" in found["pooler"].message
 
@@ -260,12 +260,12 @@ def test_it_answers_when_both_servers_are_silent(settings):
         silent = changed(at(settings, port=proxy.port), bootstrap_servers=f"{HOST}:{proxy.port}")
         status, found = printed(silent, "--timeout", "0.5")
     expected = {"postgres": "failure", "kafka": "failure", "schedules": "ok"}
-    assert (status, found) == (1, dict.fromkeys(checkup.CHECKS, "could-not-check") | expected)
+    assert (status, found) == (1, dict.fromkeys(checks.CHECKS, "could-not-check") | expected)
 
 
 def test_a_server_that_falls_silent_midway_hides_no_check_of_kafka(settings):
     with Proxy(make_url(settings.database_url).port) as proxy:
-        coming = checkup.examine(at(settings, port=proxy.port), timeout=2)
+        coming = checks.examine(at(settings, port=proxy.port), timeout=2)
         assert next(coming).status == "ok"
         proxy.stall()
         found = {finding.check: finding.status for finding in coming}
@@ -275,7 +275,7 @@ def test_a_server_that_falls_silent_midway_hides_no_check_of_kafka(settings):
 def test_a_locked_table_stops_only_the_checks_that_read_it(settings):
     with psycopg.connect(settings.database_url) as holder:
         holder.execute('LOCK "My Box".calls')
-        found = {it.check: it for it in checkup.examine(settings, timeout=2) if it.status == "could-not-check"}
+        found = {it.check: it for it in checks.examine(settings, timeout=2) if it.status == "could-not-check"}
     assert list(found) == ["sequences"]
     assert found["sequences"].message.startswith("call_ids")
 

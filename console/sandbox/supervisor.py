@@ -1,6 +1,6 @@
 """Run one program on behalf of an owner, and end it when the owner is gone.
 
-Usage: guard.py ABORT_SIGNAL USER PROGRAM [ARGUMENT...], where an empty USER means the current one.
+Usage: supervisor.py ABORT_SIGNAL USER PROGRAM [ARGUMENT...], where an empty USER means the current one.
 
 Standard input is a pipe from the owner. A byte on it is the signal to stop the program with. The kernel closes
 the pipe however the owner dies, and the program then gets ABORT_SIGNAL. This file runs as a script, on the

@@ -5,8 +5,8 @@ from uuid import UUID
 
 import msgspec
 
-from outbox.console.audit import copies
-from outbox.console.audit.case import AuditContext, Progress
+from outbox.console.audit import tables
+from outbox.console.audit.context import AuditContext, Progress
 from outbox.console.audit.report import Discrepancy
 from outbox.console.audit.scratch import SHORT_KEY, instant, shown
 from outbox.db.connection import array
@@ -53,26 +53,26 @@ SELECT last, ARRAY(
     WHERE {_NOT_SET_ASIDE}
 ) FROM recent"""
 
-_CONFIRM = f"SELECT e.id::text, e.topic, {SHORT_KEY}, {copies.EVENT_TIME} FROM ({IN_NO_STATE}) AS e"
+_CONFIRM = f"SELECT e.id::text, e.topic, {SHORT_KEY}, {tables.EVENT_TIME} FROM ({IN_NO_STATE}) AS e"
 _ESTIMATE = "SELECT reltuples::bigint FROM pg_class WHERE oid = '{schema}.events'::regclass"
 _NOT_PENDING = "SELECT value FROM json_each(:ids) WHERE value NOT IN pending"
 
 
-def find(case: AuditContext, progress: Progress) -> None:
+def find(audit: AuditContext, progress: Progress) -> None:
     """A backlog is ruled out by a copy of its ids. Whatever is left is judged in one snapshot of every table."""
-    for rows in copies.pending_pages(case.connection):
-        case.scratch.insert("pending", [row[1:2] for row in rows])
-    expected, done, last = case.connection.scalar(_ESTIMATE), 0, -1
+    for rows in tables.pending_pages(audit.connection):
+        audit.scratch.insert("pending", [row[1:2] for row in rows])
+    expected, done, last = audit.connection.scalar(_ESTIMATE), 0, -1
     while last < _HIGHEST.int:
         progress(done, max(expected, done))
         start = UUID(int=last + 1)
-        [(end, ids)] = case.connection.read(_PAGE, start=start, size=copies.PAGE, since=case.since, began=case.began)
-        if suspects := [row[0] for row in case.scratch.run(_NOT_PENDING, ids=msgspec.json.encode(ids).decode())]:
-            _report(case, case.connection.run(_CONFIRM, ids=array(suspects))[0])
-        done, last = done + copies.PAGE, end.int
+        [(end, ids)] = audit.connection.read(_PAGE, start=start, size=tables.PAGE, since=audit.since, began=audit.began)
+        if suspects := [row[0] for row in audit.scratch.run(_NOT_PENDING, ids=msgspec.json.encode(ids).decode())]:
+            _report(audit, audit.connection.run(_CONFIRM, ids=array(suspects))[0])
+        done, last = done + tables.PAGE, end.int
 
 
-def _report(case: AuditContext, rows: list[Any]) -> None:
-    case.scratch.insert("resend", [(*row, None, None, None) for row in rows])
+def _report(audit: AuditContext, rows: list[Any]) -> None:
+    audit.scratch.insert("resend", [(*row, None, None, None) for row in rows])
     for event_id, topic, key, _ in rows:
-        case.report.add(Discrepancy("no_state", topic, "no relay will publish it", event_id, shown(key)))
+        audit.report.add(Discrepancy("no_state", topic, "no relay will publish it", event_id, shown(key)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from outbox import wire
-from outbox.console.audit.cluster import KafkaReader, Policy
+from outbox.console.audit.kafka_reader import KafkaReader, Policy
 from outbox.console.audit.scratch import SECOND, Scratch, short
 from outbox.consumers.messages.envelope import Envelope
 
@@ -30,20 +30,20 @@ class PartitionLog:
 
 
 class TopicLog:
-    def __init__(self, cluster: KafkaReader, scratch: Scratch, topic: str, numbers: list[int]) -> None:
-        self._cluster, self._scratch, self.topic = cluster, scratch, topic
-        starts, ends = cluster.starts(topic, numbers), cluster.ends(topic, numbers)
+    def __init__(self, kafka: KafkaReader, scratch: Scratch, topic: str, numbers: list[int]) -> None:
+        self._kafka, self._scratch, self.topic = kafka, scratch, topic
+        starts, ends = kafka.starts(topic, numbers), kafka.ends(topic, numbers)
         self.partitions = {number: PartitionLog(starts[number], ends[number], ends[number]) for number in numbers}
         scratch.forget_messages()
 
     @cached_property
     def policy(self) -> Policy:
         """Asked for only when something is gone, so that a healthy audit needs no right to it."""
-        return self._cluster.policy(self.topic)
+        return self._kafka.policy(self.topic)
 
     def unread_since(self, since: int) -> dict[int, range]:
         """The offsets still to be read to have every message from that time on, and every sent event's place."""
-        firsts = self._cluster.first_after(self.topic, self.partitions, since) if since else None
+        firsts = self._kafka.first_after(self.topic, self.partitions, since) if since else None
         sent = dict(self._scratch.run(_FIRST_SENT, topic=self.topic)) if since else {}
         spans = {}
         for number, it in self.partitions.items():
@@ -54,11 +54,11 @@ class TopicLog:
     def read(self, spans: dict[int, range]) -> Iterator[list[Envelope]]:
         """Copy the messages to the scratch file, and yield them."""
         expected = {number: span.start for number, span in spans.items()}
-        for envelopes in self._cluster.read(self.topic, spans):
+        for envelopes in self._kafka.read(self.topic, spans):
             self._scratch.insert("messages", [self._note(it, expected) for it in envelopes])
             yield envelopes
         self._scratch.run("CREATE INDEX IF NOT EXISTS messages_by_id ON messages (id, part, place)")
-        for number, start in self._cluster.starts(self.topic, spans).items():
+        for number, start in self._kafka.starts(self.topic, spans).items():
             it = self.partitions[number]
             it.shrank |= start > it.start
             it.start, it.read_from = start, min(it.read_from, spans[number].start)
@@ -78,7 +78,7 @@ class TopicLog:
 
     @cached_property
     def _grown(self) -> set[int]:
-        ends = self._cluster.ends(self.topic, self.partitions)
+        ends = self._kafka.ends(self.topic, self.partitions)
         return {number for number, end in ends.items() if end > self.partitions[number].end}
 
     def _note(self, envelope: Envelope, expected: dict[int, int]) -> tuple[object, ...]:

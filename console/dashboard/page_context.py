@@ -16,9 +16,9 @@ from starlette.responses import HTMLResponse, RedirectResponse
 
 from outbox.console import terminal
 from outbox.console.dashboard import access
+from outbox.console.dashboard.actions import ActionRunner
 from outbox.console.dashboard.cache import GRACE_SECONDS, Cache
 from outbox.console.dashboard.filters import RELAY
-from outbox.console.dashboard.jobs import Jobs
 from outbox.console.dashboard.reads import STATEMENT_SECONDS, Reads
 from outbox.consumers.messages.envelope import text
 from outbox.monitoring.problems import problems
@@ -33,16 +33,18 @@ FOLDER = Path(__file__).parent
 @dataclass(frozen=True)
 class Site:
     schema: str
-    keeper: access.Keeper | None  # None without a token
+    authenticator: access.Authenticator | None  # None without a token
     reads: Reads
     cache: Cache
-    jobs: Jobs
+    actions: ActionRunner
 
 
-class Visit:
+class PageContext:
     def __init__(self, site: Site, request: Request) -> None:
         self.site, self.request, self.query = site, request, request.query_params
-        self.session = site.keeper.session(request.cookies.get(access.COOKIE, "")) if site.keeper else None
+        self.session = (
+            site.authenticator.session(request.cookies.get(access.COOKIE, "")) if site.authenticator else None
+        )
         mount = request.scope.get("root_path", "").rstrip("/")
         self.prefix, self.path = quote(mount), request.scope["path"].removeprefix(mount)
         self.snapshot: Snapshot | None = None
@@ -79,7 +81,7 @@ class Visit:
         return self.render(template, status, **values)
 
     def render(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
-        common = {"visit": self, "url": self.url, "session": self.session, "snapshot": self.snapshot}
+        common = {"context": self, "url": self.url, "session": self.session, "snapshot": self.snapshot}
         common |= {
             "problems": problems(self.snapshot) if self.snapshot else [],
             "age": time.monotonic() - self._read_at,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from uuid import UUID
 
-from outbox.console.audit.case import AuditContext, Progress
+from outbox.console.audit.context import AuditContext, Progress
 from outbox.console.audit.scratch import SHORT_KEY, instant, micros
 from outbox.db.connection import DatabaseConnection
 
@@ -31,16 +31,16 @@ WHERE event_id > %(after)s::uuid AND state IN ('waiting', 'dead', 'replaying') O
 _LAST_PENDING = "SELECT coalesce(max(stamp), 0) FROM {schema}.pending"
 
 
-def copy_sent(case: AuditContext, progress: Progress) -> None:
+def copy_sent(audit: AuditContext, progress: Progress) -> None:
     """This comes before Kafka is asked where its logs end, so every event copied belongs below those ends."""
-    expected = case.connection.scalar(_AT_MOST, after=case.since, until=case.began)
-    report = case.report
-    for rows in sent_pages(case.connection, case.since, case.began):
+    expected = audit.connection.scalar(_AT_MOST, after=audit.since, until=audit.began)
+    report = audit.report
+    for rows in sent_pages(audit.connection, audit.since, audit.began):
         whole = [row for row in rows if row[0] is not None]
         report.cannot_check(None, "they are marked sent, and their rows in events are gone", len(rows) - len(whole))
-        report.sent_events += case.scratch.insert("sent", whole)
+        report.sent_events += audit.scratch.insert("sent", whole)
         progress(report.sent_events, max(expected, report.sent_events))
-    case.scratch.run("CREATE INDEX sent_by_id ON sent (topic, id)")
+    audit.scratch.run("CREATE INDEX sent_by_id ON sent (topic, id)")
     progress(report.sent_events, report.sent_events)
 
 

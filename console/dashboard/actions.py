@@ -58,7 +58,7 @@ class Action:
             raise _Stopped
 
 
-class Jobs:
+class ActionRunner:
     """The log is the lasting record. It is written at WARNING, so that an application's default level keeps it."""
 
     def __init__(self, engine: Engine, changed: Callable[[], object]) -> None:
@@ -67,45 +67,56 @@ class Jobs:
 
     @property
     def running(self) -> list[Action]:
-        return [job for job in self.latest if job.state == "running"]
+        return [action for action in self.latest if action.state == "running"]
 
-    def start(self, job: Action) -> None:
-        if any((each.verb, each.filters, each.until) == (job.verb, job.filters, job.until) for each in self.running):
+    def start(self, action: Action) -> None:
+        if any(
+            (each.verb, each.filters, each.until) == (action.verb, action.filters, action.until)
+            for each in self.running
+        ):
             return  # a form that was sent twice would double the rate
         if len(self.running) >= AT_ONCE:
             raise OutboxError(f"{AT_ONCE} actions are running already. Wait for one, or stop it.")
-        conditions = [each.conditions for each in job.filters]
-        pace = f", at {job.rate:g} a second" if job.rate else ""
+        conditions = [each.conditions for each in action.filters]
+        pace = f", at {action.rate:g} a second" if action.rate else ""
         log.warning(
-            "Action %s: %s began to %s %d dead letters%s: %a.", job.id, job.who, job.verb, job.total, pace, conditions
+            "Action %s: %s began to %s %d dead letters%s: %a.",
+            action.id,
+            action.who,
+            action.verb,
+            action.total,
+            pace,
+            conditions,
         )
-        self.latest = [job, *(it for n, it in enumerate(self.latest) if n < REMEMBERED or it.state == "running")]
-        threading.Thread(target=self._run, args=(job,), name="outbox-dashboard-action", daemon=True).start()
+        self.latest = [action, *(it for n, it in enumerate(self.latest) if n < REMEMBERED or it.state == "running")]
+        threading.Thread(target=self._run, args=(action,), name="outbox-dashboard-action", daemon=True).start()
 
-    def stop(self, job_id: str, who: str) -> None:
-        for job in self.running:
-            if job.id == job_id:
-                log.warning("Action %s: %s asked to stop it.", job.id, who)
-                job.stopping = True
+    def stop(self, action_id: str, who: str) -> None:
+        for action in self.running:
+            if action.id == action_id:
+                log.warning("Action %s: %s asked to stop it.", action.id, who)
+                action.stopping = True
 
     def close(self, seconds: float = 3) -> None:
         """Let each finish its step, and log how far it came."""
-        for job in self.running:
-            job.stopping = True
+        for action in self.running:
+            action.stopping = True
         deadline = time.monotonic() + seconds
         while self.running and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def _run(self, job: Action) -> None:
+    def _run(self, action: Action) -> None:
         state: Literal["done", "stopped", "failed"] = "done"
         try:
-            job.run(self._engine)
+            action.run(self._engine)
         except _Stopped:
             state = "stopped"
         except Exception as error:
             known = isinstance(error, OutboxError) or database.is_database_error(error)
-            state, job.error = "failed", database.describe(error) if known else type(error).__name__
-        reason = f" ({job.error})" if job.error else ""
-        log.warning("Action %s: %s%s, after %d of %d dead letters.", job.id, state, reason, job.done, job.total)
+            state, action.error = "failed", database.describe(error) if known else type(error).__name__
+        reason = f" ({action.error})" if action.error else ""
+        log.warning(
+            "Action %s: %s%s, after %d of %d dead letters.", action.id, state, reason, action.done, action.total
+        )
         self._changed()
-        job.state = state
+        action.state = state

@@ -6,12 +6,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from outbox.console.audit import incidents, missing
-from outbox.console.audit.case import AuditContext
-from outbox.console.audit.cluster import KafkaReader
-from outbox.console.audit.log import TopicLog
+from outbox.console.audit.context import AuditContext
+from outbox.console.audit.kafka_reader import KafkaReader
 from outbox.console.audit.missing import Absence, Absent
 from outbox.console.audit.report import Discrepancy, Rewind
 from outbox.console.audit.scratch import SECOND, micros, short, shown
+from outbox.console.audit.topic_log import TopicLog
 from outbox.consumers.messages.envelope import Envelope, storable
 from outbox.db.connection import array
 from outbox.incidents import IncidentKind
@@ -30,7 +30,7 @@ SELECT kafka_partition, next_offset FROM {schema}.positions WHERE consumer = %(c
 
 # One statement, so one snapshot: an event leaves parked in the commit that processes it, and pruning raises its mark in
 # the commit that deletes. The rows are the events that have no trace, and those processed since a time that is given.
-_TRACES = f"""
+_EVIDENCE = f"""
 SELECT n::integer - 1, done.processed_at IS NOT NULL, (
     SELECT {micros("pruned_up_to")} FROM {{schema}}.consumers WHERE name = %(consumer)s AND isfinite(pruned_up_to)
 )
@@ -45,7 +45,7 @@ WHERE CASE WHEN done.processed_at IS NOT NULL THEN {micros("done.processed_at")}
 ORDER BY n"""
 
 
-class Trace(NamedTuple):
+class Evidence(NamedTuple):
     n: int
     is_processed: bool
     pruned_up_to: int | None
@@ -54,13 +54,13 @@ class Trace(NamedTuple):
         return self.pruned_up_to is not None and event_time <= self.pruned_up_to
 
 
-class Handling:
+class ConsumerCheck:
     """Make it before the topic's ends are asked for, so that every message below its offsets is read."""
 
     def __init__(
-        self, case: AuditContext, cluster: KafkaReader, consumer: str, topic: str, partitions: list[int]
+        self, audit: AuditContext, kafka: KafkaReader, consumer: str, topic: str, partitions: list[int]
     ) -> None:
-        self._case, self._cluster, self._consumer, self._topic = case, cluster, consumer, topic
+        self._audit, self._kafka, self._consumer, self._topic = audit, kafka, consumer, topic
         before = self._handlers()
         stored, committed = self._offsets(partitions)
         # The database has the effects, so its position says what is unread. But the consumer resumes from the lower of
@@ -70,14 +70,14 @@ class Handling:
         # A consumer records a gap no later than it moves its position past it, so these are read after the positions.
         self._incidents = [
             it
-            for it in read_incidents(case.connection.rows)
+            for it in read_incidents(audit.connection.rows)
             if (it.consumer, it.topic) == (consumer, topic) and it.kind in incidents.KINDS
         ]
-        self._accounts = incidents.Accounts(case, consumer, topic)
+        self._accounts = incidents.Accounts(audit, consumer, topic)
         # A handler that is there both before and after was there when the offsets were read.
         self._since: dict[str, int] = dict(before & self._handlers())
         self._handler = lru_cache(1000)(self._find_handler)
-        self._at_work: set[tuple[int, str]] = set()  # each handler that has processed an earlier message of a partition
+        self._has_processed: set[tuple[int, str]] = set()  # partition and handler, if it processed an earlier message
         self._rewinds: dict[int, Rewind] = {}
 
     def check_messages(self, envelopes: list[Envelope]) -> None:
@@ -88,33 +88,33 @@ class Handling:
             if it.offset < self._passed.get(it.partition, 0) and (handler := self._handler(it.type)) is not None
         ]
         asked = [
-            (it.id, it.source, None if (it.partition, handler) in self._at_work else self._since[handler])
+            (it.id, it.source, None if (it.partition, handler) in self._has_processed else self._since[handler])
             for it, handler in passed
         ]
-        for trace in self._traces(asked):
-            envelope, handler = passed[trace.n]
-            if trace.is_processed:
-                self._at_work.add((envelope.partition, handler))
-            elif envelope.deadline is None or envelope.deadline.timestamp() * SECOND > self._case.began:
-                self._judge(envelope, handler, trace)
+        for evidence in self._evidence(asked):
+            envelope, handler = passed[evidence.n]
+            if evidence.is_processed:
+                self._has_processed.add((envelope.partition, handler))
+            elif envelope.deadline is None or envelope.deadline.timestamp() * SECOND > self._audit.began:
+                self._judge(envelope, handler, evidence)
 
     def check_gone(self, gone: list[tuple[Absent, Absence]]) -> None:
         """Our own events that retention has removed. Compaction is meant to skip some, and loss is a finding anyway."""
         owed = [it for it, cause in gone if cause.kind in ("retention", "unknown") and self._is_owed(it)]
         in_doubt = set()
-        for trace in self._traces([(it.id, storable(it.source.encode()), None) for it in owed]):
-            event = owed[trace.n]
-            if trace.has_forgotten(event.time):
+        for evidence in self._evidence([(it.id, storable(it.source.encode()), None) for it in owed]):
+            event = owed[evidence.n]
+            if evidence.has_forgotten(event.time):
                 self._cannot_check(PRUNED)
                 in_doubt.add(event.id)
                 continue
             detail, place = "retention removed it first", (event.partition, event.offset)
-            self._case.report.add(
+            self._audit.report.add(
                 Discrepancy(
                     "removed_unhandled", self._topic, detail, event.id, shown(event.key), *place, self._consumer
                 )
             )
-            missing.resend(self._case, self._topic, event)
+            missing.resend(self._audit, self._topic, event)
         self._accounts.add([it for it, _ in gone if it.id not in in_doubt])
 
     def check_gaps(self, log: TopicLog) -> None:
@@ -129,20 +129,20 @@ class Handling:
                 unrecorded.append(Incident(self._consumer, self._topic, number, IncidentKind.REMOVED, first, start - 1))
         self._accounts.judge(self._incidents + unrecorded)
 
-    def _judge(self, envelope: Envelope, handler: str, trace: Trace) -> None:
+    def _judge(self, envelope: Envelope, handler: str, evidence: Evidence) -> None:
         partition, offset = envelope.partition, envelope.offset
-        if trace.has_forgotten(round(envelope.event_time.timestamp() * SECOND)):
+        if evidence.has_forgotten(round(envelope.event_time.timestamp() * SECOND)):
             self._cannot_check(PRUNED)
-        elif envelope.timestamp * 1000 <= self._since[handler] and (partition, handler) not in self._at_work:
+        elif envelope.timestamp * 1000 <= self._since[handler] and (partition, handler) not in self._has_processed:
             self._cannot_check(OLDER_THAN_HANDLER)
-        elif self._case.scratch.insert("passed", [(self._consumer, envelope.source, envelope.id)]):  # not a copy
+        elif self._audit.scratch.insert("passed", [(self._consumer, envelope.source, envelope.id)]):  # not a copy
             detail, key = "neither processed nor parked", shown(short(envelope.key))
-            self._case.report.add(
+            self._audit.report.add(
                 Discrepancy("passed", self._topic, detail, envelope.id, key, partition, offset, self._consumer)
             )
             if partition not in self._rewinds:
                 self._rewinds[partition] = Rewind(self._consumer, self._topic, partition, offset)
-                self._case.report.rewinds.append(self._rewinds[partition])
+                self._audit.report.rewinds.append(self._rewinds[partition])
 
     def _is_unread(self, event: Absent) -> bool:
         return event.offset >= self._reached.get(event.partition, math.inf) or any(
@@ -163,19 +163,19 @@ class Handling:
 
     def _offsets(self, partitions: list[int]) -> tuple[dict[int, int], dict[int, int]]:
         """The stored positions and the group's offsets, by partition."""
-        stored = self._case.connection.read(_POSITIONS, consumer=self._consumer, topic=self._topic)
-        return dict(stored), self._cluster.committed(self._consumer, self._topic, partitions)
+        stored = self._audit.connection.read(_POSITIONS, consumer=self._consumer, topic=self._topic)
+        return dict(stored), self._kafka.committed(self._consumer, self._topic, partitions)
 
     def _handlers(self) -> set[tuple[str, int]]:
-        return set(self._case.connection.read(_HANDLERS, consumer=self._consumer, topic=self._topic))
+        return set(self._audit.connection.read(_HANDLERS, consumer=self._consumer, topic=self._topic))
 
-    def _traces(self, events: Sequence[tuple[str, str, int | None]]) -> Iterator[Trace]:
+    def _evidence(self, events: Sequence[tuple[str, str, int | None]]) -> Iterator[Evidence]:
         """Ids and sources are `storable`, so printable ASCII, which JSON and an array literal quote alike."""
         if not events:
             return iter(())
         ids, sources, times = (array([event[column] for event in events]) for column in range(3))
-        rows = self._case.connection.read(_TRACES, consumer=self._consumer, ids=ids, sources=sources, times=times)
-        return map(Trace._make, rows)
+        rows = self._audit.connection.read(_EVIDENCE, consumer=self._consumer, ids=ids, sources=sources, times=times)
+        return map(Evidence._make, rows)
 
     def _cannot_check(self, reason: str) -> None:
-        self._case.report.cannot_check(self._topic, reason, consumer=self._consumer)
+        self._audit.report.cannot_check(self._topic, reason, consumer=self._consumer)

@@ -15,12 +15,12 @@ KAFKA_SECONDS = 30
 
 
 @dataclass
-class Tally:
+class Counts:
     orders: list[int]
     published: list[int]  # the order in each message
     invoices: list[tuple[int, int]]  # customer and order, as they were written
 
-    def figures(self) -> dict[str, int]:
+    def totals(self) -> dict[str, int]:
         return {
             "orders committed": len(self.orders),
             "events published": len(set(self.published)),
@@ -38,17 +38,17 @@ class Tally:
         return [fault for fault, holds in checks.items() if not holds]
 
 
-def take(session: Session, bootstrap_servers: str) -> Tally:
+def take(session: Session, bootstrap_servers: str) -> Counts:
     orders = session.scalars(select(Order.id).order_by(Order.id))
     invoices = session.execute(select(Invoice.customer, Invoice.order_id).order_by(Invoice.id))
-    with closing(_client(bootstrap_servers, "tally")) as reader:
+    with closing(_client(bootstrap_servers, "counts")) as reader:
         ends = _ends(reader)
         reader.assign([TopicPartition(TOPIC, number, OFFSET_BEGINNING) for number in ends])
         messages = reader.consume(sum(ends.values()), KAFKA_SECONDS)
     if len(messages) < sum(ends.values()) or any(message.error() for message in messages):
         raise OutboxError("Kafka did not return the whole topic.")
     published = [json.loads(message.value() or "")["order_id"] for message in messages]
-    return Tally(list(orders), published, [(customer, order) for customer, order in invoices])
+    return Counts(list(orders), published, [(customer, order) for customer, order in invoices])
 
 
 def lag(bootstrap_servers: str, group: str) -> int:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import psycopg
 from sqlalchemy import make_url
 
-from outbox.console.doctor.checkup import examine
+from outbox.console.doctor.checks import examine
 from tests.support.running import outbox_command
 
 PASSWORD = "a-password-of-the-test"

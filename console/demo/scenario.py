@@ -1,4 +1,4 @@
-"""What happens to the shop, told as it happens."""
+"""Place orders, kill the consumer and the relay midway, and print each step as it happens."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from tenacity import Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
 import outbox
 from outbox import migrations
-from outbox.console.demo import shop, tally
+from outbox.console.demo import counts, shop
 from outbox.console.sandbox import Sandbox, sandbox
 from outbox.console.sandbox.process import Process, Workspace
 from outbox.db import database
@@ -24,7 +24,7 @@ PATIENCE_SECONDS = 120
 _BLOCKED_MARKS = "FROM pg_locks WHERE relation = 'outbox.sent_batches'::regclass AND NOT granted"
 
 
-def tell() -> bool:
+def run() -> bool:
     """Return whether the counts agree."""
     print("Starting a throwaway PostgreSQL and Kafka.", flush=True)
     with sandbox(brief=True) as services, _shop(services) as engine, ExitStack() as stack:
@@ -33,11 +33,11 @@ def tell() -> bool:
         billing = Process("Consumer", [executable, "-m", "outbox", "consume", f"{shop.__name__}:billing"], workspace)
         for process in (relay, billing):
             stack.callback(process.stop)
-        Story(engine, services.bootstrap_servers, relay, billing).play()
+        Scenario(engine, services.bootstrap_servers, relay, billing).run()
         with Session(engine) as session:
-            counted = tally.take(session, services.bootstrap_servers)
+            counted = counts.take(session, services.bootstrap_servers)
     print()
-    for name, number in counted.figures().items():
+    for name, number in counted.totals().items():
         print(f"  {name:<21}{number:>5}")
     print("\n" + ("\n".join(counted.faults()) or "Every committed order has one invoice, in each customer's order."))
     return not counted.faults()
@@ -63,12 +63,12 @@ def _shop(services: Sandbox) -> Iterator[Engine]:
         engine.dispose()
 
 
-class Story:
+class Scenario:
     def __init__(self, engine: Engine, bootstrap_servers: str, relay: Process, billing: Process) -> None:
         self._engine, self._servers, self._relay, self._billing = engine, bootstrap_servers, relay, billing
         self._placed = 0
 
-    def play(self) -> None:
+    def run(self) -> None:
         self._relay.start()
         print(f"Placing orders. Every {ROLL_BACK_EVERY}th is rolled back after its event is recorded.", flush=True)
         self._place(400)
@@ -87,7 +87,7 @@ class Story:
         self._place(500)
         print("Waiting for the new relay to get the lease, and the new consumer its partitions.", flush=True)
         self._wait("the relay to publish", lambda: not self._scalar("SELECT count(*) FROM outbox.pending"))
-        self._wait("the consumer to finish", lambda: not tally.lag(self._servers, shop.billing.name))
+        self._wait("the consumer to finish", lambda: not counts.lag(self._servers, shop.billing.name))
 
     def _place(self, orders: int) -> None:
         for _ in range(orders):
