@@ -14,74 +14,75 @@ from outbox.errors import OutboxError
 PAGE_BYTES = 8_000_000
 
 
-# A cause's id is two hashes. The first is cheap, and spares most rows the reading of their traceback.
-# Messages are left out of both: they differ from event to event, and they can quote the payload.
-_KIND = "to_hex(hashtextextended(concat_ws(E'\\n', consumer, topic, type, error_class), 0))"
-_BEFORE_MESSAGE = "split_part(traceback, error_class || CASE error WHEN '' THEN E'\\n' ELSE ':' END, 1)"
-_FRAMES = f"split_part({_BEFORE_MESSAGE}, 'Traceback (most recent call last):', -1)"
-_STACK = f"to_hex(hashtextextended(coalesce({_FRAMES}, ''), 0))"
-
-# Quoted source code does not count: a line that only mentions KeyError must not get its letter discarded as one.
-_IN_TRACEBACK = """strpos(lower(traceback), lower(%(error)s)) > 0 AND EXISTS (
-    SELECT FROM string_to_table(traceback, E'\\n') AS line
-    WHERE (NOT starts_with(line, '    ') OR starts_with(ltrim(line), '|')) AND strpos(lower(line), lower(%(error)s)) > 0
-)"""
-
-_CONDITIONS = f"""
-(%(topic)s::text IS NULL OR topic = %(topic)s) AND (%(type)s::text IS NULL OR type = %(type)s)
-AND (%(key)s::bytea IS NULL OR key = %(key)s)
-AND (%(error_class)s::text IS NULL OR strpos(lower(error_class), lower(%(error_class)s)) > 0)
-AND (%(error)s::text IS NULL OR strpos(lower(concat(error_class, ': ', error)), lower(%(error)s)) > 0
-     OR {_IN_TRACEBACK})
-AND (%(cause)s::text IS NULL OR CASE WHEN {_KIND} = split_part(%(cause)s, '-', 1)
-     THEN {_STACK} = split_part(%(cause)s, '-', 2) END)
-AND (%(since)s::timestamptz IS NULL OR changed_at >= %(since)s)
-AND (%(until)s::timestamptz IS NULL OR changed_at <= %(until)s)"""
-
-
 class _Source(NamedTuple):
-    query: str
-    order: str  # the column that it is paged by
-    start: str  # a value below all of that column's
-    first: str  # that column's least value in a group
+    letters: str  # a query, whose column `position` is what its rows are paged by
+    start: str  # a position below all of its rows
 
 
 _PARKED = _Source(
-    f"""
-    SELECT * FROM {{schema}}.parked
-    WHERE state = %(state)s AND (%(consumer)s::text IS NULL OR consumer = %(consumer)s)
-      AND (%(ids)s::text[] IS NULL OR event_id = ANY (%(ids)s::text[])) AND {_CONDITIONS}""",
-    "place",
+    """
+    SELECT *, place AS position FROM {schema}.parked
+    WHERE (%(consumer)s::text IS NULL OR consumer = %(consumer)s)
+      AND (%(ids)s::text[] IS NULL OR event_id = ANY (%(ids)s::text[]))""",
     "0",
-    "min(place)",
 )
 _HELD = _Source(
-    f"""
-    SELECT * FROM (
-        SELECT held.event_id, held.state, held.holds, held.error_class, held.error, held.held_at AS changed_at,
-               held.size, held.topic, e.key, e.type, e.deadline, e.content_type, e.headers::text, e.payload,
-               NULL::text AS consumer, NULL::text AS traceback
-        FROM {{schema}}.held
-        LEFT JOIN LATERAL (SELECT * FROM {{schema}}.events WHERE id = event_id OFFSET 0) AS e ON true
-    ) AS held
-    WHERE state = %(state)s AND (%(uuids)s::uuid[] IS NULL OR event_id = ANY (%(uuids)s::uuid[])) AND {_CONDITIONS}""",
-    "event_id",
+    """
+    SELECT held.event_id, held.state, held.holds, held.error_class, held.error, held.held_at AS changed_at,
+           held.size, held.topic, e.key, e.type, e.deadline, e.content_type, e.headers::text, e.payload,
+           NULL::text AS consumer, NULL::text AS traceback, held.event_id AS position
+    FROM {schema}.held LEFT JOIN LATERAL (SELECT * FROM {schema}.events WHERE id = event_id OFFSET 0) AS e ON true
+    WHERE %(uuids)s::uuid[] IS NULL OR event_id = ANY (%(uuids)s::uuid[])""",
     str(UUID(int=0)),
-    'min(event_id::text COLLATE "C")::uuid',
 )
-_COUNT = "SELECT count(*) FROM ({query}) AS found"
-_PAGE = f"""
+
+# Those of a source's `letters` that meet the selection.
+# A cause's id is two hashes: the letter's `kind`, and the `stack` frames of its traceback. The CASE compares the kind
+# first, which spares most rows the reading of their traceback. Neither hash covers the error's message, because that
+# differs from event to event and can quote the payload.
+# A search for an error skips the source code that a traceback quotes, which is indented. Otherwise a line that only
+# mentions KeyError could get its letter discarded as one.
+_FOUND = """
+SELECT letters.*, kind, stack FROM letters, LATERAL (
+    SELECT split_part(traceback, error_class || CASE error WHEN '' THEN E'\\n' ELSE ':' END, 1) AS before_message
+) AS cut, LATERAL (
+    SELECT to_hex(hashtextextended(concat_ws(E'\\n', consumer, topic, type, error_class), 0)) AS kind,
+           to_hex(hashtextextended(
+               coalesce(split_part(before_message, 'Traceback (most recent call last):', -1), ''), 0
+           )) AS stack
+) AS hashes
+WHERE state = %(state)s
+  AND (%(topic)s::text IS NULL OR topic = %(topic)s)
+  AND (%(type)s::text IS NULL OR type = %(type)s)
+  AND (%(key)s::bytea IS NULL OR key = %(key)s)
+  AND (%(since)s::timestamptz IS NULL OR changed_at >= %(since)s)
+  AND (%(until)s::timestamptz IS NULL OR changed_at <= %(until)s)
+  AND (%(cause)s::text IS NULL
+       OR CASE WHEN kind = split_part(%(cause)s, '-', 1) THEN stack = split_part(%(cause)s, '-', 2) END)
+  AND (%(error_class)s::text IS NULL OR strpos(lower(error_class), lower(%(error_class)s)) > 0)
+  AND (%(error)s::text IS NULL
+       OR strpos(lower(concat(error_class, ': ', error)), lower(%(error)s)) > 0
+       OR strpos(lower(traceback), lower(%(error)s)) > 0 AND EXISTS (
+           SELECT FROM string_to_table(traceback, E'\\n') AS line
+           WHERE (NOT starts_with(line, '    ') OR starts_with(ltrim(line), '|'))
+             AND strpos(lower(line), lower(%(error)s)) > 0
+       ))"""
+
+# What can be asked of the letters that are `found`.
+_COUNT = "SELECT count(*) FROM found"
+_PAGE = """
 SELECT * FROM (
-    SELECT *, sum(size) OVER (ORDER BY {{order}}) - size AS before
-    FROM (SELECT * FROM ({{query}}) AS found WHERE {{order}} > %(after)s ORDER BY {{order}} LIMIT %(limit)s) AS page
+    SELECT *, sum(size) OVER (ORDER BY position) - size AS bytes_before
+    FROM (SELECT * FROM found WHERE position > %(after)s ORDER BY position LIMIT %(limit)s) AS page
 ) AS measured
-WHERE before < {PAGE_BYTES} ORDER BY {{order}}"""
-_CAUSES = f"""
+WHERE bytes_before < %(bytes)s ORDER BY position"""
+# A position can be a uuid, for which there is no min(). There is one for arrays of any type.
+_CAUSES = """
 SELECT * FROM (
-    SELECT {_KIND} || '-' || {_STACK} AS cause, count(*) AS letters, {{first}} AS first,
+    SELECT kind || '-' || stack AS cause, count(*) AS letters, (min(ARRAY[position]))[1] AS first,
            min(changed_at) AS first_at, max(changed_at) AS last_at
-    FROM ({{query}}) AS found GROUP BY cause ORDER BY letters DESC, cause LIMIT %(limit)s
-) AS causes, LATERAL (SELECT * FROM ({{query}}) AS found WHERE {{order}} = causes.first LIMIT 1) AS example"""
+    FROM found GROUP BY cause ORDER BY letters DESC, cause LIMIT %(limit)s
+) AS causes, LATERAL (SELECT * FROM found WHERE position = causes.first LIMIT 1) AS example"""
 _LIMIT_TIME = "SELECT set_config('statement_timeout', %(limit)s, true)"
 
 
@@ -117,7 +118,7 @@ class Search:
         `after` is the `bookmark` of a letter that an earlier search gave.
         """
         for source, start in self._starts(after):
-            while rows := self._rows(_PAGE, source, after=start, limit=size):
+            while rows := self._rows(_PAGE, source, after=start, limit=size, bytes=PAGE_BYTES):
                 page = [letter_of(row) for row in rows]
                 start = bookmark(page[-1])
                 yield page
@@ -135,9 +136,9 @@ class Search:
             return [(_HELD, after)] * (_HELD in self._sources)
         raise OutboxError("That is not a place in the list. Start again from the first page.")
 
-    def _rows(self, statement: str, source: _Source, **values: object) -> list[Any]:
-        for name in ("order", "first", "query"):
-            statement = statement.replace(f"{{{name}}}", getattr(source, name))
+    def _rows(self, query: str, source: _Source, **values: object) -> list[Any]:
+        """NOT MATERIALIZED lets the planner treat the three queries as one, and so use the tables' indexes."""
+        statement = f"WITH letters AS NOT MATERIALIZED ({source.letters}), found AS NOT MATERIALIZED ({_FOUND}) {query}"
         with self._store.transaction() as connection:
             if self._seconds:
                 self._store.run(connection, _LIMIT_TIME, limit=f"{self._seconds}s")

@@ -9,7 +9,7 @@ from outbox.maintenance.retention import PruneTask
 
 BATCH_SECONDS = 0.05
 FEWEST_ROWS, MOST_ROWS = 10, 5000
-REST = 2  # times the length of the batch before
+REST = 2  # after each batch, the caller waits this many times as long as the batch took
 
 _START = datetime.min.replace(tzinfo=UTC)
 
