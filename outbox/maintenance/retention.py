@@ -16,6 +16,10 @@ from outbox.db.database import Rows
 from outbox.settings import Keep, Settings
 
 KEEP_ACTIVITY = timedelta(hours=25)
+KEEP_HARMLESS_INCIDENTS = timedelta(days=7)
+
+# The first three statements delete events. lost_events() takes a missing event for one that a restore has lost, unless
+# it is old enough to have been pruned. So each also raises the watermark that says how old that is.
 
 # An event stays while a consumer has it parked, or while it tells whether a schedule is overdue.
 # One look-up shows that a batch has no parked id in its range, which saves a look-up for each of its events.
@@ -38,6 +42,9 @@ WITH unneeded AS (
     SELECT event_id, sent_at AS age FROM batches, {schema}.unmark_batch(sent_at, first_id, ids) AS event_id
 ), events AS (
     DELETE FROM {schema}.events WHERE id = ANY (ARRAY(SELECT event_id FROM old)) RETURNING recorded_at
+), watermark AS (
+    UPDATE {schema}.origin SET pruned_up_to = (SELECT max(recorded_at) FROM events)
+    WHERE pruned_up_to < (SELECT max(recorded_at) FROM events)
 )
 SELECT found.*, date_part('epoch', clock_timestamp() - statement_timestamp())
 FROM (SELECT count(*), max(age) FROM old) AS found, (SELECT count(*) FROM events) AS done"""
@@ -51,6 +58,9 @@ WITH old AS (
     )) RETURNING event_id, requested_at AS age
 ), events AS (
     DELETE FROM {schema}.events WHERE id = ANY (ARRAY(SELECT event_id::uuid FROM old)) RETURNING recorded_at
+), watermark AS (
+    UPDATE {schema}.origin SET pruned_up_to = (SELECT max(recorded_at) FROM events)
+    WHERE pruned_up_to < (SELECT max(recorded_at) FROM events)
 )
 SELECT found.*, date_part('epoch', clock_timestamp() - statement_timestamp())
 FROM (SELECT count(*), max(age) FROM old) AS found, (SELECT count(*) FROM events) AS done"""
@@ -65,6 +75,9 @@ WITH old AS (
     )) RETURNING event_id, held_at AS age
 ), events AS (
     DELETE FROM {schema}.events WHERE id = ANY (ARRAY(SELECT event_id FROM old)) RETURNING recorded_at
+), watermark AS (
+    UPDATE {schema}.origin SET pruned_up_to = (SELECT max(recorded_at) FROM events)
+    WHERE pruned_up_to < (SELECT max(recorded_at) FROM events)
 )
 SELECT found.*, date_part('epoch', clock_timestamp() - statement_timestamp())
 FROM (SELECT count(*), max(age) FROM old) AS found, (SELECT count(*) FROM events) AS done"""
@@ -180,6 +193,17 @@ WITH old AS (
 )
 SELECT count(*), max(age), date_part('epoch', clock_timestamp() - statement_timestamp()) FROM old"""
 
+# These kinds only tell what a consumer has put right by itself. Any other stays until it is repaired or dismissed.
+_INCIDENTS = """
+WITH old AS (
+    DELETE FROM {schema}.incidents WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM {schema}.incidents WHERE happened_at >= %(after)s AND happened_at < now() - %(keep)s::interval
+          AND (kind IN ('group ahead', 'group moved back') OR kind = 'type read back' AND overtaken_keys = 0)
+        ORDER BY happened_at LIMIT %(limit)s
+    )) RETURNING happened_at AS age
+)
+SELECT count(*), max(age), date_part('epoch', clock_timestamp() - statement_timestamp()) FROM old"""
+
 _CONSUMERS = "SELECT name, date_part('epoch', keep_processed) FROM {schema}.consumers ORDER BY name"
 
 
@@ -205,12 +229,12 @@ def everything(rows: Rows, settings: Settings) -> list[PruneTask]:
     ]
     for name, keep in keeps.items():
         tasks += _of_consumer(name, keep, settings)
-    return tasks + _of_processes()
+    return tasks + _of_monitoring()
 
 
 def own(consumer: str, settings: Settings) -> list[PruneTask]:
     """A consumer's database may have no relay."""
-    return _of_consumer(consumer, settings.keep_processed, settings) + _of_processes()
+    return _of_consumer(consumer, settings.keep_processed, settings) + _of_monitoring()
 
 
 def _of_consumer(name: str, keep: Keep, settings: Settings) -> list[PruneTask]:
@@ -225,5 +249,9 @@ def _longest(*keeps: Keep) -> Keep:
     return "forever" if "forever" in keeps else max(keeps)
 
 
-def _of_processes() -> list[PruneTask]:
-    return [PruneTask("activity", _ACTIVITY, KEEP_ACTIVITY), PruneTask("processes", _PROCESSES, KEEP_ACTIVITY)]
+def _of_monitoring() -> list[PruneTask]:
+    return [
+        PruneTask("activity", _ACTIVITY, KEEP_ACTIVITY),
+        PruneTask("processes", _PROCESSES, KEEP_ACTIVITY),
+        PruneTask("incidents", _INCIDENTS, KEEP_HARMLESS_INCIDENTS),
+    ]

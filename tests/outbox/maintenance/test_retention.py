@@ -16,12 +16,14 @@ from sqlalchemy.orm import sessionmaker
 import outbox
 from outbox.consumers import PermanentError, dead_letters
 from outbox.db.connection import DatabaseConnection
+from outbox.incidents import IncidentKind
 from outbox.maintenance import pruner, retention
 from outbox.monitoring.collector import take_snapshot
 from outbox.relay import Relay
 from tests.consumers.rig import write
 from tests.relay.ledger import changed
 from tests.relay.reading.test_plans import rows
+from tests.support import released
 from tests.support.operating import age
 from tests.support.running import outbox_command, running
 from tests.support.waiting import wait_until
@@ -90,6 +92,50 @@ def test_by_default_sent_events_last_seven_days_and_nothing_unsent_or_dead_is_to
     assert {row[0] for row in sql("SELECT id::text FROM outbox.events")} == kept
     assert ledger.held() == {dead: "dead", behind: "waiting"}
     assert ledger.count("cancellations") == 0
+
+
+@pytest.mark.parametrize("state", ["sent", "sent, by the last release", "cancelled", "expired"])
+def test_a_pruned_event_is_never_taken_for_a_lost_one(settings, ledger, sql, state):
+    event_id = ledger.record("history", "a")
+    if state == "cancelled":
+        with ledger.connect() as connection:
+            assert outbox.cancel(connection, event_id)
+    elif state == "expired":
+        sql("""INSERT INTO outbox.held (event_id, stamp, size, topic, state, holds)
+               SELECT event_id, stamp, size, topic, 'expired', false FROM outbox.pending""")
+    else:
+        sent_long_ago(ledger, 0)
+    for table, column in (("events", "recorded_at"), ("held", "held_at"), ("cancellations", "requested_at")):
+        age(sql, table, column, "9 days")
+    [(recorded_at,)] = sql("SELECT recorded_at FROM outbox.events")
+    sql("SELECT outbox.current_origin()")
+
+    if state.endswith("release"):
+        released.command(settings, "prune")
+    else:
+        prune(settings, keep_abandoned=SECOND)
+
+    assert ledger.count("events") == 0
+    lost = UUID(int=1)
+    asked = [UUID(event_id), lost], [recorded_at, recorded_at + timedelta(days=2)]
+    assert sql("SELECT outbox.lost_events(%s, %s)", *asked) == [(lost,)]
+
+
+def test_only_incidents_that_need_no_action_are_pruned_and_after_seven_days(settings, sql):
+    sql(
+        """INSERT INTO outbox.incidents (
+               consumer, topic, kafka_partition, kind, subject, first_offset, last_offset, overtaken_keys, happened_at
+           ) SELECT 'c', 't', days, kind, '', keys, 9, keys, now() - days * interval '1 day'
+           FROM unnest(%s::text[]) AS kind, unnest('{0,1}'::int[]) AS keys, unnest('{6,8}'::int[]) AS days""",
+        [str(kind) for kind in IncidentKind],
+    )
+    incidents = "SELECT kind, overtaken_keys, kafka_partition AS days FROM outbox.incidents"
+    before = set(sql(incidents))
+    prune(settings)
+    harmless = {
+        (kind, keys, 8) for kind in (IncidentKind.GROUP_AHEAD, IncidentKind.GROUP_MOVED_BACK) for keys in (0, 1)
+    }
+    assert before - set(sql(incidents)) == {*harmless, (IncidentKind.TYPE_READ_BACK, 0, 8)}
 
 
 def test_a_sent_event_stays_while_a_consumer_has_it_parked(rig, ledger):
@@ -392,4 +438,4 @@ def test_each_batch_reads_its_own_rows_and_not_the_history(settings, ledger, sta
         for task in retention.everything(connection.rows, changed(settings, keep_abandoned=SECOND)):
             values = {"keep": task.keep, "consumer": "c", "after": datetime(2000, 1, 1, tzinfo=UTC), "limit": 10}
             plan = connection.rows(f"EXPLAIN (ANALYZE, FORMAT JSON) {task.statement}", **values)[0][0][0]["Plan"]
-            assert (30 if task.what != "processes" else 0) <= rows(plan) < 500, task.what
+            assert (30 if task.what not in ("processes", "incidents") else 0) <= rows(plan) < 500, task.what
