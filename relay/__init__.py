@@ -1,8 +1,18 @@
-"""The sidecar that publishes committed events to Kafka.
+"""The service that publishes committed events to Kafka.
 
-An event's path: `reader` loads it into the `buffer`, where `topic` decides when it may go; `publisher` hands it to
-a `producer`; `marker` moves it to the sent table, or `holds` keeps it with the reason it cannot be sent.
-The `timers` make `delayed` events pending, and fire the `schedules` at the instants that `cron` gives.
+When a transaction commits, a trigger gives each of its events a stamp, which is the next number of one sequence, and
+adds a row to the pending table. The relay's job is to empty that table into Kafka, in stamp order for each key.
+
+Any number of relays may run. The one that has the `lease` publishes, and its time with the lease is a leadership.
+`service` runs one leadership after another, and `leader` starts its threads. An event passes through these in turn:
+
+0. `timers`: only for a delayed event or a schedule's run, which becomes pending when its time comes.
+1. `reading`: the reader loads pending rows, a page at a time.
+2. `buffer`: the row waits in memory, until it can be sent without overtaking an earlier event of its key.
+3. `publishing`: the publisher hands it to a Kafka producer, and hears the delivery report.
+4. `results`: the marker moves a confirmed event to the sent table. One that cannot be sent goes to the held table.
+
+A row stays pending until the last step. So the remedy for any failure is to forget it, and read it again.
 """
 
 from outbox.relay.service import Relay

@@ -1,4 +1,4 @@
-"""One term: stand by, take the lease, and publish until something fails or the relay is told to stop."""
+"""One leadership: stand by, take the lease, and publish until something fails or the relay is told to stop."""
 
 import logging
 import threading
@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from outbox.db import database
 from outbox.db.connection import DatabaseConnection
 from outbox.errors import OutboxError
-from outbox.relay.buffer.state import LeaderState, RelayProgress
+from outbox.relay.buffer.state import LeadershipState, RelayProgress
 from outbox.relay.lease import Lease
 from outbox.relay.publishing.publisher import Publisher
 from outbox.relay.reading.listener import Listener
@@ -17,12 +17,12 @@ from outbox.relay.results import marker
 from outbox.relay.results.sent import mark
 from outbox.relay.timers.cron import Schedule
 from outbox.relay.timers.timers import Timers
+from outbox.relay.tuning import Tuning
 from outbox.settings import Settings
 
 log = logging.getLogger("outbox.relay")
 
 STANDBY_POLL = 0.2
-STATEMENT_PATIENCE = 120.0  # for a peer that keeps the connection open and never answers
 DRAIN_SECONDS, DRAIN_QUIET_SECONDS = 10.0, 2.0
 
 
@@ -31,16 +31,24 @@ class DatabaseSilent(OutboxError):
 
 
 class Leadership:
-    """The calling thread only supervises, so no call that hangs can keep it from stopping."""
+    """Starts every thread that reads or publishes. If one of them fails, they all end, and so does the leadership.
+
+    The calling thread only supervises and does no I/O, so no call that hangs can keep the relay from stopping.
+    """
 
     def __init__(
-        self, settings: Settings, schedules: Mapping[str, Schedule], holder: str, progress: RelayProgress
+        self,
+        settings: Settings,
+        schedules: Mapping[str, Schedule],
+        holder: str,
+        progress: RelayProgress,
+        tuning: Tuning,
     ) -> None:
         self._schedules = schedules
-        self._state = LeaderState(settings, Lease(holder, settings.lease_seconds), progress)
+        self._state = LeadershipState(settings, Lease(holder, settings.lease_seconds), progress, tuning)
 
     def serve(self, stop: threading.Event) -> None:
-        """Return once `stop` is set, or raise what ended the term."""
+        """Return once `stop` is set, or raise what ended the leadership."""
         state, threads = self._state, self._state.threads
         try:
             thread = threads.start("lease", self._keep_lease)
@@ -65,7 +73,8 @@ class Leadership:
         threads.start("publisher", Publisher(state).run)  # a standby keeps its producer connected
         with state.connect() as connection:
             connection.check_schema()
-            # Before anything is sent: a relay that cannot mark must not go on publishing the same rows.
+            # What the last leadership left unmarked comes first. Otherwise a relay that can read but not write would
+            # publish the same rows again in each leadership.
             mark(connection, state.progress.unmarked)
             state.progress.sent += len(state.progress.unmarked)
             state.progress.unmarked, state.progress.connected = [], True
@@ -96,10 +105,12 @@ class Leadership:
         listener = Listener(state)
         state.threads.start("listener", listener.listen)
         self._start("marker", lambda connection: marker.run(state, connection))
-        self._start(
-            "timers", lambda connection: Timers(connection, self._schedules, state.settings, state.lease).run(state)
-        )
+        self._start("timers", self._run_timers)
         self._start("reader", lambda connection: Reader(state, connection, listener).run())
+
+    def _run_timers(self, connection: DatabaseConnection) -> None:
+        state = self._state
+        Timers(connection, self._schedules, state.settings, state.tuning, state.lease).run(state)
 
     def _start(self, name: str, work: Callable[[DatabaseConnection], None]) -> None:
         def run() -> None:
@@ -109,9 +120,9 @@ class Leadership:
         self._state.threads.start(name, run)
 
     def _check_statements(self) -> None:
-        now = time.monotonic()
-        if any(now - (connection.busy_since or now) > STATEMENT_PATIENCE for connection in self._state.connections):
-            self._state.threads.fail(DatabaseSilent(f"PostgreSQL has not answered in {STATEMENT_PATIENCE:g} s"))
+        now, patience = time.monotonic(), self._state.tuning.database_patience
+        if any(now - (connection.busy_since or now) > patience for connection in self._state.connections):
+            self._state.threads.fail(DatabaseSilent(f"PostgreSQL has not answered in {patience:g} s"))
 
     def _drain(self) -> None:
         """Let what is loaded be published and marked, for as long as that makes progress."""

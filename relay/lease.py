@@ -1,6 +1,7 @@
 """One active relay, chosen by a row that expires on the database's clock.
 
 The lease saves duplicate work. Order does not depend on it: each relay sends a key's events in order by itself.
+Its table is unlogged, so a crash or a failover empties it. That tells the relay that what it has read may be gone.
 """
 
 import uuid
@@ -28,10 +29,9 @@ _RELEASE = "DELETE FROM {schema}.lease WHERE term = %(term)s"
 
 _STUCK = "SELECT stuck FROM {schema}.lease"
 
-# setval writes to the log, so this commit waits until everything that the relay has read is on disk, even from
-# writers with synchronous_commit off. It also tells writers that the relay is awake, and leaves no dead row behind.
-CONFIRM = "SELECT setval('{schema}.asleep_until', 0) FROM {schema}.lease WHERE term = %(term)s"
-HELD = "SELECT 0 FROM {schema}.lease WHERE term = %(term)s"
+# setval writes to the WAL, so this commit waits until all that was committed before it is on disk, even by writers with
+# synchronous_commit off. Unlike an UPDATE it leaves no dead row. The value tells writers that they need not notify.
+_CONFIRM = "SELECT setval('{schema}.asleep_until', 0) FROM {schema}.lease WHERE term = %(term)s"
 
 
 class LeaseLost(OutboxError):
@@ -45,7 +45,7 @@ def stuck_topics(connection: DatabaseConnection) -> dict[str, str]:
 
 
 class Lease:
-    """One term of office. Nothing read in one term is trusted in the next."""
+    """For one leadership, which `term` identifies. Nothing that was read in one is trusted in the next."""
 
     def __init__(self, holder: str, seconds: float) -> None:
         self.holder = holder
@@ -76,8 +76,8 @@ class Lease:
         self.origin = connection.scalar("SELECT {schema}.current_origin()").encode()
 
     def confirm(self, connection: DatabaseConnection) -> None:
-        """Make what has been read durable, and check that the database has not crashed since the term began."""
-        if connection.scalar(CONFIRM, term=self.term) is None:
+        """Make what has been read durable, and check that we still have the lease."""
+        if connection.scalar(_CONFIRM, term=self.term) is None:
             raise LeaseLost
 
     def release(self, connection: DatabaseConnection) -> None:

@@ -1,26 +1,24 @@
 """What a relay does besides publishing: its heartbeat, its metrics and health, and pruning while it is active."""
 
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from outbox.db import database
 from outbox.db.connection import DatabaseConnection
 from outbox.maintenance import retention
 from outbox.maintenance.thread import MaintenanceThread
 from outbox.monitoring.heartbeat import Heartbeat, Totals
-from outbox.relay import leader
 from outbox.relay.buffer.state import RelayProgress
+from outbox.relay.tuning import Tuning
 from outbox.settings import Settings
 
 NO_PROGRESS_SECONDS = 10.0
 
 
 class RelayMaintenance:
-    def __init__(self, settings: Settings, name: str, progress: RelayProgress) -> None:
-        self._settings, self._progress = settings, progress
+    def __init__(self, settings: Settings, name: str, progress: RelayProgress, tuning: Tuning) -> None:
+        self._settings, self._progress, self._patience = settings, progress, tuning.database_patience
         self._heartbeat = Heartbeat(
             name, None, lambda: Totals(sent=progress.sent), lambda: {"topics": list(progress.topics)}
         )
@@ -37,7 +35,7 @@ class RelayMaintenance:
                     server.serving(self._settings, meter.registry, self._progress.liveness, self._unready)
                 )
             thread = MaintenanceThread(self._rows, self._heartbeat, self._progress.liveness, self._tasks)
-            stack.enter_context(thread.working(done=self._hang_up))
+            stack.enter_context(thread.working(done=self._disconnect))
             yield
 
     def _tasks(self) -> list[retention.PruneTask]:
@@ -53,19 +51,13 @@ class RelayMaintenance:
 
     def _rows(self, statement: str, /, **values: object) -> list[Any]:
         try:
-            self._connection = self._connection or DatabaseConnection(self._settings)
-            cutter = threading.Timer(leader.STATEMENT_PATIENCE, database.cut, [self._connection.driver])
-            cutter.daemon = True
-            cutter.start()
-            try:
-                return self._connection.rows(statement, **values)
-            finally:
-                cutter.cancel()
+            self._connection = self._connection or DatabaseConnection(self._settings, timeout=self._patience)
+            return self._connection.rows(statement, **values)
         except BaseException:
-            self._hang_up()
+            self._disconnect()
             raise
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._connection:
-            self._connection.driver.close()
+            self._connection.close()
         self._connection = None

@@ -11,6 +11,7 @@ from outbox.db import database
 from outbox.db.connection import DatabaseConnection
 from outbox.errors import OutboxError
 from outbox.lifecycle import ThreadGroup, stop_on_signals
+from outbox.pacing import Pacer
 from outbox.relay import lease
 from outbox.relay.reading import pending
 from outbox.relay.results import holds
@@ -18,7 +19,7 @@ from outbox.relay.service import Relay
 from outbox.relay.timers.timers import Timers
 
 POLL_SECONDS = 0.05
-COUNT_EVERY = 0.5
+COUNT_EVERY, COUNTING_SHARE = 0.5, 1 / 30  # of the time: a count reads the whole backlog
 
 
 def drain(relay: Relay, *, patience: float, show: Callable[[int, int], object]) -> None:
@@ -57,7 +58,7 @@ class Backlog:
         settings = self._settings = relay.settings
         with DatabaseConnection(settings) as connection:
             connection.check_schema()
-            Timers(connection, relay.schedules, settings).catch_up()
+            Timers(connection, relay.schedules, settings, relay.tuning).catch_up()
             self._last = pending.last_stamp(connection)
             self.total = self.left = pending.count(connection, self._last)
         self._oldest = 0
@@ -77,9 +78,11 @@ class Backlog:
             raise
 
     def _poll(self, connection: DatabaseConnection, stop: threading.Event) -> None:
-        low, count_at = 0, time.monotonic() + COUNT_EVERY
+        low, counts = 0, Pacer(COUNT_EVERY, share=COUNTING_SHARE)
+        counts.ran(time.monotonic(), 0)  # the constructor has just counted
         while not stop.is_set():
-            # Starting from the last answer avoids the dead index entries below it. Replays can land there, though.
+            # Starting from the last answer avoids the deleted rows below it. But a replayed event comes back under its
+            # old stamp, so the backlog counts as drained only after a look from the start.
             oldest = pending.oldest(connection, low, self._last)
             if oldest is None and not holds.any_due(connection) and pending.oldest(connection, 0, self._last) is None:
                 self.drained.set()
@@ -87,9 +90,9 @@ class Backlog:
             if oldest and oldest > self._oldest:
                 self._oldest, self.moved_at = oldest, time.monotonic()
             low = oldest or 0
-            if (started := time.monotonic()) > count_at:
-                self._count(connection)
-                count_at = started + max(COUNT_EVERY, 30 * (time.monotonic() - started))  # it reads the whole backlog
+            if counts.is_due():
+                with counts.timing():
+                    self._count(connection)
             stop.wait(POLL_SECONDS)
 
     def _count(self, connection: DatabaseConnection) -> None:

@@ -1,4 +1,4 @@
-"""The relay as its callers see it: one term after another, until it is stopped."""
+"""The relay as its callers see it: one leadership after another, until it is stopped."""
 
 import logging
 import re
@@ -18,21 +18,23 @@ from outbox.relay.lease import LeaseLost
 from outbox.relay.maintenance import RelayMaintenance
 from outbox.relay.publishing.publisher import ProducerSilent
 from outbox.relay.timers import cron
+from outbox.relay.tuning import Tuning
 from outbox.settings import Settings, current
 
 log = logging.getLogger("outbox.relay")
 
-HEALTHY_SECONDS = 10.0
+HEALTHY_SECONDS = 10.0  # a leadership that lasted this long is followed by the next without a wait
 _PASSING = (psycopg.Error, LeaseLost, DatabaseSilent, ProducerSilent)
-# A failed connection has no SQLSTATE. A server that speaks another language is retried, and each try is logged.
+# A failed connection has no SQLSTATE, so a wrong login can be told only by its text. If the server speaks another
+# language this does not match, and the relay keeps trying and logs each refusal.
 _WRONG_SETTINGS = re.compile(r"authentication failed|no password supplied|pg_hba|does not exist|permission denied")
 
 
 class Relay:
     """Publishes committed events to Kafka. Run any number: one is active, and the others stand by."""
 
-    def __init__(self, settings: Settings | None = None) -> None:
-        self.settings = settings or current()
+    def __init__(self, settings: Settings | None = None, *, tuning: Tuning | None = None) -> None:
+        self.settings, self.tuning = settings or current(), tuning or Tuning()
         self.schedules = cron.read(self.settings)
         self.progress = RelayProgress()
         self._name = process_name()
@@ -46,7 +48,7 @@ class Relay:
         require_real_threads("The relay")
         self.settings.require("database_url")
         self.settings.require("bootstrap_servers")
-        maintenance = RelayMaintenance(self.settings, self._name, self.progress)
+        maintenance = RelayMaintenance(self.settings, self._name, self.progress, self.tuning)
         with stop_on_signals(self._stop), maintenance.running(), suppress(backoff.Interrupted):
             while not self._stop.is_set():
                 backoff.until_it_works("Not publishing", _is_passing, self._stop)(self._serve)
@@ -58,14 +60,14 @@ class Relay:
     def _serve(self) -> None:
         started = time.monotonic()
         try:
-            Leadership(self.settings, self.schedules, self._name, self.progress).serve(self._stop)
+            Leadership(self.settings, self.schedules, self._name, self.progress, self.tuning).serve(self._stop)
         except _PASSING as error:
             reason = database.describe(error)
             if not self.progress.connected and _WRONG_SETTINGS.search(reason):
                 raise ConfigurationError(f"PostgreSQL refuses the relay: {reason}. Check database_url.") from None
             if time.monotonic() - started < HEALTHY_SECONDS:
                 raise
-            log.warning("Starting again: %s.", reason)  # with the backoff reset
+            log.warning("Starting again: %s.", reason)
 
 
 def _is_passing(error: BaseException) -> bool:

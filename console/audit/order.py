@@ -14,7 +14,6 @@ from outbox.console.audit.report import Discrepancy
 from outbox.console.audit.scratch import SECOND, micros, shown
 from outbox.console.audit.topic_log import CLOCK_SKEW, TopicLog
 from outbox.db.connection import array
-from outbox.relay.results.holds import RUN_HEADERS_START
 
 LONGEST_COMMIT = 60 * SECOND
 
@@ -57,10 +56,10 @@ _LATE = """
 SELECT * FROM late WHERE NOT EXISTS (SELECT 1 FROM messages WHERE id = late.id AND part <> late.part)
 ORDER BY part, place"""
 
-_EVENTS = f"""
+_EVENTS = """
 SELECT id, recorded_at, due_at, xmin AS writer,
-       coalesce(strpos(headers::text, '{RUN_HEADERS_START}') = 1, false) AS is_run
-FROM {{schema}}.events"""
+       EXISTS (SELECT FROM {schema}.schedule_runs WHERE fired_at = recorded_at AND event_id = id OFFSET 0) AS is_run
+FROM {schema}.events"""
 
 # A schedule's run does not hold its key while it is dead, so a replayed one is rightly late. The relay stamps runs and
 # delayed events, under none of the application's locks.

@@ -9,7 +9,7 @@ from outbox.console.audit.context import AuditContext, Progress
 from outbox.console.audit.no_state import IN_NO_STATE
 from outbox.console.audit.scratch import SHORT_KEY, shown
 from outbox.db.connection import array
-from outbox.relay.reading.pending import RAISE_MARK
+from outbox.relay.reading.pending import RAISE_READ_UP_TO
 
 LONGEST_PAGE = 200_000
 
@@ -61,7 +61,7 @@ WITH given AS MATERIALIZED (
     SELECT stamp, id, size, topic FROM stamped WHERE NOT is_early
 )
 SELECT stamp, id::text FROM stamped;
-{RAISE_MARK}"""
+{RAISE_READ_UP_TO}"""
 
 _KEYS = f"""
 SELECT {SHORT_KEY} FROM unnest(%(ids)s::uuid[]) WITH ORDINALITY AS given (id, n)

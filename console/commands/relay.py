@@ -26,6 +26,7 @@ def relay(
     from outbox.relay.once import drain
 
     service = Relay(options.start(config=config, **options.settings_among(context.params)))
+    # This command owns its process, so it may tune the garbage collector, which `Relay` never does to its host.
     # Rows are short-lived and form no cycles, so the collector would only walk them again and again.
     gc.freeze()
     gc.set_threshold(100_000)

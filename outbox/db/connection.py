@@ -18,8 +18,7 @@ from outbox.db.prepared import Prepared
 from outbox.lifecycle import in_background
 from outbox.settings import Settings
 
-LAZY = "set_config('synchronous_commit', 'off', true)"  # the commit does not wait for the disk
-NEAR_SECONDS = 0.001
+_NOT_DURABLE = "SELECT set_config('synchronous_commit', 'off', true)"  # the commit does not wait for the disk
 
 
 @dataclass(frozen=True)
@@ -98,9 +97,9 @@ class DatabaseConnection:
     def close(self) -> None:
         self.driver.close()
 
-    def is_costly(self) -> bool:
-        """Whether any statement takes a while, because the server is far or it has to be planned each time."""
-        return not self._owns_session or self._quickest > NEAR_SECONDS
+    def is_slower_than(self, seconds: float) -> bool:
+        """Whether every statement takes that long, as the server is far, or may, as a pooler has it planned anew."""
+        return not self._owns_session or self._quickest > seconds
 
     def run(self, statements: str, *, durable: bool = True, **values: object) -> list[list[Any]]:
         """Run statements as one transaction, and return the rows of each.
@@ -111,7 +110,7 @@ class DatabaseConnection:
         row_factory: Any = namedtuple_row if self._profile.named_rows else tuple_row
         with self._busy(), psycopg.ClientCursor(self.driver, row_factory=row_factory) as cursor:
             prelude = [] if self._owns_session else [*self._profile.for_transaction]
-            prelude += [] if durable else [f"SELECT {LAZY}"]
+            prelude += [] if durable else [_NOT_DURABLE]
             cursor.execute(";".join([*prelude, self._settings.qualify(statements)]), values)
             results = [_rows(cursor)]
             while cursor.nextset():

@@ -41,8 +41,8 @@ def engine(settings: Settings, **options: Any) -> "Engine":
 
 def cut(connection: Any) -> None:
     """Break a driver's connection from another thread. Its open transaction can no longer commit."""
-    with suppress(Exception), socket.socket(fileno=os.dup(connection.fileno())) as link:  # it may be closed already
-        link.shutdown(socket.SHUT_RDWR)
+    with suppress(Exception), socket.socket(fileno=os.dup(connection.fileno())) as duplicate:  # it may be closed
+        duplicate.shutdown(socket.SHUT_RDWR)
 
 
 def is_database_error(error: BaseException) -> bool:

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException
 from outbox.errors import ConfigurationError
 from outbox.kafka.oauth import tokens_of
 from outbox.kafka.refusals import Refusal, refusal_in
+from outbox.pacing import LogThrottle
 from outbox.settings import Settings
 
 Client = TypeVar("Client")
@@ -21,7 +21,7 @@ _SKIPS = "a consumer could skip events"
 _OWNED = "the outbox sets it for each client"
 
 # name: (the values that change nothing, why any other is refused)
-_GUARDED: dict[str, tuple[set[str], str]] = {
+_PROTECTED: dict[str, tuple[set[str], str]] = {
     "acks": ({"all", "-1"}, _LOSES),
     "request.required.acks": ({"all", "-1"}, _LOSES),
     "delivery.report.only.error": ({"false"}, _LOSES),
@@ -54,35 +54,29 @@ _EXPECTED = re.compile(
 )
 REPEAT_SECONDS = 60
 
-# Each failed login starts the client's bootstrap again, and with it the backoff. Half of this is what is left between
-# tries, which would otherwise be twenty TLS handshakes a second.
+# Each failed login starts the client's bootstrap again, which resets its backoff to this, less up to half for jitter.
+# librdkafka's default would make twenty TLS handshakes a second.
 _SECURED = {"reconnect.backoff.ms": 500}
 _OAUTH = {"security.protocol": "SASL_SSL", "sasl.mechanism": "OAUTHBEARER"}
 
 
-class _Quiet(logging.Filter):
-    """Says each of librdkafka's complaints once a minute, where an outage would repeat it at every try."""
+class RepeatFilter(logging.Filter):
+    """Passes each of librdkafka's complaints once a minute, where an outage would repeat it at every try."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._said: set[str] = set()
-        self._since = time.monotonic()
+        self._throttle = LogThrottle(REPEAT_SECONDS)
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno <= logging.DEBUG:
             return True
         message = record.getMessage()
-        if time.monotonic() - self._since > REPEAT_SECONDS:
-            self._said, self._since = set(), time.monotonic()
-        gist = re.sub(r"#\w+-\d+|\(after \d+ms[^)]*\)", "", message)
-        if gist in self._said or _EXPECTED.search(message):
-            return False
-        self._said.add(gist)
-        return True
+        gist = re.sub(r"#\w+-\d+|\(after \d+ms[^)]*\)", "", message)  # without the client's number and the timing
+        return not _EXPECTED.search(message) and self._throttle.allows(gist)
 
 
 log = logging.getLogger("outbox.kafka")
-log.addFilter(_Quiet())
+log.addFilter(RepeatFilter())
 
 
 class ClientLogger:
@@ -140,7 +134,7 @@ def client(
         "topic.metadata.refresh.interval.ms": 5000,  # how soon a new topic, partition or permission is noticed
         **defaults,
         **_security(settings),
-        **{name: value for name, value in settings.kafka.items() if not _is_guarded(name, value)},
+        **{name: value for name, value in settings.kafka.items() if not _is_protected(name, value)},
         **fixed,
     }
     try:
@@ -154,7 +148,7 @@ def client(
 
 def offset_reader(settings: Settings, group: str, **defaults: Any) -> Consumer:
     """A client that can read a group's offsets and any partition. It never joins the group, and commits nothing."""
-    defaults = {"client.id": "outbox-onlooker", "fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10} | defaults
+    defaults = {"client.id": "outbox-offset-reader", "fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10} | defaults
     fixed = {
         "group.id": group,
         "enable.auto.commit": False,
@@ -188,14 +182,14 @@ def _security(settings: Settings) -> dict[str, Any]:
     return {**paced, **_OAUTH, "oauth_cb": tokens} if tokens else paced
 
 
-def _is_guarded(name: str, value: object) -> bool:
-    """Whether the property only repeats what we set. Raises if it would void a promise."""
+def _is_protected(name: str, value: object) -> bool:
+    """Whether we set this property ourselves, so the user's is left out. Raises if their value would void a promise."""
     plain, text = name.removeprefix("topic."), str(value).lower()  # librdkafka takes both spellings
     if plain == "partitioner" and text == "random":
         raise ConfigurationError(f"[kafka] partitioner = random is refused: {_REORDERS}. Choose one that hashes keys.")
-    if plain not in _GUARDED:
+    if plain not in _PROTECTED:
         return False
-    harmless, reason = _GUARDED[plain]
+    harmless, reason = _PROTECTED[plain]
     if text not in harmless:
         raise ConfigurationError(f"[kafka] {name} is refused: {reason}. Remove it.")
     return True

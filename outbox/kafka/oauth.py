@@ -36,8 +36,11 @@ class Tokens:
     would hang a new client for 10 s and then fail it, where the provider's outage must be waited out like Kafka's.
     """
 
-    def __init__(self, hook: Callable[[], Any]) -> None:
-        self._hook, self._lock = hook, threading.Lock()
+    def __init__(
+        self, hook: Callable[[], Any], *, patience: float = HOOK_PATIENCE_SECONDS, now: Callable[[], float] = time.time
+    ) -> None:
+        self._hook, self._patience, self._now = hook, patience, now
+        self._lock = threading.Lock()
         self._token = _Token("", 0)
         self._ask_at = -math.inf
         self._asking: threading.Thread | None = None
@@ -45,7 +48,7 @@ class Tokens:
 
     def __call__(self, _: object) -> tuple[str, float, str, dict[str, str]]:
         self._renew()
-        token, now = self._token, time.time()
+        token, now = self._token, self._now()
         soon = now + 2 * HOOK_RETRY_SECONDS  # the client comes back when four fifths of a token's time have passed
         if token.expires_at < now + 0.5:
             token = _Token("none", soon)  # the broker will refuse it, as it would a wrong password
@@ -54,12 +57,12 @@ class Tokens:
 
     def _renew(self) -> None:
         with self._lock:
-            if time.time() >= self._ask_at and not (self._asking and self._asking.is_alive()):
+            if self._now() >= self._ask_at and not (self._asking and self._asking.is_alive()):
                 self._asking = threading.Thread(target=self._ask, name="outbox-oauth", daemon=True)
                 self._asking.start()
-                self._asking.join(HOOK_PATIENCE_SECONDS)
+                self._asking.join(self._patience)
             if self._asking and self._asking.is_alive():
-                self._fail(f"has not returned in {HOOK_PATIENCE_SECONDS:g} s", "Give its network calls a timeout")
+                self._fail(f"has not returned in {self._patience:g} s", "Give its network calls a timeout")
 
     def _ask(self) -> None:
         try:
@@ -69,15 +72,15 @@ class Tokens:
             cause = f"raised {type(error).__name__} at {Path(place.filename).name}:{place.lineno}"
             self._fail(cause, "Call it yourself, with no arguments, to see why")
             return
-        if mistake := _mistake_in(answer):
+        if mistake := _mistake_in(answer, self._now()):
             self._fail(f"returned {mistake}", "Return (token, expiry), with the expiry in seconds since 1970")
             return
         self._token, self.failure = _Token(*answer), None
-        self._ask_at = (time.time() + self._token.expires_at) / 2
+        self._ask_at = (self._now() + self._token.expires_at) / 2
 
     def _fail(self, cause: str, fix: str) -> None:
         self.failure = Refusal(f"The kafka_oauth hook {cause}", fix)
-        self._ask_at = time.time() + HOOK_RETRY_SECONDS
+        self._ask_at = self._now() + HOOK_RETRY_SECONDS
         log.warning("%s.", self.failure)
 
 
@@ -88,7 +91,7 @@ def tokens_of(settings: Settings) -> Tokens | None:
     if (given := settings.kafka_oauth) is None:
         return None
     hook = _import_hook(given) if isinstance(given, str) else given
-    # By identity, as it may not be hashable. The entry keeps it alive, so its id is never another's.
+    # A function is looked up by id, as it may not be hashable. The entry keeps it alive, so the id is never reused.
     return _tokens_by_hook.setdefault(given if isinstance(given, str) else id(hook), Tokens(hook))
 
 
@@ -107,7 +110,7 @@ def _import_hook(name: str) -> Callable[[], Any]:
     return hook
 
 
-def _mistake_in(answer: object) -> str | None:
+def _mistake_in(answer: object, now: float) -> str | None:
     """What is wrong with a hook's answer, in words that do not quote it."""
     if not isinstance(answer, tuple | list) or not 2 <= len(answer) <= 4:
         return f"a {type(answer).__name__} that is not a pair"
@@ -116,7 +119,7 @@ def _mistake_in(answer: object) -> str | None:
         return "a token that is not text, is empty, or has white space in it"
     if not isinstance(expiry, int | float):
         return "an expiry that is not a number"
-    if not time.time() + 0.5 < expiry < 1e11:
+    if not now + 0.5 < expiry < 1e11:
         return "an expiry in milliseconds" if expiry >= 1e11 else "an expiry that has passed"
     if not _is_text(principal, r"[^\0]*") or not isinstance(extensions, dict | None):
         return "a third item that is not a principal's name, or a fourth that is not a dict of SASL extensions"

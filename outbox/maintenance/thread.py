@@ -14,6 +14,7 @@ from outbox.maintenance import pruner
 from outbox.maintenance.retention import PruneTask
 from outbox.monitoring import heartbeat
 from outbox.monitoring.liveness import Liveness
+from outbox.pacing import LogThrottle, Pacer
 
 log = logging.getLogger("outbox.maintenance")
 
@@ -30,7 +31,7 @@ class MaintenanceThread:
         """`tasks` returns none while pruning is somebody else's work."""
         self._rows, self._heartbeat, self._liveness, self._tasks = rows, beat, liveness, tasks
         self._stop = threading.Event()
-        self._complain_at: dict[str, float] = {}
+        self._complaints = LogThrottle(COMPLAIN_EVERY)
 
     @contextmanager
     def working(self, done: Callable[[], object] = lambda: None) -> Iterator[None]:
@@ -65,30 +66,31 @@ class MaintenanceThread:
     def _pruning(self) -> Iterator[float]:
         """Each step does at most one batch, and yields the seconds until the next."""
         while True:
-            started, period, searched = time.monotonic(), 1.0, 0.0
+            started, searched = time.monotonic(), 0.0
+            passes = Pacer(1.0, share=SEARCHING_SHARE)  # how soon to try again if the tasks cannot be listed
             with self._logging_errors("Cannot prune"):
                 tasks = self._tasks() if self._heartbeat.is_heard else []
-                period = shortest = _period(tasks)
+                every = _period(tasks)
+                passes = Pacer(every, share=SEARCHING_SHARE, longest=5 * every)
                 for batch in pruner.prune(self._rows, tasks):
-                    searched += batch.seconds * (batch.rows <= pruner.FEWEST_ROWS)
-                    period = min(max(shortest, searched / SEARCHING_SHARE), 5 * shortest)
+                    searched += batch.seconds * (batch.rows <= pruner.FEWEST_ROWS)  # it found little to delete
                     yield batch.seconds * pruner.REST
-                    if batch.rows and time.monotonic() > started + 5 * shortest:  # the tasks that are done get a turn
-                        break
-            yield started + period - time.monotonic()
+                    if batch.rows and time.monotonic() > started + 5 * every:
+                        break  # one task has a long backlog. Start a new pass, so that the others get a turn
+            passes.ran(started, searched)
+            yield passes.due_at - time.monotonic()
 
     @contextmanager
     def _logging_errors(self, what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if _is_news(error) and time.monotonic() >= self._complain_at.get(what, 0):
-                self._complain_at[what] = time.monotonic() + COMPLAIN_EVERY
+            if _is_news(error) and self._complaints.allows(what):
                 log.warning("%s: %s. Run `outbox doctor`.", what, database.describe(error))
 
 
 def _is_news(error: Exception) -> bool:
-    """The service itself reports an outage, which has no SQLSTATE or that of a shutdown, and a missing schema."""
+    """Not an outage (no SQLSTATE, a lost connection, a shutdown) or a missing table: the service reports those."""
     state = sqlstate(error)
     return bool(state and not state.startswith(("08", "57P", "42P01"))) or not database.is_database_error(error)
 

@@ -85,7 +85,7 @@ def _read(row: Any) -> Recorded:
 def _as_published(row: Any) -> Envelope:
     key, payload = (None if raw is None else bytes(raw) for raw in (row.key, row.payload))
     sent = Row(
-        slot=0,
+        request=0,
         stamp=row.stamp,
         id=row.id,
         size=0,

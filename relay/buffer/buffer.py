@@ -2,18 +2,19 @@
 
 from typing import NamedTuple
 
-from outbox.relay.buffer.row import DOUBTFUL, Row
+from outbox.relay.buffer.row import Row
 from outbox.relay.buffer.topic import TopicBuffer
+from outbox.relay.tuning import Tuning
 
-BUFFER_ROWS, BUFFER_BYTES = 12_000, 12_000_000  # shared equally by the topics that have work
-PAGE_ROWS, PAGE_BYTES = 1_000, 3_000_000  # the most that one query returns, so that a fresh event never waits long
-LONG_PAGE_ROWS = 3_000  # where each query is costly whatever it returns
-TOPICS_PER_PAGE = 16  # each may bring one event however large. More would make each one's request to Kafka too small
+# A page can bring one event of each topic, however large. With more topics, each one's batch to Kafka would be tiny.
+TOPICS_PER_PAGE = 16
 # A stuck topic keeps what it loaded when its share was larger. Reading stops when that adds up to this many buffers.
 HARD_LIMIT = 6
 
 
 class Request(NamedTuple):
+    """One topic's part of a page: up to so many rows and bytes, from above the stamp `cursor`."""
+
     topic: TopicBuffer
     generation: int
     cursor: int
@@ -30,45 +31,48 @@ class RefusedEvent(NamedTuple):
 
 
 class Buffer:
-    def __init__(self) -> None:
+    def __init__(self, tuning: Tuning) -> None:
+        self._tuning = tuning
         self.topics: dict[str, TopicBuffer] = {}
         self.watermark = 0  # every pending row up to this stamp is loaded, or above its topic's cursor
-        self.highest = 0  # no relay has read a higher stamp
+        self.highest = 0  # no relay, this or an earlier one, has read a higher stamp
         self.has_long_pages = False
-        self.acknowledged: list[tuple[TopicBuffer, list[Row]]] = []  # for the marker
-        self.refused: list[RefusedEvent] = []  # for the reader to hold; their keys stay in flight until it has
-        self.expired: list[tuple[TopicBuffer, list[Row]]] = []  # for the reader to hold
+        self.acknowledged: list[tuple[TopicBuffer, list[Row]]] = []  # by Kafka, for the marker
+        # For the reader to move to the held table. Until it has, a refused event's key counts as in flight.
+        self.refused: list[RefusedEvent] = []
+        self.expired: list[tuple[TopicBuffer, list[Row]]] = []
 
     def topic(self, name: str) -> TopicBuffer:
         if name not in self.topics:
-            self.topics[name] = TopicBuffer(name, self.highest)
+            self.topics[name] = TopicBuffer(name, self.highest, self._tuning.check_cancellations_every)
         return self.topics[name]
 
-    def discovered(self, names: list[str], *, settled: int) -> None:
-        """These are all the topics with rows above the watermark, in a snapshot taken after `settled` was."""
+    def discovered(self, names: list[str], *, new_watermark: int) -> None:
+        """Take all the topics with rows above the old watermark, from a snapshot that is later than the new one."""
         for topic in map(self.topic, names):
             topic.read_from(self.watermark)
-        self.watermark = settled
+        self.watermark = new_watermark
 
     def rescanned(self, first_stamps: dict[str, int]) -> None:
         """Go back for any row that came without a new stamp, as in a restore into a live database."""
         for name, stamp in first_stamps.items():
-            if not ((topic := self.topic(name)).stuck or topic.doubt):  # which would only pass over its keys again
+            topic = self.topic(name)
+            if not (topic.stuck or topic.cancelling):  # such a topic's first rows are ones that it skips on purpose
                 topic.read_from(stamp - 1)
 
     def plan(self, now: float) -> list[Request]:
         """What to read next. Topics take turns."""
         self.topics = {name: topic for name, topic in self.topics.items() if not topic.is_idle(now)}
-        everything = self.topics.values()
-        if self.rows() >= HARD_LIMIT * BUFFER_ROWS or self.bytes() >= HARD_LIMIT * BUFFER_BYTES:
+        everything, tuning = self.topics.values(), self._tuning
+        if self.rows() >= HARD_LIMIT * tuning.buffer_rows or self.bytes() >= HARD_LIMIT * tuning.buffer_bytes:
             return []
         busy = sum(1 for topic in everything if topic.loaded or topic.cursor is not None)
         rooms = [(topic, room) for topic in everything if (room := self._room(topic, busy, now))][:TOPICS_PER_PAGE]
         requests = []
         for topic, (cursor, rows, size) in rooms:
             cursor = min(cursor, self.watermark)  # above the watermark, a lower stamp may yet appear
-            self.topics[topic.name] = self.topics.pop(topic.name)
-            rows, size = min(rows, self._page_rows() // len(rooms)), min(size, PAGE_BYTES // len(rooms))
+            self.topics[topic.name] = self.topics.pop(topic.name)  # to the back of the line
+            rows, size = min(rows, self._page_rows() // len(rooms)), min(size, tuning.page_bytes // len(rooms))
             requests.append(Request(topic, topic.generation, cursor, rows, size, topic.known(cursor)))
         return requests
 
@@ -81,7 +85,7 @@ class Buffer:
             topic.cursor = None
         else:  # one below, because a restore can leave two events with one stamp
             topic.cursor = min(self.watermark, rows[-1].stamp - 1)
-        topic.admit([row for row in rows if not row.hold or row.hold == DOUBTFUL], now)
+        topic.admit([row for row in rows if not row.hold], now)
         self.highest = max(self.highest, topic.highest)
 
     def take(self, now: float) -> list[tuple[TopicBuffer, list[Row]]]:
@@ -118,31 +122,31 @@ class Buffer:
         return sum(topic.untaken() for topic in self.topics.values())
 
     def is_ahead(self) -> bool:
-        """Rows that wait long for the publisher leave the processor's cache, and then cost twice as much."""
+        """Whether the reader should wait. Rows that wait long for the publisher leave the CPU's cache, and slow it."""
         return self.untaken() > self._page_rows()
 
     def has_more_to_read(self) -> bool:
         return any(topic.cursor is not None for topic in self.topics.values())
 
     def waits_for_marks(self) -> bool:
-        """Whether there is more to read, and acknowledged rows take room. `Topic.acknowledge` frees a large one's."""
+        """Whether marking would make room for rows that wait to be read. Large rows free theirs when acknowledged."""
         return self.has_more_to_read() and any(rows[0].size for _, rows in self.acknowledged)
 
     def troubles(self) -> dict[str, str]:
         return {name: topic.trouble for name, topic in self.topics.items() if topic.trouble}
 
     def _page_rows(self) -> int:
-        return LONG_PAGE_ROWS if self.has_long_pages else PAGE_ROWS
+        return self._tuning.long_page_rows if self.has_long_pages else self._tuning.page_rows
 
     def _room(self, topic: TopicBuffer, busy: int, now: float) -> tuple[int, int, int] | None:
-        """From where, and how many rows and bytes, the topic may read. It waits until that is worth a query."""
+        """From where, and how many rows and bytes, the topic may read. None until a quarter of its share is free."""
+        tuning = self._tuning
         if topic.cursor is None or now < topic.paused_until or topic.is_wholly_stuck():
             return None
-        if (
-            len(topic.skipped) > BUFFER_ROWS and topic.cursor >= self.watermark
-        ):  # a slow commit is holding the watermark down
+        # The cursor cannot pass the watermark, which a slow commit keeps down, so every query would list more to skip.
+        if len(topic.skipped) > tuning.buffer_rows and topic.cursor >= self.watermark:
             return None
-        share_rows, share_bytes = max(1, BUFFER_ROWS // busy), BUFFER_BYTES // busy
+        share_rows, share_bytes = max(1, tuning.buffer_rows // busy), tuning.buffer_bytes // busy
         rows, size = topic.load()
         if rows > share_rows * 3 // 4 or size > share_bytes * 3 // 4:
             return None

@@ -6,14 +6,12 @@ import msgspec
 
 from outbox import wire
 
-DOUBTFUL = "doubtful"  # a transaction that cancels it may still commit or roll back
-
 _headers = msgspec.json.Decoder(dict[str, str])
 
 
 class Row(msgspec.Struct, gc=False):
-    # As the reader selects them.
-    slot: int
+    # The columns of the reader's query, in their order.
+    request: int  # which of the page's requests it answers
     stamp: int
     id: str
     size: int
@@ -26,14 +24,15 @@ class Row(msgspec.Struct, gc=False):
     extra_headers: str | None
     due: str | None
     deadline: str | None
-    expires_at: float | None  # the deadline on the monotonic clock
-    hold: str | None  # the state in which to hold it instead of sending it, or DOUBTFUL
+    expires_at: float | None  # the deadline on the relay's clock
+    hold: str | None  # "expired" or "waiting", if it must go to the held table and not to Kafka
+    is_being_cancelled: bool = False  # by a transaction that may still commit or roll back
 
-    overtaken: bool = False  # a higher stamp of its topic may have been read before it
+    overtaken: bool = False  # a higher stamp of its topic may have been read before it, which the audit allows for
 
     # As the publisher fills them in.
     sent_at: float = 0  # 0 unless it is in flight
-    isolated: bool = False
+    isolated: bool = False  # sent by the producer that puts one event in each request
     partition: int = -1
     offset: int = -1
 
@@ -41,8 +40,8 @@ class Row(msgspec.Struct, gc=False):
         """When it was recorded or due, whichever is later."""
         return datetime.fromisoformat(max(self.time, self.due or "")).timestamp()
 
-    def shed(self) -> None:
-        """Once a producer has a copy. A retry reads it again."""
+    def drop_content(self) -> None:
+        """Save memory once a producer has its own copy. A retry reads the row from the database again."""
         self.payload = self.type = self.content_type = self.extra_headers = None
         self.source = ""
 

@@ -1,4 +1,4 @@
-"""What the threads of one term have in common."""
+"""What the threads of one leadership share, and what outlasts it."""
 
 import threading
 import time
@@ -11,6 +11,7 @@ from outbox.monitoring.liveness import Liveness
 from outbox.relay.buffer.buffer import Buffer
 from outbox.relay.buffer.row import Row
 from outbox.relay.lease import Lease
+from outbox.relay.tuning import Tuning
 from outbox.settings import Settings
 
 if TYPE_CHECKING:
@@ -21,17 +22,17 @@ REMEMBERED_TOPICS = 250
 
 @dataclass
 class RelayProgress:
-    """What a relay has done over all its terms."""
+    """What a relay has done over all its leaderships, and how it is doing now."""
 
     sent: int = 0
     refused: int = 0
-    connected: bool = False  # ever
-    serving: bool = False  # now, as the active relay or a standby
+    connected: bool = False  # to PostgreSQL, at any time
+    serving: bool = False  # connected now, as the active relay or a standby
     leading: bool = False
     sent_at: float = float("-inf")
     topics: set[str] = field(default_factory=set)
-    troubles: dict[str, str] = field(default_factory=dict)
-    unmarked: list[Row] = field(default_factory=list)  # in Kafka, but the term ended before they were marked
+    troubles: dict[str, str] = field(default_factory=dict)  # why each topic that is waiting cannot be published
+    unmarked: list[Row] = field(default_factory=list)  # in Kafka, but the leadership ended before they were marked
     liveness: Liveness = field(default_factory=Liveness)
     meter: "RelayMeter | None" = None
 
@@ -45,26 +46,31 @@ class RelayProgress:
 
 
 @dataclass
-class LeaderState:
+class LeadershipState:
     settings: Settings
     lease: Lease
     progress: RelayProgress
+    tuning: Tuning
     threads: ThreadGroup = field(default_factory=ThreadGroup)
     connections: list[DatabaseConnection] = field(default_factory=list)
     draining: threading.Event = field(default_factory=threading.Event)  # read no more; finish what is loaded
 
-    buffer: Buffer = field(default_factory=Buffer)
-    first_stamps: dict[str, int] = field(default_factory=dict)  # from the clock's rescan, for the reader
-    lock: threading.Lock = field(default_factory=threading.Lock)  # guards those two
+    buffer: Buffer = field(init=False)
+    first_stamps: dict[str, int] = field(default_factory=dict)  # by topic, from the timers' rescan, for the reader
+    lock: threading.Lock = field(default_factory=threading.Lock)  # for those two
 
-    # Each thread clears its own event before it looks at the buffer.
+    # Each thread clears its own event before it looks at the buffer, so a change made meanwhile wakes it again.
     wake_reader: threading.Event = field(default_factory=threading.Event)
     wake_publisher: threading.Event = field(default_factory=threading.Event)
     wake_timers: threading.Event = field(default_factory=threading.Event)
     wake_marker: threading.Event = field(default_factory=threading.Event)
 
+    def __post_init__(self) -> None:
+        self.buffer = Buffer(self.tuning)
+
     def connect(self) -> DatabaseConnection:
-        connection = DatabaseConnection(self.settings)
+        """A connection that the supervising thread watches, and cuts if it hangs."""
+        connection = self.tuning.connection_class(self.settings)
         self.connections.append(connection)
         return connection
 

@@ -1,12 +1,16 @@
 """One topic's events in memory, and which of them may be sent now. No I/O and no locks.
 
-Two rules keep a key's order:
+An event is admitted from a page, taken by the publisher, in flight until Kafka acknowledges it, and unloaded once it
+has been marked as sent. Two rules keep a key's order:
 
-- A key has one run of events in flight at a time, and the first run is a single event. A broker checks a producer's
-  sequence numbers only once it has accepted something from it on that partition. After that acknowledgement a whole
-  run is safe, and may grow while it is in flight: it lands in order or stops at the first gap.
+- A key first sends a single event, because a broker checks a producer's sequence numbers only once it has accepted
+  something from it on that partition. After that acknowledgement the key is pipelined: any number of its events may be
+  in flight, since the broker writes them in order or stops at the first gap.
 - When an event has to be dropped from memory, so is every unsent event of its topic, and reading starts again below
   it. The pending table is the only queue that retries.
+
+Two kinds of key are skipped, which leaves their events in the database so that they cannot crowd out the others: those
+of a partition that is stuck, and those with an event that an open transaction is cancelling.
 """
 
 from collections.abc import Callable
@@ -17,61 +21,58 @@ import msgspec
 
 from outbox.relay.buffer.row import Row
 
-ISOLATED_SECONDS = 5.0
-DOUBT_SECONDS = 0.5
-LARGE = 10_000
-TAKE_ROWS = 250  # of those newly read. Between takes the publisher hears reports, and lets the other threads run
-_HOLD = attrgetter("hold")
+LARGE = 10_000  # bytes
+TAKE_ROWS = 250  # of those newly read. Between takes the publisher hears reports, and lets the other threads queue
+_IS_BEING_CANCELLED = attrgetter("is_being_cancelled")
 
 
 class KeyQueue(msgspec.Struct, gc=False):
     """A key with more than one event in flight or waiting."""
 
-    flying: int
+    unconfirmed: int  # how many are in flight
     waiting: list[Row]
     pipelined: bool = False
 
 
-class Doubt(msgspec.Struct):
-    """Keys that are left in the database for a while, because one of their events is being cancelled."""
+class OpenCancellations(msgspec.Struct):
+    """Keys that are skipped, because a transaction that may still roll back is cancelling one of their events."""
 
     keys: set[bytes]
     stamps: set[int]  # of the events being cancelled
-    lowest_stamp: int  # of all that have been passed over
-    examine_at: float
+    lowest_stamp: int  # of all that have been skipped
+    check_at: float
 
 
 class TopicBuffer:
-    def __init__(self, name: str, highest: int = 0) -> None:
-        self.name = name
+    def __init__(self, name: str, highest: int = 0, check_cancellations_every: float = 0) -> None:
+        self.name, self._check_every = name, check_cancellations_every
         self.highest = highest  # no relay has read a higher stamp of this topic
         self.cursor: int | None = None  # read above this stamp; None while there is nothing known to read
-        self.generation = 0  # a page that was asked for in an earlier one is void
+        self.generation = 0  # rises with each rewind, which voids any page that has been asked for already
         self.loaded: dict[str, Row] = {}  # read, and not yet moved out of the pending table
         self.bytes = 0
-        self.flying = 0
+        self.unconfirmed = 0  # how many rows are in flight
         self.paused_until = 0.0
         self.isolated_until = 0.0  # until then, events go one to a request, so that a refusal names its culprit
         self.failures = 0
         self.trouble: str | None = None
-        self.warned_at = float("-inf")
         self.stuck: dict[int, list[Row]] = {}  # by partition, the rows whose acknowledgement will show it is back
-        self.skipped: dict[str, int] = {}  # stamps of the stuck or doubted keys' rows that the cursor has yet to pass
+        self.skipped: dict[str, int] = {}  # the stamps of skipped rows that the cursor has yet to pass, by id
         self._place: Callable[[bytes], int] = hash
         self._partitions = 0
         self._skipped_from: int | None = None
-        self.doubt: Doubt | None = None
-        self._inbox: list[Row] = []
-        self._lanes: dict[bytes, KeyQueue | None] = {}  # None for a single event in flight
-        self._freed: list[KeyQueue] = []
+        self.cancelling: OpenCancellations | None = None
+        self._inbox: list[Row] = []  # admitted, and not yet looked at by `take`
+        self._keys: dict[bytes, KeyQueue | None] = {}  # those that are busy. None for a single event in flight
+        self._freed: list[KeyQueue] = []  # keys that have events waiting and no longer any in flight
 
     def admit(self, rows: list[Row], now: float) -> None:
         """Take rows in stamp order."""
         for row in takewhile(lambda row: row.stamp <= self.highest, rows):
             row.overtaken = True
         self.highest = max(self.highest, rows[-1].stamp if rows else 0)
-        if self.doubt or any(map(_HOLD, rows)):
-            rows = self._without_doubted(rows, now)
+        if self.cancelling or any(map(_IS_BEING_CANCELLED, rows)):
+            rows = self._without_cancelling(rows, now)
         if self.stuck:
             rows = self._without_stuck(rows)
         self.loaded.update([(row.id, row) for row in rows])
@@ -82,32 +83,32 @@ class TopicBuffer:
         """The rows to send now, in order. They count as in flight until acknowledged, abandoned or withdrawn."""
         if not (self._inbox or self._freed):
             return []
-        isolated, lanes = now < self.isolated_until, self._lanes
+        isolated, keys = now < self.isolated_until, self._keys
         batch: list[Row] = []
-        for run in self._freed:
-            run.pipelined = run.pipelined and not isolated
-            run.flying = len(run.waiting) if run.pipelined else 1
-            batch += run.waiting[: run.flying]
-            del run.waiting[: run.flying]
+        for freed in self._freed:
+            freed.pipelined = freed.pipelined and not isolated
+            freed.unconfirmed = len(freed.waiting) if freed.pipelined else 1
+            batch += freed.waiting[: freed.unconfirmed]
+            del freed.waiting[: freed.unconfirmed]
         for row in self._inbox[:TAKE_ROWS]:
             key = row.key
             if key is None:
                 batch.append(row)
-            elif key not in lanes:
-                lanes[key] = None
+            elif key not in keys:
+                keys[key] = None
                 batch.append(row)
-            elif not (lane := lanes[key]):
-                lanes[key] = KeyQueue(1, [row])
-            elif lane.pipelined and not (lane.waiting or isolated):
-                lane.flying += 1
+            elif not (queue := keys[key]):
+                keys[key] = KeyQueue(1, [row])
+            elif queue.pipelined and not (queue.waiting or isolated):
+                queue.unconfirmed += 1
                 batch.append(row)
             else:
-                lane.waiting.append(row)
+                queue.waiting.append(row)
         del self._inbox[:TAKE_ROWS]
         self._freed = []
         for row in batch:
             row.sent_at, row.isolated = now, isolated
-        self.flying += len(batch)
+        self.unconfirmed += len(batch)
         return batch
 
     def untaken(self) -> int:
@@ -115,9 +116,9 @@ class TopicBuffer:
 
     def acknowledge(self, rows: list[Row]) -> None:
         """Kafka has these. They stay loaded, so that they are not read again, until they are marked."""
-        self._land(rows, confirmed=True)
+        self._end_flight(rows, confirmed=True)
         for row in rows:
-            if row.size > LARGE:  # its room need not wait for the mark
+            if row.size > LARGE:  # its room is freed now, or few large events could be in flight
                 self.bytes -= row.size
                 row.size, row.key = 0, None
         self.failures = 0
@@ -125,17 +126,17 @@ class TopicBuffer:
             self.trouble = None
 
     def withdraw(self, rows: list[Row]) -> None:
-        """Taken rows that will never be sent. Their keys move on, and they stay loaded until they are held."""
-        self._land(rows, confirmed=False)
+        """Taken rows that will never be sent. Their keys move on, and they stay loaded until they are stored."""
+        self._end_flight(rows, confirmed=False)
 
     def stop_pipelining(self) -> None:
         """The producer is a new one, which no broker has seen: each key starts again with a single event."""
-        for lane in filter(None, self._lanes.values()):
-            lane.pipelined = False
+        for queue in filter(None, self._keys.values()):
+            queue.pipelined = False
 
     def abandon(self, rows: list[Row]) -> None:
         """Drop rows that were in flight, to be read and sent again."""
-        self._land(rows, confirmed=False)
+        self._end_flight(rows, confirmed=False)
         self.unload(rows)
         self.rewind(min(row.stamp for row in rows))
 
@@ -148,8 +149,10 @@ class TopicBuffer:
     def rewind(self, stamp: int) -> None:
         """Drop everything unsent, and read again from it or from `stamp`, whichever is lower."""
         dropped = self._unsent()
-        self._lanes = {
-            key: lane and KeyQueue(lane.flying, []) for key, lane in self._lanes.items() if not lane or lane.flying
+        self._keys = {
+            key: queue and KeyQueue(queue.unconfirmed, [])
+            for key, queue in self._keys.items()
+            if not queue or queue.unconfirmed
         }
         self._inbox, self._freed, self.skipped = [], [], {}
         self.unload(dropped)
@@ -162,15 +165,15 @@ class TopicBuffer:
     def known(self, cursor: int) -> list[str]:
         """The events above the cursor that need not be read again."""
         self.skipped = {event_id: stamp for event_id, stamp in self.skipped.items() if stamp > cursor}
-        # A row that was not overtaken has a higher stamp than all those loaded before it.
+        # A row that was not overtaken has a higher stamp than all those loaded before it, so the search can end there.
         latest = takewhile(lambda row: row.stamp > cursor or row.overtaken, reversed(self.loaded.values()))
         return [*self.skipped, *[row.id for row in latest if row.stamp > cursor]]
 
     def in_flight(self, *, before: float = float("inf")) -> list[Row]:
-        return [row for row in self.loaded.values() if 0 < row.sent_at < before] if self.flying else []
+        return [row for row in self.loaded.values() if 0 < row.sent_at < before] if self.unconfirmed else []
 
     def set_aside(self, stalled: list[Row], place: Callable[[bytes], int], partitions: int) -> None:
-        """Leave the keys of the stalled rows' partitions in the database, so that they cannot crowd out the others."""
+        """Skip the keys of the stalled rows' partitions from now on. `place` gives a key's partition."""
         if not self.stuck:
             self._place, self._partitions = place, partitions  # they must not change while keys are being skipped
         found = {self._place(row.key) for row in stalled if row.key is not None} - self.stuck.keys()
@@ -199,13 +202,13 @@ class TopicBuffer:
             self.rewind(self._skipped_from)
             self._skipped_from = None
 
-    def reconsider(self, still_doubtful: set[int], now: float) -> None:
-        """Go back for the doubted keys if any cancellation has ended. Going back sooner could starve the other keys."""
-        if self.doubt and still_doubtful == self.doubt.stamps:
-            self.doubt.examine_at = now + DOUBT_SECONDS
-        elif self.doubt:
-            self.rewind(self.doubt.lowest_stamp)
-            self.doubt = None
+    def reconsider(self, still_open: set[int], now: float) -> None:
+        """Go back for the skipped keys if any cancellation has ended. Going back sooner could starve the other keys."""
+        if self.cancelling and still_open == self.cancelling.stamps:
+            self.cancelling.check_at = now + self._check_every
+        elif self.cancelling:
+            self.rewind(self.cancelling.lowest_stamp)
+            self.cancelling = None
 
     def load(self) -> tuple[int, int]:
         """The rows and bytes that count against the topic's share of the buffer."""
@@ -213,27 +216,28 @@ class TopicBuffer:
         return len(self.loaded) - len(aside), self.bytes - sum(aside)
 
     def is_idle(self, now: float) -> bool:
-        return self.cursor is None and not (self.loaded or self.stuck or self.doubt) and now >= self.isolated_until
+        return self.cursor is None and not (self.loaded or self.stuck or self.cancelling) and now >= self.isolated_until
 
     def _unsent(self) -> list[Row]:
-        return list(chain(self._inbox, *(lane.waiting for lane in self._lanes.values() if lane)))
+        return list(chain(self._inbox, *(queue.waiting for queue in self._keys.values() if queue)))
 
     def _reread_unsent(self) -> None:
         if stamps := [row.stamp for row in self._unsent()]:
             self.rewind(min(stamps))
 
-    def _without_doubted(self, rows: list[Row], now: float) -> list[Row]:
+    def _without_cancelling(self, rows: list[Row], now: float) -> list[Row]:
         kept = []
         for row in rows:
-            if not (row.hold or (self.doubt and row.key in self.doubt.keys)):
+            if not (row.is_being_cancelled or (self.cancelling and row.key in self.cancelling.keys)):
                 kept.append(row)
                 continue
-            doubt = self.doubt = self.doubt or Doubt(set(), set(), row.stamp, now + DOUBT_SECONDS)
-            doubt.lowest_stamp = min(doubt.lowest_stamp, row.stamp)
-            if row.hold:
-                doubt.stamps.add(row.stamp)
+            cancelling = self.cancelling or OpenCancellations(set(), set(), row.stamp, now + self._check_every)
+            self.cancelling = cancelling
+            cancelling.lowest_stamp = min(cancelling.lowest_stamp, row.stamp)
+            if row.is_being_cancelled:
+                cancelling.stamps.add(row.stamp)
             if row.key is not None:
-                doubt.keys.add(row.key)
+                cancelling.keys.add(row.key)
             self.skipped[row.id] = row.stamp
         return kept
 
@@ -248,17 +252,17 @@ class TopicBuffer:
                 self._skipped_from = row.stamp
         return kept
 
-    def _land(self, rows: list[Row], *, confirmed: bool) -> None:
-        lanes = self._lanes
-        self.flying -= len(rows)
+    def _end_flight(self, rows: list[Row], *, confirmed: bool) -> None:
+        keys = self._keys
+        self.unconfirmed -= len(rows)
         for row in rows:
             row.sent_at = 0
             key = row.key
-            if key is None or not (lane := lanes.pop(key)):
+            if key is None or not (queue := keys.pop(key)):
                 continue
-            lane.flying -= 1
-            if lane.flying or lane.waiting:
-                lanes[key] = lane
-            if lane.waiting and not lane.flying:
-                lane.pipelined = confirmed and not row.isolated
-                self._freed.append(lane)
+            queue.unconfirmed -= 1
+            if queue.unconfirmed or queue.waiting:
+                keys[key] = queue
+            if queue.waiting and not queue.unconfirmed:
+                queue.pipelined = confirmed and not row.isolated
+                self._freed.append(queue)

@@ -1,6 +1,6 @@
 """Which partition a key goes to, as librdkafka decides it.
 
-The producer places keys itself. This only lets the relay read past the keys of a partition that is stuck, and a
+The producer places keys itself. This only lets the relay skip the keys of a partition that is stuck, and a
 wrong answer would cost time, not order.
 """
 

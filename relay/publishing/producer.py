@@ -21,23 +21,25 @@ DEFAULTS = {
     "message.max.bytes": 100_000_000,  # the broker judges sizes; above this it would only hang up
     "topic.metadata.propagation.max.ms": 3000,
 }
-# A message that timed out would let later ones of its key overtake it. The buffer bounds the queue.
+# A message that timed out would let later ones of its key overtake it. The queue needs no limit, as our buffer has one.
 _FIXED = {
     "acks": "all",
     "message.timeout.ms": 0,
     "queue.buffering.max.messages": 10_000_000,
     "queue.buffering.max.kbytes": 2_147_483_647,
 }
-# Stops for good at the first refusal, so that nothing lands after a gap.
+# The usual producer. It stops for good at the first refusal, so that nothing is written after a gap.
 _FAST = {"enable.idempotence": True, "enable.gapless.guarantee": True}
-# One event to a request, so that a refusal is that event's own. It is given one event of a key at a time.
+# For a topic that has just had a refusal: one event to a request, so that the next refusal is that event's own.
+# It keeps no order, so it is given only one event of a key at a time.
 _ISOLATED = {"enable.idempotence": False, "batch.num.messages": 1}
 
 # librdkafka infers some successes from a later batch's, which a broker that has not yet seen this producer accepts
 # whatever came before it. Only a report with an offset shows that the row is in the log.
 UNCONFIRMED = KafkaError(KafkaError._STATE, "the broker did not confirm an offset")
 
-# A new producer asks for its id on hearing metadata from a broker that is up, or else only after this long.
+# An idempotent producer sends nothing until a broker has given it an id. It asks on hearing metadata from a broker that
+# is up, or else only after this long. So for that long after the first send, `reports` keeps asking for metadata.
 ID_RETRY_SECONDS = 0.5
 
 
@@ -65,7 +67,7 @@ class Producer:
                 headers = row.headers(with_id, origin)
                 # Positional, because naming the arguments costs a tenth of the relay's time.
                 produce(topic, row.payload, row.key, -1, MethodType(report, row), None, 0, headers)
-                row.shed()
+                row.drop_content()
             except KafkaException as error:
                 self._fail(topic, row, error.args[0])
             except (ValueError, TypeError) as error:
@@ -99,19 +101,19 @@ class Producer:
             return None
 
     def discard(self) -> None:
-        """Send nothing more. Queue and flight go together, or a retry could land after a gap."""
+        """Send nothing more. What is in flight is purged with the queue, or its retry could be written after a gap."""
         client = self._client
         del self._client
         with suppress(KafkaException):
             client.purge(in_queue=True, in_flight=True, blocking=True)
-        for _ in range(3):  # frees the rows, which the callbacks hold; a fatal error cuts a poll short
+        for _ in range(3):  # frees the rows, which the callbacks refer to; a fatal error cuts a poll short
             with suppress(KafkaException):
                 client.poll(0)
 
     def _serve(self, call: Callable[[float], object], wait: float) -> None:
         try:
             call(wait)
-        except KafkaException as error:  # how a fatal error is told
+        except KafkaException as error:  # a fatal error is raised by the next poll or flush
             self.broken = error.args[0]
 
     def _reporter(self, topic: str) -> Callable[[Row, KafkaError | None, Message], None]:

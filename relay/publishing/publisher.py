@@ -9,20 +9,21 @@ from confluent_kafka import KafkaError
 
 from outbox import backoff
 from outbox.errors import OutboxError
+from outbox.pacing import LogThrottle
 from outbox.relay.buffer.row import Row
-from outbox.relay.buffer.state import LeaderState
-from outbox.relay.buffer.topic import ISOLATED_SECONDS, TopicBuffer
+from outbox.relay.buffer.state import LeadershipState
+from outbox.relay.buffer.topic import TopicBuffer
 from outbox.relay.publishing import partitioner
 from outbox.relay.publishing.producer import UNCONFIRMED, Producer
 
 log = logging.getLogger("outbox.relay")
 
-STALLED_AFTER = 1.0  # seconds without a report, after which a partition's keys are read past
-RESTART_AFTER = 300.0  # after which the producer itself is suspected
+STALLED_AFTER = 1.0  # seconds without a report, after which a partition is stuck and its keys are skipped
+ISOLATED_SECONDS = 5.0  # after a failure, for which a topic sends one event to a request
 LAST_REPORTS_WITHIN = 0.2
 RECALL_EVERY = 5.0  # taking expired events back from a producer interrupts every topic
 WARN_AFTER, WARN_EVERY = 5.0, 60.0
-AMPLE_BYTES = 1_000_000
+AMPLE_BYTES = 1_000_000  # for a request to Kafka
 
 # The broker refuses a whole batch for these, so they blame an event only if it went alone.
 _ABOUT_THE_EVENT = {
@@ -41,12 +42,13 @@ class ProducerSilent(OutboxError):
 
 
 class Publisher:
-    def __init__(self, state: LeaderState) -> None:
-        self._state, self._buffer = state, state.buffer
+    def __init__(self, state: LeadershipState) -> None:
+        self._state, self._buffer, self._clock = state, state.buffer, state.tuning.clock
+        self._warnings = LogThrottle(WARN_EVERY, self._clock)
         self._fast = Producer(state.settings, isolated=False)
         self._isolated: Producer | None = None
         self._partitioner = str(state.settings.kafka.get("partitioner", partitioner.DEFAULT))
-        self._checked_at = self._active_at = time.monotonic()
+        self._checked_at = self._active_at = self._clock()
         self._recalled_at = float("-inf")
 
     def run(self) -> None:
@@ -71,13 +73,13 @@ class Publisher:
         return [self._fast, self._isolated] if self._isolated else [self._fast]
 
     def _rest(self) -> float:
-        """Reports cannot wake this thread, so it looks often while they are likely."""
+        """A delivery report arrives only when this thread polls for it, so it polls often while one is likely."""
         if not any(producer.outstanding() for producer in self._producers()):
             return 0.25
-        return min(max((time.monotonic() - self._active_at) / 10, 0.001), 0.05)
+        return min(max((self._clock() - self._active_at) / 10, 0.001), 0.05)
 
     def _send(self) -> bool:
-        now = time.monotonic()
+        now = self._clock()
         with self._state.lock:
             waiting, was_ahead = len(self._buffer.expired), self._buffer.is_ahead()
             batches = self._buffer.take(now)
@@ -104,7 +106,7 @@ class Publisher:
             delivered, failed = producer.reports(wait)
             if not (delivered or failed):
                 continue
-            self._active_at = time.monotonic()
+            self._active_at = self._clock()
             with state.lock:
                 loaded = self._buffer.bytes()
                 for name, rows in delivered.items():
@@ -118,7 +120,7 @@ class Publisher:
                 state.wake_reader.set()
 
     def _judge(self, topic: TopicBuffer, failures: list[tuple[Row, KafkaError]]) -> None:
-        now, again = time.monotonic(), []
+        now, again = self._clock(), []
         for row, error in failures:
             if error.code() in _ABOUT_THE_EVENT and row.isolated:
                 self._buffer.refuse(topic, row, error.name(), error.str())
@@ -148,7 +150,7 @@ class Publisher:
         self._state.wake_reader.set()
 
     def _check_stalls(self) -> None:
-        now = time.monotonic()
+        now = self._clock()
         if now - self._checked_at < STALLED_AFTER / 4:
             return
         self._checked_at = now
@@ -161,12 +163,12 @@ class Publisher:
             stalls = [(topic, rows) for topic in topics if (rows := topic.in_flight(before=now - STALLED_AFTER))]
         if self._recall_expired([row for _, rows in stalls for row in rows], now):
             return
-        answering = True
+        answering, patience = True, self._state.tuning.kafka_patience
         for topic, stalled in stalls:
             waited = now - min(row.sent_at for row in stalled)
-            if waited > RESTART_AFTER:
-                raise ProducerSilent(f"Kafka has not answered for topic {topic.name!r} in {RESTART_AFTER:g} s")
-            answering = answering and self._read_past(topic, stalled)
+            if waited > patience:
+                raise ProducerSilent(f"Kafka has not answered for topic {topic.name!r} in {patience:g} s")
+            answering = answering and self._skip_stuck_partitions(topic, stalled)
             if not answering:
                 self._note(topic, "no broker answers", warn=waited > WARN_AFTER)
             elif topic.stuck:
@@ -176,7 +178,7 @@ class Publisher:
                 self._note(topic, "Kafka is not confirming writes", warn=True)
 
     def _recall_expired(self, stalled: list[Row], now: float) -> bool:
-        """A producer would send them whenever Kafka came back, and the only way to take one back is to discard it."""
+        """A producer would send an expired event whenever Kafka came back, unless the whole producer is discarded."""
         kinds = {row.isolated for row in stalled if row.expires_at is not None and row.expires_at <= now}
         if not kinds or now - self._recalled_at < RECALL_EVERY:
             return False
@@ -186,9 +188,9 @@ class Publisher:
                 self._replace(producer)
         return True
 
-    def _read_past(self, topic: TopicBuffer, stalled: list[Row]) -> bool:
-        """Returns False if no broker answers, in which case every topic is waiting for the same reason."""
-        if topic.isolated_until > time.monotonic() or topic.is_aside(stalled):
+    def _skip_stuck_partitions(self, topic: TopicBuffer, stalled: list[Row]) -> bool:
+        """Returns False if no broker answers, in which case it is no use to ask about the other topics."""
+        if topic.isolated_until > self._clock() or topic.is_aside(stalled):
             return True
         partitions = self._fast.partitions(topic.name, wait=0.2)
         if partitions:
@@ -198,12 +200,11 @@ class Publisher:
         return partitions is not None
 
     def _note(self, topic: TopicBuffer, trouble: str, *, warn: bool) -> None:
-        topic.trouble, now = trouble, time.monotonic()
-        if warn and now - topic.warned_at > WARN_EVERY:
-            topic.warned_at = now
+        topic.trouble = trouble
+        if warn and self._warnings.allows(topic.name):
             log.warning("Topic %r is waiting: %s.", topic.name, trouble)
 
 
 def _gains_nothing_by_lingering(topic: TopicBuffer, rows: list[Row]) -> bool:
-    """No more will follow, or these are large enough for a request, and would only keep the buffer full."""
+    """A producer waits a little for more events. That is vain if none will follow, or if these fill a request."""
     return not topic.untaken() and (topic.cursor is None or sum([row.size for row in rows]) >= AMPLE_BYTES)

@@ -1,7 +1,8 @@
-"""Wake a sleeping relay at once, without making every commit notify.
+"""Wake a sleeping reader at once, without making every commit notify: commits that notify queue on one lock.
 
-Writers notify only before a deadline that the relay sets just ahead of each nap, so a dead relay cannot leave them
-notifying. Where notifications do not arrive, as behind PgBouncer, the relay never naps and polls instead.
+Before it sleeps, the reader arms the listener, which writes a time just past the end of that sleep to the
+`asleep_until` sequence. Writers notify only until that time, so a dead relay cannot leave them notifying. Where
+notifications do not arrive, as behind PgBouncer, arming fails and the reader polls instead.
 """
 
 import logging
@@ -11,35 +12,35 @@ import psycopg
 
 from outbox import backoff
 from outbox.db.connection import DatabaseConnection
-from outbox.relay.buffer.state import LeaderState
+from outbox.relay.buffer.state import LeadershipState
 from outbox.relay.reading.pending import LAST_STAMP
 
 log = logging.getLogger("outbox.relay")
 
-NAP_SECONDS = 0.5
 RETEST_SECONDS = 300
 
-# On a server that allows prepared transactions, writers never notify.
+# A transaction that has notified cannot be prepared, so on a server that allows that, writers never notify.
 _ARM = """
 SELECT setval('{schema}.asleep_until', (date_part('epoch', clock_timestamp()) * 1000)::bigint + %(ms)s)
-WHERE current_setting('max_prepared_transactions') = '0';"""
+WHERE current_setting('max_prepared_transactions') = '0'"""
 _DISARM = "SELECT setval('{schema}.asleep_until', 0)"
 
 
 class Listener:
-    def __init__(self, state: LeaderState) -> None:
+    def __init__(self, state: LeadershipState) -> None:
         self._state = state
         self._hearing = False
         self._refused = False
         self.armed = False
 
     def arm(self, connection: DatabaseConnection, last_stamp: int) -> bool:
-        """Have writers notify during the next nap. False if a commit after `last_stamp` might not wake us."""
+        """Have writers notify during the next sleep. False if a commit after `last_stamp` might not wake us."""
         if not self._hearing or self._refused:
             return False
-        armed, drawn = connection.run(_ARM + LAST_STAMP, ms=int(NAP_SECONDS * 2000), durable=False)
+        ms = int(2 * self._state.tuning.longest_sleep * 1000)
+        armed, drawn = connection.run(f"{_ARM}; {LAST_STAMP}", ms=ms, durable=False)
         self.armed = bool(armed)
-        self._refused = not armed  # the setting changes only with a restart, which ends the term
+        self._refused = not armed  # the setting changes only with a restart, which ends the leadership
         if self.armed and drawn != [(last_stamp,)]:
             self.disarm(connection)
             self._state.wake_reader.set()
@@ -50,7 +51,7 @@ class Listener:
         self.armed = False
 
     def listen(self) -> None:
-        """The listening thread. Losing its connection costs only latency, so it does not end the term."""
+        """The listening thread. Losing its connection costs only latency, so it does not end the leadership."""
         ended = self._state.threads.ended
         while not ended.is_set():
             retrying = backoff.until_it_works("Cannot listen", lambda error: isinstance(error, psycopg.Error), ended)

@@ -9,16 +9,19 @@ from collections.abc import Set
 
 class Watermark:
     def __init__(self) -> None:
-        self.settled = 0
-        self._candidate = 0
+        self.value = 0
+        self._next_value = 0  # becomes the value once all of `_awaited` have ended
         self._awaited: Set[str] = frozenset()
 
     def observe(self, last_stamp: int, committing: Set[str]) -> None:
-        """Take a sample. `settled` then holds for every snapshot taken after it."""
+        """Take the last stamp drawn, and the transactions that were seen afterwards to have drawn one and not ended.
+
+        Any snapshot that is taken after this call shows every committed event up to `value`.
+        """
         if not committing:
-            self.settled = last_stamp
-        elif committing & self._awaited or "prepared" in committing:  # PREPARE can rename a transaction
+            self.value = last_stamp
+        elif committing & self._awaited or "prepared" in committing:  # one that we await may now be called "prepared"
             return
         else:
-            self.settled = max(self.settled, self._candidate)
-        self._candidate, self._awaited = last_stamp, committing
+            self.value = max(self.value, self._next_value)
+        self._next_value, self._awaited = last_stamp, committing

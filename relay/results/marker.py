@@ -3,14 +3,14 @@
 from itertools import chain
 
 from outbox.db.connection import DatabaseConnection
-from outbox.relay.buffer.state import LeaderState
+from outbox.relay.buffer.state import LeadershipState
 from outbox.relay.results.sent import mark
 
 GATHER_SECONDS = 0.02  # nobody waits for a mark, so under light load a few share one statement
-PLENTY = 1000
+PLENTY = 1000  # rows, which are marked without waiting for more
 
 
-def run(state: LeaderState, connection: DatabaseConnection) -> None:
+def run(state: LeadershipState, connection: DatabaseConnection) -> None:
     buffer = state.buffer
     while not state.threads.ended.is_set():
         state.wake_marker.clear()
@@ -19,7 +19,7 @@ def run(state: LeaderState, connection: DatabaseConnection) -> None:
         if buffer.acknowledged and not is_urgent:
             state.draining.wait(GATHER_SECONDS)
         with state.lock:
-            batches = buffer.acknowledged.copy()  # they stay listed until marked, for the next term if this one ends
+            batches = buffer.acknowledged.copy()  # they stay listed, so that the next leadership can mark them
         if not batches:
             state.wake_marker.wait()
             continue

@@ -4,24 +4,26 @@ from bisect import bisect
 from itertools import pairwise
 from operator import attrgetter
 
-from outbox.db.connection import LAZY, DatabaseConnection, array
+from outbox.db.connection import DatabaseConnection, array
 from outbox.relay.buffer.row import Row
 
-WIDEST_GAP = 4  # between stamps, that is cheaper to walk over than to look up the next
+WIDEST_GAP = 4  # between two stamps of one span: up to here, walking on is cheaper than a new look-up
 BATCH_ROWS = 100
 SHARED_PREFIX = 10  # characters of the ids in a batch, as the table's check demands
 
-# By stamp and event: after a failover the stamp may belong to another event. A walk over a span of stamps costs a
-# third of a look-up for each. A row that was no longer pending leaves a gap in its batch.
-# A mark lost in a crash costs only a duplicate.
-_MARK = f"""
+# `moved` deletes each row by both stamp and event, because after a failover the stamp may belong to another event. It
+# walks the index over spans of stamps, which costs a third as much as a look-up for each.
+# `marked` has NULL for an event that was no longer pending. The INSERT cuts the arrays into batches at `ends`.
+# The commit does not wait for the disk, because a mark that is lost in a crash costs only a duplicate.
+_MARK = """
 WITH given AS MATERIALIZED (
     SELECT %(ids)s::uuid[] AS ids, %(stamps)s::bigint[] AS stamps, %(partitions)s::integer[] AS partitions,
-           %(offsets)s::bigint[] AS offsets, %(overtaken)s::boolean[] AS overtaken, %(ends)s::integer[] AS ends, {LAZY}
+           %(offsets)s::bigint[] AS offsets, %(overtaken)s::boolean[] AS overtaken, %(ends)s::integer[] AS ends,
+           set_config('synchronous_commit', 'off', true)
 ), moved AS (
-    DELETE FROM {{schema}}.pending WHERE ctid = ANY (ARRAY(
+    DELETE FROM {schema}.pending WHERE ctid = ANY (ARRAY(
         SELECT found.ctid FROM unnest(%(lows)s::bigint[], %(highs)s::bigint[]) AS span (low, high), LATERAL (
-            SELECT ctid FROM {{schema}}.pending
+            SELECT ctid FROM {schema}.pending
             WHERE stamp BETWEEN low AND high
               AND ((event_id, stamp) IN (SELECT unnest(ids), unnest(stamps) FROM given)) IS TRUE
             ORDER BY stamp
@@ -34,7 +36,7 @@ WITH given AS MATERIALIZED (
     ) END AS moved_ids
     FROM given
 )
-INSERT INTO {{schema}}.sent_batches (first_id, last_id, event_ids, stamps, kafka_partitions, kafka_offsets, overtakings)
+INSERT INTO {schema}.sent_batches (first_id, last_id, event_ids, stamps, kafka_partitions, kafka_offsets, overtakings)
 SELECT ids[low], ids[high], moved_ids[low:high],
        stamps[low:high], partitions[low:high], offsets[low:high], overtaken[low:high]
 FROM marked, LATERAL (SELECT ends[n - 1] + 1, ends[n] FROM generate_series(2, cardinality(ends)) AS n) AS it (low, high)

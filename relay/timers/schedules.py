@@ -14,8 +14,8 @@ from outbox.settings import Settings
 
 log = logging.getLogger("outbox.relay")
 
-# A schedule that is new, or has new times, has missed nothing. If another relay has replaced our times or the row has
-# been deleted, we go on from where we had come.
+# `reached` is the last instant that has been fired or skipped. A schedule that is new, or has new times, starts from
+# now. `ours` is how far this relay had come, from where it goes on if the row was deleted or given other times.
 _LOAD = """
 INSERT INTO {schema}.schedules AS known (name, cron, timezone, success, reached)
 VALUES (%(name)s, %(cron)s, %(timezone)s, %(success)s,
@@ -27,6 +27,7 @@ SET cron = excluded.cron, timezone = excluded.timezone, success = excluded.succe
 END
 RETURNING reached AT TIME ZONE 'UTC'"""
 
+# Fires a step only if `reached` is still what this relay last saw, so of two relays only one does.
 _ADVANCE = """
 WITH advanced AS (
     UPDATE {schema}.schedules
@@ -57,11 +58,11 @@ class Firing:
         self._name, self._schedule, self._event = name, schedule, schedule.event(name, settings)
         self._lease = lease
         self._reached: datetime | None = None
-        self._overtaken = False
+        self._is_stale = False  # somebody else has changed the row since we loaded it
         self.next_at = datetime.min.replace(tzinfo=UTC)
 
     def advance(self, connection: DatabaseConnection, now: datetime) -> None:
-        if self._reached is None or self._overtaken:
+        if self._reached is None or self._is_stale:
             self._reached = self._load(connection)
         step = self._schedule.step(self._reached, now)
         next_at = step.following.scheduled_for + self._schedule.offset
@@ -76,14 +77,14 @@ class Firing:
             skipped=len(step.skipped),
             runs=_runs(step),
         )
-        self._overtaken = not won
+        self._is_stale = not won
         if won:
             self._reached, self.next_at = step.reached, next_at
             if step.skipped:
                 log.warning("Schedule %r skips %d runs that were missed.", self._name, len(step.skipped))
 
     def _load(self, connection: DatabaseConnection) -> datetime:
-        if self._lease:  # a deposed relay may have the settings of the last release
+        if self._lease:  # a deposed relay may have old settings, and must not put their times back
             self._lease.confirm(connection)
         it = self._schedule
         given = {"cron": it.cron, "timezone": it.timezone.key, "success": it.success, "ours": self._reached}

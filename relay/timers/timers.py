@@ -1,20 +1,18 @@
 """The thread that turns time into pending events: delayed ones that are due, and schedules' runs."""
 
-import time
 from collections.abc import Mapping
 
 from outbox.db.connection import DatabaseConnection
-from outbox.relay.buffer.state import LeaderState
+from outbox.relay.buffer.state import LeadershipState
 from outbox.relay.lease import Lease
 from outbox.relay.reading import pending
-from outbox.relay.reading.rescan import Rescan
 from outbox.relay.timers.cron import Schedule
 from outbox.relay.timers.delayed import Promoter
 from outbox.relay.timers.schedules import Firing
+from outbox.relay.tuning import Tuning
 from outbox.settings import Settings
 
-RESCAN_EVERY = 30.0
-SHORTEST_REST, LONGEST_REST = 0.02, 1.0
+SHORTEST_REST = 0.02  # under traffic the reader would otherwise wake this thread for every commit
 
 
 class Timers:
@@ -23,28 +21,29 @@ class Timers:
         connection: DatabaseConnection,
         schedules: Mapping[str, Schedule],
         settings: Settings,
+        tuning: Tuning,
         lease: Lease | None = None,
     ) -> None:
-        self._connection, self._promoter = connection, Promoter(connection)
+        self._connection, self._promoter = connection, Promoter(connection, tuning)
         self._firings = [Firing(name, schedule, settings, lease) for name, schedule in schedules.items()]
 
-    def run(self, state: LeaderState) -> None:
-        rescan = Rescan(RESCAN_EVERY)
+    def run(self, state: LeadershipState) -> None:
+        clock, rescans = state.tuning.clock, state.tuning.rescans()
         while not (state.draining.is_set() or state.threads.ended.is_set()):
             state.progress.liveness.beat()
             state.wake_timers.clear()  # the reader sets it whenever somebody may have committed a delayed event
-            started = time.monotonic()
+            started = clock()
             queued, seconds = self.tick()
             if queued:
                 state.wake_reader.set()
-            with rescan.timed() as is_due:
-                if is_due:  # on this thread, because it can be slow and fresh events must not wait for it
+            if rescans.is_due():  # of the pending table. It can be slow, and the reader must not wait for it
+                with rescans.timing():
                     first_stamps = pending.first_stamps(self._connection)
-                    with state.lock:
-                        state.first_stamps = first_stamps
+                with state.lock:
+                    state.first_stamps = first_stamps
             if seconds > 0:
                 state.threads.ended.wait(SHORTEST_REST)
-                state.wake_timers.wait(started + min(seconds, LONGEST_REST) - time.monotonic())
+                state.wake_timers.wait(started + min(seconds, state.tuning.timers_rest) - clock())
 
     def tick(self) -> tuple[bool, float]:
         """Return whether anything may have been queued, and the seconds until the next thing is due."""
@@ -55,5 +54,6 @@ class Timers:
         return bool(moved or due), min([seconds, *((each.next_at - now).total_seconds() for each in self._firings)])
 
     def catch_up(self) -> None:
+        """Queue everything that is due now."""
         while self.tick()[1] <= 0:
             pass

@@ -13,6 +13,7 @@ import pytest
 import outbox
 from outbox.consumers import Event, RetryLater, RetryPolicy
 from outbox.relay import Relay
+from outbox.relay.tuning import Tuning
 from tests.consumers.processing.test_retries import register
 from tests.consumers.rig import write
 from tests.relay.ledger import id_of
@@ -85,14 +86,13 @@ def test_an_open_cancellation_does_not_delay_other_due_events(settings, ledger, 
             wait_until(lambda: ledger.is_sent(locked))
 
 
-def test_an_open_cancellation_with_a_long_backlog_behind_it_starves_no_other_key(settings, ledger, topics, monkeypatch):
-    monkeypatch.setattr("outbox.relay.buffer.topic.DOUBT_SECONDS", 0)
+def test_an_open_cancellation_with_a_long_backlog_behind_it_starves_no_other_key(settings, ledger, topics):
     topic = topics.create()
     ledger.fill(topic, 20_000, keys=1)
     other = ledger.record(topic, "other")
     with ledger.connect() as connection:
         assert outbox.cancel(connection, ledger.committed[topic][b"k0"][0]) is True
-        with running(Relay(settings)):
+        with running(Relay(settings, tuning=Tuning(check_cancellations_every=0))):
             wait_until(lambda: ledger.is_sent(other))
             connection.rollback()
             ledger.drained()

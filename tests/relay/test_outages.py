@@ -7,20 +7,18 @@ import pytest
 import outbox
 from outbox import migrations
 from outbox.console.sandbox import LocalPostgres
-from outbox.relay import Relay, leader
-from outbox.relay.publishing import publisher
+from outbox.relay import Relay
+from outbox.relay.tuning import Tuning
 from tests.relay.ledger import Ledger, changed, database_proxy, id_of, warnings
 from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
 from tests.support.waiting import wait_until
 
 
-def test_a_long_broker_outage_makes_no_dead_letters_and_drains_in_order(
-    settings, ledger, kafka, topics, monkeypatch, caplog
-):
-    monkeypatch.setattr(publisher, "RESTART_AFTER", 2)  # the longest that the relay ever waits for anything
+def test_a_long_broker_outage_makes_no_dead_letters_and_drains_in_order(settings, ledger, kafka, topics, caplog):
+    tuning = Tuning(kafka_patience=2)  # the longest that the relay ever waits for anything
     topic = topics.create(3)
-    with running(Relay(settings)):
+    with running(Relay(settings, tuning=tuning)):
         ledger.fill(topic, 100)
         ledger.drained()
         kafka.stop()
@@ -64,10 +62,10 @@ def test_a_relay_started_before_its_database_says_so_and_waits(settings, ledger,
     ledger.check(topics, topic)
 
 
-def test_a_database_that_stops_answering_is_given_up_on(settings, ledger, topics, monkeypatch, caplog):
-    monkeypatch.setattr(leader, "STATEMENT_PATIENCE", 1)
+def test_a_database_that_stops_answering_is_given_up_on(settings, ledger, topics, caplog):
+    tuning = Tuning(database_patience=1)
     topic = topics.create()
-    with database_proxy(settings) as (proxy, proxied), running(Relay(proxied)):
+    with database_proxy(settings) as (proxy, proxied), running(Relay(proxied, tuning=tuning)):
         wait_until(ledger.is_asleep)
         proxy.stall()
         ledger.record(topic, "a")

@@ -77,7 +77,9 @@ def test_what_the_guarantees_allow_is_in_order(settings, ledger, topics, topic):
     run, next_run, delayed, undelayed = (ledger.record(topic, key) for key in "rrdd")
     with ledger.connect() as connection:
         keyless = [str(outbox.record(connection, topic, b"x")) for _ in range(2)]
-    ledger.sql("""UPDATE {schema}.events SET headers = '{"ce_scheduledfor":"x"}' WHERE key = 'r'""")
+    ledger.sql("""
+        INSERT INTO {schema}.schedule_runs (name, scheduled_for, fired_at, event_id, skipped)
+        SELECT 'r', recorded_at, recorded_at, id, 0 FROM {schema}.events WHERE key = 'r'""")
     ledger.sql("UPDATE {schema}.events SET due_at = recorded_at WHERE id = %s", [delayed])
     arrive(ledger, topics, topic, [*copied[:2], *copied, copied[0], next_run, run, undelayed, delayed, *keyless[::-1]])
     ledger.edit_sent("UPDATE sent SET overtaken = true WHERE event_id = %s", [delayed])

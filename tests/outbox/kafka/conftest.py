@@ -12,4 +12,4 @@ def secured(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet(monkeypatch):
-    monkeypatch.setattr(clients.log, "filters", [clients._Quiet()])
+    monkeypatch.setattr(clients.log, "filters", [clients.RepeatFilter()])

@@ -120,23 +120,22 @@ def test_a_wrong_answer_is_named_and_not_quoted(answer, mistake, caplog):
 
 
 def test_a_failing_hook_is_asked_seldom_and_the_last_token_serves_until_it_expires():
-    calls = []
+    calls, now = [], time.time()
 
     def hook():
         calls.append(None)
-        return ["first", time.time() + 600] if len(calls) == 1 else 1 / 0
+        return ["first", now + 600] if len(calls) == 1 else 1 / 0
 
-    tokens = oauth.Tokens(hook)
+    tokens = oauth.Tokens(hook, now=lambda: now)
     tokens(None)
-    tokens._ask_at = 0  # half of its life has gone
+    now += 301  # half of its life has gone
     assert {tokens(None)[0] for _ in range(20)} == {"first"}
     assert len(calls) == 2
 
 
-def test_a_hook_that_hangs_holds_no_client_and_its_late_answer_counts(monkeypatch):
-    monkeypatch.setattr(oauth, "HOOK_PATIENCE_SECONDS", 0.05)
+def test_a_hook_that_hangs_holds_no_client_and_its_late_answer_counts():
     released = threading.Event()
-    tokens = oauth.Tokens(lambda: released.wait(60) and ("late", time.time() + 600))
+    tokens = oauth.Tokens(lambda: released.wait(60) and ("late", time.time() + 600), patience=0.05)
     assert tokens(None)[0] != "late"
     assert "timeout" in tokens.failure.fix
     released.set()

@@ -1,18 +1,18 @@
 """The scheduling objects against a model of PostgreSQL and Kafka, in any interleaving of the relay's threads."""
 
 from collections import defaultdict
-from unittest import mock
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from outbox.relay.buffer import buffer
-from outbox.relay.buffer.row import DOUBTFUL, Row
+from outbox.relay.buffer.row import Row
 from outbox.relay.reading.watermark import Watermark
+from outbox.relay.tuning import Tuning
 
 TOPICS, KEYS, PARTITIONS = ("a", "b"), (b"\0", b"\1", b"\2", None), 2
-SMALL = {"BUFFER_ROWS": 8, "BUFFER_BYTES": 80, "PAGE_ROWS": 4, "PAGE_BYTES": 40}
+SMALL, USUAL = Tuning(buffer_rows=8, buffer_bytes=80, page_rows=4, page_bytes=40), Tuning()
 LARGEST = 50
 
 
@@ -27,9 +27,7 @@ def row(stamp, key, size=1, expires_at=None):
 class Model(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.limits = mock.patch.multiple(buffer, **SMALL)
-        self.limits.start()
-        self.buffer, self.watermark, self.now = buffer.Buffer(), Watermark(), 1.0
+        self.buffer, self.watermark, self.now = buffer.Buffer(SMALL), Watermark(), 1.0
         self.events = {}  # stamp: (topic, key, size, expires_at)
         self.committing, self.pending, self.committed, self.expired = {}, set(), set(), set()
         self.follows = {}  # stamp: the events that must reach Kafka first
@@ -95,11 +93,11 @@ class Model(RuleBasedStateMachine):
                 topic.unload(rows)
             self.buffer.expired = []
             for topic in self.buffer.topics.values():
-                topic.reconsider(self.cancelling & topic.doubt.stamps if topic.doubt else set(), self.now)
+                topic.reconsider(self.cancelling & topic.cancelling.stamps if topic.cancelling else set(), self.now)
             above, self.read_up_to = self.buffer.watermark, len(self.events)
             names = sorted({self.events[stamp][0] for stamp in self.pending if stamp > above})
             yield
-            self.buffer.discovered(names, settled=self.watermark.settled)
+            self.buffer.discovered(names, new_watermark=self.watermark.value)
             requests = self.buffer.plan(self.now)
             yield
             pages = list(map(self.page, requests))
@@ -114,7 +112,7 @@ class Model(RuleBasedStateMachine):
             wanted = topic == request.topic.name and stamp > request.cursor and str(stamp) not in request.known
             if wanted and len(rows) < request.rows and sum(each.size for each in rows) < request.bytes:
                 rows.append(row(stamp, *rest))
-                rows[-1].hold = DOUBTFUL if stamp in self.cancelling else None
+                rows[-1].is_being_cancelled = stamp in self.cancelling
         return rows
 
     @rule(steps=st.sampled_from([1, 2, 4, 8]))
@@ -177,19 +175,16 @@ class Model(RuleBasedStateMachine):
     def memory_is_counted_and_bounded(self):
         loaded = [each for topic in self.buffer.topics.values() for each in topic.loaded.values()]
         assert self.buffer.bytes() == sum(each.size for each in loaded)
-        assert len(loaded) <= (buffer.HARD_LIMIT + 1) * buffer.BUFFER_ROWS
+        assert len(loaded) <= (buffer.HARD_LIMIT + 1) * SMALL.buffer_rows
 
     def teardown(self):
-        try:
-            self.end_cancel(succeeds=False)
-            for _ in range(len(self.events) + 3):
-                self.end_commit(0, succeeds=True)
-                self.turn()
-            assert not self.pending, "these were never read"
-            assert self.committed - self.expired <= self.log <= self.committed
-            assert not self.buffer.rows()
-        finally:
-            self.limits.stop()
+        self.end_cancel(succeeds=False)
+        for _ in range(len(self.events) + 3):
+            self.end_commit(0, succeeds=True)
+            self.turn()
+        assert not self.pending, "these were never read"
+        assert self.committed - self.expired <= self.log <= self.committed
+        assert not self.buffer.rows()
 
     def turn(self):
         self.reader(8)
@@ -204,8 +199,8 @@ TestNothingIsLostOrReordered.settings = settings(max_examples=250, stateful_step
 
 
 def loaded_buffer(rows):
-    state = buffer.Buffer()
-    state.discovered(["a"], settled=100)
+    state = buffer.Buffer(USUAL)
+    state.discovered(["a"], new_watermark=100)
     state.receive(state.plan(1)[0], rows, 0)
     return state, state.topics["a"]
 
@@ -268,7 +263,7 @@ def test_reading_moves_past_a_stuck_event_that_fills_a_page_by_itself():
     state, topic = loaded_buffer([row(1, b"\0")])
     topic.set_aside(taken(state), place, PARTITIONS)
     topic.read_from(1)
-    state.receive(state.plan(1)[0], [row(2, b"\0", size=buffer.PAGE_BYTES)], 0)
+    state.receive(state.plan(1)[0], [row(2, b"\0", size=USUAL.page_bytes)], 0)
     [request] = state.plan(1)
     assert request.cursor >= 2 or "2" in request.known
 
@@ -277,7 +272,7 @@ def test_a_stuck_key_is_not_passed_by_a_read_that_was_under_way_when_its_partiti
     state, topic = loaded_buffer([row(1, b"\0")])
     topic.set_aside(stalled := taken(state), place, PARTITIONS)
     topic.read_from(1)
-    state.receive(state.plan(1)[0], [row(2, b"\0", size=buffer.PAGE_BYTES)], 0)
+    state.receive(state.plan(1)[0], [row(2, b"\0", size=USUAL.page_bytes)], 0)
     [request] = state.plan(1)
     topic.acknowledge(stalled)
     topic.resume_partitions()
@@ -288,9 +283,9 @@ def test_a_stuck_key_is_not_passed_by_a_read_that_was_under_way_when_its_partiti
 
 
 def test_stuck_topics_together_cannot_fill_memory():
-    state = buffer.Buffer()
+    state = buffer.Buffer(USUAL)
     for number in range(1, 300):
-        state.discovered([f"t{number}"], settled=1000)
+        state.discovered([f"t{number}"], new_watermark=1000)
         for request in state.plan(1):
             state.receive(request, [row(number, None, size=1_000_000)], 0)
-    assert buffer.BUFFER_BYTES < state.bytes() <= buffer.HARD_LIMIT * buffer.BUFFER_BYTES
+    assert USUAL.buffer_bytes < state.bytes() <= buffer.HARD_LIMIT * USUAL.buffer_bytes

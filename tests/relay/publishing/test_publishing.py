@@ -11,11 +11,13 @@ from outbox import migrations
 from outbox.console.sandbox import LocalPostgres
 from outbox.relay import Relay
 from outbox.relay.buffer import buffer
-from outbox.relay.timers import timers
+from outbox.relay.tuning import Tuning
 from tests.relay.ledger import Ledger, changed, id_of, unreachable_kafka
 from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
 from tests.support.waiting import wait_until
+
+USUAL, NO_RESCANS = Tuning(), Tuning(rescan_every=3600)
 
 
 def test_each_event_is_sent_once_and_marked_with_its_own_offset(settings, ledger, topics):
@@ -28,10 +30,9 @@ def test_each_event_is_sent_once_and_marked_with_its_own_offset(settings, ledger
 
 
 @pytest.mark.parametrize("stamped", [False, True], ids=["open", "stamped-but-not-committed"])
-def test_a_late_commit_is_published_and_delays_nobody(settings, ledger, topics, monkeypatch, stamped):
-    monkeypatch.setattr(timers, "RESCAN_EVERY", 3600)
+def test_a_late_commit_is_published_and_delays_nobody(settings, ledger, topics, stamped):
     topic = topics.create()
-    with running(Relay(settings)), ledger.connect() as slow:
+    with running(Relay(settings, tuning=NO_RESCANS)), ledger.connect() as slow:
         late = outbox.record(slow, topic, b"a", key="a")
         if stamped:
             slow.execute("SET CONSTRAINTS ALL IMMEDIATE")
@@ -44,13 +45,12 @@ def test_a_late_commit_is_published_and_delays_nobody(settings, ledger, topics, 
     ledger.check(topics, topic)
 
 
-def test_a_prepared_transaction_is_published_when_it_commits(kafka, topics, monkeypatch):
-    monkeypatch.setattr(timers, "RESCAN_EVERY", 3600)
+def test_a_prepared_transaction_is_published_when_it_commits(kafka, topics):
     topic = topics.create()
     with LocalPostgres({"max_prepared_transactions": "2"}) as postgres:
         ledger = Ledger(outbox.configure(database_url=postgres.url, bootstrap_servers=kafka.bootstrap_servers))
         migrations.migrate(ledger.settings)
-        with running(Relay(ledger.settings)), ledger.connect() as slow:
+        with running(Relay(ledger.settings, tuning=NO_RESCANS)), ledger.connect() as slow:
             wait_until(ledger.leader)
             slow.tpc_begin("slow")
             late = outbox.record(slow, topic, b"a", key="a")
@@ -144,9 +144,9 @@ def test_memory_is_bounded_whatever_the_backlog(settings, ledger, topics, monkey
         proxy.mend()
         ledger.drained()
     rows, held_bytes = map(max, zip(*peaks, strict=True))
-    assert rows > buffer.BUFFER_ROWS // 2 or held_bytes > buffer.BUFFER_BYTES // 2
-    assert rows <= buffer.BUFFER_ROWS
-    assert held_bytes <= buffer.BUFFER_BYTES + size
+    assert rows > USUAL.buffer_rows // 2 or held_bytes > USUAL.buffer_bytes // 2
+    assert rows <= USUAL.buffer_rows
+    assert held_bytes <= USUAL.buffer_bytes + size
 
 
 def test_a_mixed_case_schema_drains_every_tenants_events(empty_settings, topics):
@@ -196,11 +196,10 @@ def test_a_dump_restored_into_a_new_cluster_drains_older_first(settings, ledger,
     assert len(ledger.check(topics, topic)) == 25
 
 
-def test_a_row_that_appears_under_an_old_stamp_is_found(settings, ledger, topics, monkeypatch):
-    monkeypatch.setattr(timers, "RESCAN_EVERY", 0.5)
+def test_a_row_that_appears_under_an_old_stamp_is_found(settings, ledger, topics):
     topic = topics.create()
     ledger.sql("ALTER SEQUENCE outbox.stamps RESTART WITH 100")
-    with running(Relay(settings)):
+    with running(Relay(settings, tuning=Tuning(rescan_every=0.5))):
         event_id = ledger.record(topic, "a")
         ledger.drained()
         wait_until(ledger.is_asleep)

@@ -2,28 +2,28 @@
 
 import pytest
 
-from outbox.db import connection
+from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
-from outbox.relay.buffer import buffer
-from outbox.relay.reading import pending
+from outbox.relay.tuning import Tuning
 from tests.relay.ledger import database_proxy
 from tests.support.running import running
 
 
-@pytest.mark.parametrize(("way", "most"), [("near", buffer.PAGE_ROWS), ("far", buffer.LONG_PAGE_ROWS)])
-def test_a_far_database_is_asked_for_longer_pages(settings, ledger, topics, monkeypatch, way, most):
-    monkeypatch.setattr(connection, "NEAR_SECONDS", 0.002 if way == "far" else 3600)
-    sizes, pages = [], pending.pages
+@pytest.mark.parametrize(
+    ("slow_query", "most"), [(3600, Tuning.page_rows), (0.002, Tuning.long_page_rows)], ids=["near", "far"]
+)
+def test_a_far_database_is_asked_for_longer_pages(settings, ledger, topics, slow_query, most):
+    sizes = []
 
-    def measured(*arguments):
-        answers = pages(*arguments)
-        sizes.append(sum(map(len, answers)))
-        return answers
+    class CountingConnection(DatabaseConnection):
+        def read(self, query, **values):
+            rows = super().read(query, **values)
+            sizes.append(len(rows))
+            return rows
 
-    monkeypatch.setattr(pending, "pages", measured)
-    topic = topics.create()
-    ledger.fill(topic, 2 * buffer.LONG_PAGE_ROWS, keys=100)
-    with database_proxy(settings, round_trip=0.005) as (_, far), running(Relay(far)):
+    topic, tuning = topics.create(), Tuning(slow_query=slow_query, connection_class=CountingConnection)
+    ledger.fill(topic, 2 * tuning.long_page_rows, keys=100)
+    with database_proxy(settings, round_trip=0.005) as (_, far), running(Relay(far, tuning=tuning)):
         ledger.drained()
     assert max(sizes) == most
     ledger.check(topics, topic)

@@ -4,13 +4,12 @@ import pytest
 
 from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
-from outbox.relay.buffer import state
 from outbox.relay.buffer.buffer import Request
 from outbox.relay.buffer.topic import TopicBuffer
 from outbox.relay.lease import Lease
 from outbox.relay.reading import pending
 from outbox.relay.results import holds, sent
-from outbox.relay.timers import timers
+from outbox.relay.tuning import Tuning
 from tests.support.running import running
 from tests.support.waiting import wait_until
 
@@ -36,6 +35,9 @@ class ExplainingConnection(DatabaseConnection):
         if plans is not None and any(f"}}.{table}" in last for table in ("pending", "held", "scheduled")):
             results = super().run(f"BEGIN; EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {last}; ROLLBACK", **values)
             plans.append(results[1][0][0][0]["Plan"])
+
+
+EXPLAINING = Tuning(connection_class=ExplainingConnection, rescan_every=3600)
 
 
 def buffers(plan):
@@ -111,8 +113,6 @@ def test_loaded_events_are_excluded_by_hashing_even_with_little_work_mem(setting
 @pytest.fixture
 def cost_of_an_event(ledger, monkeypatch):
     """The most buffers that any of the running relay's queries touches while one new event goes out."""
-    monkeypatch.setattr(state, "DatabaseConnection", ExplainingConnection)
-    monkeypatch.setattr(timers, "RESCAN_EVERY", 3600)
 
     def measure(topic):
         first = ledger.record(topic, "ready")  # a connection's first statements also read the catalogue
@@ -128,7 +128,7 @@ def cost_of_an_event(ledger, monkeypatch):
 
 def test_an_old_snapshot_does_not_make_the_relay_walk_dead_rows(settings, ledger, topics, cost_of_an_event):
     topic = topics.create()
-    with ledger.connect(autocommit=True) as report, running(Relay(settings)):
+    with ledger.connect(autocommit=True) as report, running(Relay(settings, tuning=EXPLAINING)):
         report.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM outbox.pending")
         ledger.fill(topic, 60_000, keys=1000)
         ledger.drained()
@@ -143,7 +143,7 @@ def test_100_000_events_behind_a_held_key_cost_a_ready_one_nothing(settings, led
     topic = topics.create(config={"max.message.bytes": "2048"})
     ledger.record(topic, "k0", bytes(5000))
     ledger.fill(topic, 100_000, keys=1)
-    with running(Relay(settings)):
+    with running(Relay(settings, tuning=EXPLAINING)):
         wait_until(lambda: ledger.count("held") == 100_001)
         assert cost_of_an_event(topic) < FEW_BUFFERS
     assert ledger.count("sent") == 2

@@ -11,26 +11,21 @@ import outbox
 from outbox.relay import Relay
 from outbox.relay.buffer.topic import TopicBuffer
 from outbox.relay.publishing import producer, publisher
-from outbox.relay.reading import listener, pending, reader
+from outbox.relay.reading import pending, reader
+from outbox.relay.tuning import Tuning
 from tests.relay.buffer.test_buffer import row
 from tests.support.running import running
 from tests.support.waiting import wait_until
 
 LISTENERS = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN%'"
+LONG_SLEEP = Tuning(longest_sleep=3600)  # only a notification can wake the relay before a test gives up
 
 
-@pytest.fixture
-def long_naps(monkeypatch):
-    """Only a notification can now wake the relay before a test gives up."""
-    monkeypatch.setattr(reader, "NAP_SECONDS", 3600)
-    monkeypatch.setattr(listener, "NAP_SECONDS", 3600)
-
-
-def test_an_idle_relay_reads_nothing_until_a_commit_wakes_it(settings, ledger, topics, long_naps, monkeypatch):
+def test_an_idle_relay_reads_nothing_until_a_commit_wakes_it(settings, ledger, topics, monkeypatch):
     passes, read = [], reader.Reader._read
     monkeypatch.setattr(reader.Reader, "_read", lambda self: passes.append(1) or read(self))
     topic = topics.create()
-    with running(Relay(settings)):
+    with running(Relay(settings, tuning=LONG_SLEEP)):
         wait_until(ledger.is_asleep)
         before, expiry = len(passes), ledger.sql("SELECT expires_at FROM outbox.lease")
         wait_until(lambda: ledger.sql("SELECT expires_at FROM outbox.lease") != expiry)
@@ -39,11 +34,10 @@ def test_an_idle_relay_reads_nothing_until_a_commit_wakes_it(settings, ledger, t
         wait_until(lambda: ledger.is_sent(event_id))
 
 
-def test_a_commit_that_races_the_relay_falling_asleep_is_not_missed(settings, ledger, topics, long_naps, monkeypatch):
-    monkeypatch.setattr(reader, "AWAKE_FOR", 0)
-    monkeypatch.setattr(reader, "SAMPLE_EVERY", 0)
+def test_a_commit_that_races_the_relay_falling_asleep_is_not_missed(settings, ledger, topics):
+    tuning = Tuning(longest_sleep=3600, awake_for=0, sample_every=0)
     topic, pauses = topics.create(), random.Random(1)
-    with running(Relay(settings)) as relay, ledger.connect() as connection:
+    with running(Relay(settings, tuning=tuning)) as relay, ledger.connect() as connection:
         wait_until(ledger.is_asleep)
         for turn in range(1, 61):
             for _ in range(2):
@@ -53,7 +47,7 @@ def test_a_commit_that_races_the_relay_falling_asleep_is_not_missed(settings, le
             wait_until(lambda turn=turn: relay.progress.sent == 2 * turn, 20)
 
 
-def test_a_lull_lets_the_relay_sleep_without_waiting_for_the_next_sample(settings, ledger, topics, monkeypatch):
+def test_when_traffic_stops_the_relay_sleeps_without_waiting_for_a_sample(settings, ledger, topics, monkeypatch):
     writing, committing = threading.Lock(), pending.committing
 
     def between_commits(connection):
@@ -61,8 +55,7 @@ def test_a_lull_lets_the_relay_sleep_without_waiting_for_the_next_sample(setting
             return committing(connection)
 
     monkeypatch.setattr(pending, "committing", between_commits)
-    monkeypatch.setattr(reader, "SAMPLE_EVERY", 3600)
-    with running(Relay(settings)):
+    with running(Relay(settings, tuning=Tuning(sample_every=3600))):
         wait_until(ledger.is_asleep)
         with writing:
             ledger.record(topics.create(), "a")
@@ -70,8 +63,9 @@ def test_a_lull_lets_the_relay_sleep_without_waiting_for_the_next_sample(setting
         wait_until(ledger.is_asleep, 20)
 
 
-def test_32_busy_writers_never_take_the_notify_lock(settings, ledger, topics, monkeypatch):
-    topic = topics.create()
+def test_32_busy_writers_never_take_the_notify_lock(settings, ledger, topics):
+    topic, stopped_at = topics.create(), []
+    tuning = Tuning(clock=lambda: stopped_at[0] if stopped_at else time.monotonic())
 
     def write(key):
         with ledger.connect() as connection:
@@ -79,9 +73,9 @@ def test_32_busy_writers_never_take_the_notify_lock(settings, ledger, topics, mo
                 outbox.record(connection, topic, b"", key=key)
                 connection.commit()
 
-    with running(Relay(settings)), ledger.connect(autocommit=True) as listener:
+    with running(Relay(settings, tuning=tuning)), ledger.connect(autocommit=True) as listener:
         wait_until(ledger.is_asleep)
-        monkeypatch.setattr(reader, "AWAKE_FOR", 3600)  # a pause of the machine is not a lull in the traffic
+        stopped_at.append(time.monotonic())  # so that a pause of the machine does not look like the end of the traffic
         ledger.record(topic, "first")
         ledger.drained()
         listener.execute("LISTEN outbox")
@@ -100,11 +94,9 @@ def test_a_killed_relay_does_not_leave_writers_notifying(ledger, spawn):
     wait_until(lambda: not ledger.is_asleep(), 10)
 
 
-def test_polling_covers_a_lost_listening_connection_and_the_relay_listens_again(
-    settings, ledger, topics, long_naps, caplog
-):
+def test_polling_covers_a_lost_listening_connection_and_the_relay_listens_again(settings, ledger, topics, caplog):
     topic = topics.create()
-    with running(Relay(settings)):
+    with running(Relay(settings, tuning=LONG_SLEEP)):
         wait_until(ledger.is_asleep)
         [(old,)] = ledger.sql(LISTENERS)
         ledger.sql("SELECT pg_terminate_backend(%s)", [old])

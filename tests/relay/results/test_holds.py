@@ -196,4 +196,4 @@ def test_a_producer_hears_of_a_refusal_before_it_takes_more(settings, topic):
     wait_until(lambda: producer.send(topic, [], b"") or producer.broken, 20)  # nobody asks for its reports
     producer.send(topic, [later], b"")
     producer.discard()
-    assert later.payload == b"later"  # a producer that had taken it would have shed it
+    assert later.payload == b"later"  # a producer that had taken it would have dropped its payload

@@ -29,7 +29,8 @@ def pending_rows(ledger, count, kind="one prefix"):
     ledger.sql("INSERT INTO outbox.events (id, topic, type, source) SELECT unnest(%s), 't', 't', 's'", [ids])
     rows = []
     for stamp, event_id in ledger.sql("SELECT stamp, event_id::text FROM outbox.pending ORDER BY stamp"):
-        rows.append(Row(0, stamp, event_id, *[None] * 12, stamp % 3 == 0, partition=stamp % 7, offset=stamp << 32))
+        place = {"partition": stamp % 7, "offset": stamp << 32}
+        rows.append(Row(0, stamp, event_id, *[None] * 12, overtaken=stamp % 3 == 0, **place))
     return rows
 
 

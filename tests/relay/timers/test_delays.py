@@ -7,8 +7,8 @@ import pytest
 import outbox
 from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
-from outbox.relay.reading import listener, reader
-from outbox.relay.timers import delayed, timers
+from outbox.relay.timers import delayed
+from outbox.relay.tuning import Tuning
 from tests.relay.ledger import id_of
 from tests.relay.reading.test_plans import FEW_BUFFERS, ExplainingConnection, buffers
 from tests.support.running import running
@@ -16,6 +16,7 @@ from tests.support.timed import publish, status
 from tests.support.waiting import wait_until
 
 SOON, WEEK = timedelta(seconds=1), timedelta(days=7)
+ALWAYS_SAMPLING = Tuning(timers_sample_every=0)
 
 
 def test_it_goes_out_when_due_and_holds_nothing_back_meanwhile(settings, ledger, topics):
@@ -30,12 +31,10 @@ def test_it_goes_out_when_due_and_holds_nothing_back_meanwhile(settings, ledger,
     assert status(ledger, never).state == "scheduled"
 
 
-def test_a_sleeping_relay_learns_of_an_earlier_due_time_without_polling(settings, ledger, topics, monkeypatch):
-    for module, name in ((reader, "NAP_SECONDS"), (listener, "NAP_SECONDS"), (timers, "LONGEST_REST")):
-        monkeypatch.setattr(module, name, 3600)
+def test_a_sleeping_relay_learns_of_an_earlier_due_time_without_polling(settings, ledger, topics):
     topic = topics.create()
     ledger.record(topic, "k", delay=WEEK)
-    with running(Relay(settings)):
+    with running(Relay(settings, tuning=Tuning(longest_sleep=3600, timers_rest=3600))):
         wait_until(ledger.is_asleep)
         event_id = ledger.record(topic, "k", delay=SOON)
         wait_until(lambda: ledger.is_sent(event_id))
@@ -101,33 +100,31 @@ def test_100_000_waiting_events_cost_a_due_one_nothing(settings, ledger):
     ledger.record("t", "k", delay=-SOON)
     with ExplainingConnection(settings) as connection:
         connection.plans = []
-        assert delayed.Promoter(connection).promote().moved == 1
+        assert delayed.Promoter(connection, ALWAYS_SAMPLING).promote().moved == 1
     assert 0 < max(map(buffers, connection.plans)) < FEW_BUFFERS
     assert ledger.count("pending") == 1
 
 
-def test_an_old_snapshot_does_not_make_the_clock_walk_dead_rows(settings, ledger, monkeypatch):
-    monkeypatch.setattr(delayed, "SAMPLE_EVERY", 0)
+def test_an_old_snapshot_does_not_make_the_timers_walk_dead_rows(settings, ledger):
     with ledger.connect(autocommit=True) as report, ExplainingConnection(settings) as connection:
         ledger.sql("""
             INSERT INTO outbox.scheduled
             SELECT gen_random_uuid(), now(), n, 1, 't' FROM generate_series(1, 30000) AS n""")
         report.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT")
-        promoter = delayed.Promoter(connection)
+        promoter = delayed.Promoter(connection, ALWAYS_SAMPLING)
         assert sum(promoter.promote().moved for _ in range(17)) == 30_000
         connection.plans = []
         promoter.promote()
-        delayed.Promoter(connection).promote()
-    with_a_floor, without = map(buffers, connection.plans)
-    assert with_a_floor < FEW_BUFFERS < without
+        delayed.Promoter(connection, ALWAYS_SAMPLING).promote()
+    with_a_watermark, without = map(buffers, connection.plans)
+    assert with_a_watermark < FEW_BUFFERS < without
 
 
-def test_an_event_whose_commit_is_slow_is_not_left_below_the_floor(settings, ledger, monkeypatch):
-    monkeypatch.setattr(delayed, "SAMPLE_EVERY", 0)
+def test_an_event_whose_commit_is_slow_is_not_left_below_the_watermark(settings, ledger):
     with ledger.connect() as slow, DatabaseConnection(settings) as connection:
         slow.execute("SET CONSTRAINTS ALL IMMEDIATE")
         outbox.record(slow, "t", 1, delay=-WEEK)
-        promoter = delayed.Promoter(connection)
+        promoter = delayed.Promoter(connection, ALWAYS_SAMPLING)
         assert [promoter.promote().moved for _ in range(4)] == [0] * 4
         slow.commit()
         assert promoter.promote().moved == 1

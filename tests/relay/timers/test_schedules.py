@@ -15,6 +15,7 @@ from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
 from outbox.relay.timers import cron
 from outbox.relay.timers.timers import Timers
+from outbox.relay.tuning import Tuning
 from tests.consumers.rig import NEVER_SOON, write
 from tests.relay.ledger import changed
 from tests.support.running import outbox_command, running
@@ -65,7 +66,7 @@ def test_the_database_refuses_a_second_event_for_an_instant(settings, ledger):
 
     def catch_up():
         with DatabaseConnection(settings) as connection:
-            Timers(connection, cron.read(settings), settings).catch_up()
+            Timers(connection, cron.read(settings), settings, Tuning()).catch_up()
 
     catch_up()
     for _ in range(2):  # the second time, even the schedule's own row has forgotten
