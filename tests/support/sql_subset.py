@@ -7,6 +7,9 @@ import pytest
 
 TESTS = {
     "migrations/test_alembic.py": ["test_step_by_step_equals_a_fresh_install_and_keeps_events_whole"],
+    "migrations/test_claim.py": ["test_a_role_that_cannot_see_how_far_pruning_has_got_can_claim_nothing"],
+    "migrations/test_locks.py": ["test_while_it_waits_for_a_handler_the_application_waits_for_nothing"],
+    "migrations/test_upgrade.py": ["test_the_releases_roles_are_given_exactly_what_they_need_now"],
     "migrations/test_sql_function.py": [
         "test_the_documented_call_and_trigger_reach_kafka_in_order_if_they_commit",
         "test_a_delay_counts_from_the_call_and_a_deadline_from_the_due_time",
