@@ -63,7 +63,7 @@ class ConsumerService:
     ) -> None:
         self._definition, self._settings, self._stop, self._tuning = definition, settings, stop, tuning
         name, routes, numbers = definition.name, definition.routes, count(1)
-        self._threads, self._liveness, self._loop = ThreadGroup(), Liveness(), EventLoop()
+        self._threads, self._liveness, self._loop = ThreadGroup(), Liveness(tuning.livez_patience), EventLoop()
         dispatcher = self._dispatcher = Dispatcher(
             routes,
             counts,

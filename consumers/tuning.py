@@ -3,12 +3,14 @@
 import time
 from dataclasses import dataclass
 
+from outbox.monitoring import liveness
 from outbox.pacing import Clock
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
     clock: Clock = time.monotonic
+    livez_patience: float = liveness.STALLED_AFTER
     buffer_bytes: int = 32_000_000  # of unfinished events from Kafka, over all partitions
     # Of parked events in memory. Each handler has its own room, so a paused one's retries do not keep out another's.
     retry_bytes_per_handler: int = 4_000_000

@@ -12,6 +12,7 @@ from outbox import backoff
 from outbox.db import database
 from outbox.errors import ConfigurationError
 from outbox.lifecycle import process_name, require_real_threads, stop_on_signals
+from outbox.monitoring.liveness import Liveness
 from outbox.relay.buffer.state import RelayProgress
 from outbox.relay.leader import DatabaseSilent, Leadership
 from outbox.relay.lease import LeaseLost
@@ -36,7 +37,7 @@ class Relay:
     def __init__(self, settings: Settings | None = None, *, tuning: Tuning | None = None) -> None:
         self.settings, self.tuning = settings or current(), tuning or Tuning()
         self.schedules = cron.read(self.settings)
-        self.progress = RelayProgress()
+        self.progress = RelayProgress(liveness=Liveness(self.tuning.livez_patience))
         self._name = process_name()
         self._stop = threading.Event()
 

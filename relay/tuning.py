@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from outbox.db.connection import DatabaseConnection
+from outbox.monitoring import liveness
 from outbox.pacing import Clock, Pacer
 
 
@@ -29,6 +30,7 @@ class Tuning:
 
     database_patience: float = 120.0  # for a server that keeps the connection open and never answers
     kafka_patience: float = 300.0  # without a delivery report, after which the producer itself is suspected
+    livez_patience: float = liveness.STALLED_AFTER
 
     def rescans(self) -> Pacer:
         """Says when to read a queue from its start, for rows that have appeared below a watermark, as in a restore.

@@ -10,7 +10,7 @@ from outbox.console.audit.context import AuditContext
 from outbox.console.audit.kafka_reader import KafkaReader
 from outbox.console.audit.missing import Absence, Absent
 from outbox.console.audit.report import Discrepancy, Rewind
-from outbox.console.audit.scratch import SECOND, micros, short, shown
+from outbox.console.audit.scratch import SECOND, short, shown
 from outbox.console.audit.topic_log import TopicLog
 from outbox.consumers.messages.envelope import Envelope, storable
 from outbox.db.connection import array
@@ -23,30 +23,34 @@ PRUNED = "the consumer has pruned its record of events so old"
 OLDER_THAN_HANDLER = "they are not processed, and may have been passed before their handler was added"
 
 SUBSCRIBERS = "SELECT DISTINCT topic, consumer FROM {schema}.subscriptions ORDER BY topic, consumer"
-_HANDLERS = f"""
-SELECT type, {micros("since")} FROM {{schema}}.subscriptions WHERE consumer = %(consumer)s AND topic = %(topic)s"""
+_HANDLERS = """
+SELECT type, (date_part('epoch', since) * 1e6)::bigint FROM {schema}.subscriptions
+WHERE consumer = %(consumer)s AND topic = %(topic)s"""
 _POSITIONS = """
 SELECT kafka_partition, next_offset FROM {schema}.positions WHERE consumer = %(consumer)s AND topic = %(topic)s"""
 
-# One statement, so one snapshot: an event leaves parked in the commit that processes it, and pruning raises its mark in
-# the commit that deletes. The rows are the events that have no trace, and those processed since a time that is given.
-_EVIDENCE = f"""
+# A row for each event that is neither processed, parked nor cancelled, and for each that was processed after its given
+# time. An event leaves parked in the commit that processes it, and pruning raises pruned_up_to in the commit that
+# deletes, so separate statements could miss an event in between. One statement has one snapshot.
+_EVIDENCE = """
 SELECT n::integer - 1, done.processed_at IS NOT NULL, (
-    SELECT {micros("pruned_up_to")} FROM {{schema}}.consumers WHERE name = %(consumer)s AND isfinite(pruned_up_to)
+    SELECT (date_part('epoch', pruned_up_to) * 1e6)::bigint FROM {schema}.consumers
+    WHERE name = %(consumer)s AND isfinite(pruned_up_to)
 )
 FROM unnest(%(ids)s::text[], %(sources)s::text[], %(times)s::bigint[]) WITH ORDINALITY AS e (id, source, since, n)
 LEFT JOIN LATERAL (
-    SELECT processed_at FROM {{schema}}.processed_events
+    SELECT processed_at FROM {schema}.processed_events
     WHERE event_id = e.id AND consumer = %(consumer)s AND source = e.source OFFSET 0
 ) AS done ON true
-WHERE CASE WHEN done.processed_at IS NOT NULL THEN {micros("done.processed_at")} >= e.since ELSE NOT EXISTS (
-    SELECT FROM {{schema}}.parked WHERE event_id = e.id AND consumer = %(consumer)s AND source = e.source OFFSET 0
-) AND NOT EXISTS (SELECT FROM {{schema}}.cancellations WHERE event_id = e.id OFFSET 0) END
+WHERE CASE WHEN done.processed_at IS NOT NULL THEN (date_part('epoch', done.processed_at) * 1e6)::bigint >= e.since
+ELSE NOT EXISTS (
+    SELECT FROM {schema}.parked WHERE event_id = e.id AND consumer = %(consumer)s AND source = e.source OFFSET 0
+) AND NOT EXISTS (SELECT FROM {schema}.cancellations WHERE event_id = e.id OFFSET 0) END
 ORDER BY n"""
 
 
 class Evidence(NamedTuple):
-    n: int
+    n: int  # the index of the event among those that were asked about
     is_processed: bool
     pruned_up_to: int | None
 
@@ -55,7 +59,7 @@ class Evidence(NamedTuple):
 
 
 class ConsumerCheck:
-    """Make it before the topic's ends are asked for, so that every message below its offsets is read."""
+    """It reads the consumer's offsets at once. Ask for the topic's ends after that, and they lie above them all."""
 
     def __init__(
         self, audit: AuditContext, kafka: KafkaReader, consumer: str, topic: str, partitions: list[int]
@@ -99,7 +103,7 @@ class ConsumerCheck:
                 self._judge(envelope, handler, evidence)
 
     def check_gone(self, gone: list[tuple[Absent, Absence]]) -> None:
-        """Our own events that retention has removed. Compaction is meant to skip some, and loss is a finding anyway."""
+        """Report those that retention took unhandled. Compaction is meant to skip some, and `missing` reports loss."""
         owed = [it for it, cause in gone if cause.kind in ("retention", "unknown") and self._is_owed(it)]
         in_doubt = set()
         for evidence in self._evidence([(it.id, storable(it.source.encode()), None) for it in owed]):

@@ -4,8 +4,6 @@ An offset is accounted for if this database sent the event that was there, and t
 not want it. Nothing can be known of another producer's message once Kafka has lost it, so its incident stays open.
 """
 
-from collections.abc import Iterable
-
 from outbox.console.audit.context import AuditContext
 from outbox.console.audit.missing import Absent
 from outbox.console.audit.report import Discrepancy
@@ -86,6 +84,8 @@ class Accounts:
         )
 
 
-def close(audit: AuditContext, incidents: Iterable[Incident]) -> int:
-    """Call it once their events are queued. Returns how many were deleted."""
-    return sum(bool(audit.connection.scalar(_DELETE, id=it.id, last=it.last_offset)) for it in incidents)
+def close(audit: AuditContext) -> int:
+    """Delete those that the repair has put right, once their events are queued. Returns how many."""
+    return sum(
+        bool(audit.connection.scalar(_DELETE, id=it.id, last=it.last_offset)) for it in audit.report.repair.incidents
+    )

@@ -9,14 +9,13 @@ from typing import Any
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType  # type: ignore[attr-defined]
 
+from outbox.console.audit.context import AuditTuning
 from outbox.consumers.messages.envelope import Envelope, opened
 from outbox.errors import OutboxError
 from outbox.kafka import clients
 from outbox.settings import Settings
 
 POLL_SECONDS = 0.2
-MESSAGES_PER_POLL = 500  # few enough to be opened while they are in the processor's cache
-PAGE_MESSAGES, PAGE_BYTES = 5000, 4_000_000  # each page costs a query for each consumer
 _BUFFER = {"queued.max.messages.kbytes": 16_384, "fetch.max.bytes": 16_000_000}
 
 
@@ -35,8 +34,8 @@ class Policy:
 
 
 class KafkaReader:
-    def __init__(self, settings: Settings, timeout: float) -> None:
-        self._settings, self._timeout = settings, timeout
+    def __init__(self, settings: Settings, timeout: float, tuning: AuditTuning) -> None:
+        self._settings, self._timeout, self._tuning = settings, timeout, tuning
         self._admin = clients.client(AdminClient, settings, defaults={"client.id": "outbox-audit"}, fixed={})
         self._reader = clients.offset_reader(settings, "outbox-audit", **_BUFFER)
 
@@ -51,7 +50,7 @@ class KafkaReader:
             self._admin.poll(0)  # logs the reason, such as a refused login
 
     def partitions(self, topic: str) -> list[int]:
-        """None at all only if Kafka says that there is no such topic."""
+        """The list is empty only if Kafka says that there is no such topic."""
         with _asking("Kafka does not describe the topic"):
             found = self._reader.list_topics(topic, timeout=self._timeout).topics[topic]
             if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
@@ -123,12 +122,13 @@ class KafkaReader:
     def _page(self, first: Any, spans: dict[int, range], positions: dict[int, int]) -> list[Envelope]:
         """It never waits, so what has arrived is checked even if the rest cannot be read."""
         page, size = _within([first], spans, positions), 0
-        for _ in range(PAGE_MESSAGES // MESSAGES_PER_POLL):
-            messages = self._reader.consume(MESSAGES_PER_POLL, 0)
+        per_poll = self._tuning.poll_messages
+        for _ in range(self._tuning.page_messages // per_poll):
+            messages = self._reader.consume(per_poll, 0)
             found = _within(messages, spans, positions)
             page += found
             size += sum(it.size for it in found)
-            if len(messages) < MESSAGES_PER_POLL or size > PAGE_BYTES:
+            if len(messages) < per_poll or size > self._tuning.page_bytes:
                 break
         return page
 

@@ -10,7 +10,7 @@ from outbox.console.audit.scratch import SECOND, shown
 from outbox.console.audit.topic_log import PartitionLog, TopicLog
 from outbox.db.connection import array
 
-CLOCK_ERROR = 2 * SECOND  # more would let a real deletion pass for retention
+CLOCK_ERROR = 2 * SECOND  # allowed between Kafka and PostgreSQL. More would let a deletion pass for retention.
 
 _FIND = """
 INSERT OR IGNORE INTO absent
@@ -19,8 +19,9 @@ WHERE topic = :topic AND NOT EXISTS (SELECT 1 FROM messages WHERE id = sent.id)"
 
 _INDEX = "CREATE INDEX IF NOT EXISTS messages_by_key ON messages (key, part, place)"
 
-# One of our messages with a higher stamp supersedes the event wherever it is, as after the topic was replaced.
-# Outside a CASE, each miss of the IN would scan every message for nulls.
+# Each absent event, with the three flags of `Absent`. One of our messages with the same key and a higher stamp
+# supersedes it in any partition, since a topic that was made again may place keys differently. The IN stands in a CASE
+# because SQLite would otherwise scan every message after each miss, to tell false from null.
 _ABSENT = """
 WITH newest AS MATERIALIZED (
     SELECT m.key, max(m.stamp) AS stamp FROM messages AS m
@@ -132,7 +133,7 @@ def _is_compacted_unseen(event: Absent, log: TopicLog, now: int) -> bool:
 
 
 def _cause_before_start(event: Absent, log: TopicLog, partition: PartitionLog, now: int) -> Absence:
-    """Kafka goes by the message's timestamp, which lies between the event's time and its mark."""
+    """Retention goes by the message's timestamp, which lies between the event's time and when it was marked sent."""
     policy = log.policy
     if _is_older(event.sent_at, policy.retention_ms, now) or _may_be_full(partition, policy.retention_bytes):
         return Absence("retention")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from outbox.console.audit.context import AuditContext
 from outbox.console.audit.report import Discrepancy
-from outbox.console.audit.scratch import SECOND, micros, shown
+from outbox.console.audit.scratch import SECOND, shown
 from outbox.console.audit.topic_log import CLOCK_SKEW, TopicLog
 from outbox.db.connection import array
 
@@ -24,26 +24,27 @@ MAY_OVERLAP = (
 MAY_BE_COPIES = "they arrived late, and may be copies of messages that Kafka has removed"
 SPREAD = "these keys are in several partitions, and Kafka keeps no order between those"
 
-# A key whose messages are all in one partition, with stamps that never fall, has nothing to find among any of them.
-_DOUBTFUL_KEYS = """
-SELECT key FROM (
-    SELECT key, stamp < lag(stamp) OVER of_key OR part <> lag(part) OVER of_key AS is_doubtful FROM messages
-    WHERE key IS NOT NULL AND stamp IS NOT NULL WINDOW of_key AS (PARTITION BY key ORDER BY part, place)
-) WHERE is_doubtful"""
-
-# Only this database's events count: another's stamps come from another sequence. So does a first arrival only, under
-# whatever key, and the relay's own mark can show that there was an earlier one.
-_ARRIVALS = f"""
+# The first arrival of each event whose key is doubtful: in several partitions, or with a stamp that falls. Only this
+# database's events count, since another's stamps come from another sequence. A message is a copy, and is left out, if
+# the relay marked its event sent at an earlier offset.
+_ARRIVALS = """
+WITH doubtful_keys AS (
+    SELECT key FROM (
+        SELECT key, stamp < lag(stamp) OVER of_key OR part <> lag(part) OVER of_key AS is_doubtful FROM messages
+        WHERE key IS NOT NULL AND stamp IS NOT NULL WINDOW of_key AS (PARTITION BY key ORDER BY part, place)
+    ) WHERE is_doubtful
+)
 SELECT m.key, m.part, m.place, m.stamp, m.id, s.time
 FROM (
     SELECT id, part, min(place) AS place, key, stamp FROM messages
-    WHERE key IS NOT NULL AND stamp IS NOT NULL AND id IN (SELECT id FROM messages WHERE key IN ({_DOUBTFUL_KEYS}))
+    WHERE key IS NOT NULL AND stamp IS NOT NULL AND id IN (SELECT id FROM messages WHERE key IN doubtful_keys)
     GROUP BY id, part
 ) AS m CROSS JOIN sent AS s ON s.topic = :topic AND s.id = m.id
 WHERE NOT (s.part = m.part AND s.place < m.place AND s.stamp = m.stamp)
 ORDER BY m.key, m.part, m.place"""
 
-# An event drew its stamp no earlier than any event with a lower stamp was recorded.
+# Stamps are drawn in order, each after its event was recorded. So a late event's COMMIT began no earlier than the
+# latest time at which any event with a lower stamp was recorded.
 _DATE_COMMITS = """
 UPDATE late SET began = dated.began FROM (
     SELECT id, is_late, max(time) OVER (ORDER BY stamp) AS began
@@ -56,23 +57,23 @@ _LATE = """
 SELECT * FROM late WHERE NOT EXISTS (SELECT 1 FROM messages WHERE id = late.id AND part <> late.part)
 ORDER BY part, place"""
 
-_EVENTS = """
-SELECT id, recorded_at, due_at, xmin AS writer,
-       EXISTS (SELECT FROM {schema}.schedule_runs WHERE fired_at = recorded_at AND event_id = id OFFSET 0) AS is_run
-FROM {schema}.events"""
-
-# A schedule's run does not hold its key while it is dead, so a replayed one is rightly late. The relay stamps runs and
-# delayed events, under none of the application's locks.
-_PAIRS = f"""
-SELECT late.id::text, {micros("greatest(other.recorded_at, other.due_at)")},
-       late.recorded_at = other.recorded_at AND late.writer = other.writer
+# For each late event and the one that overtook it, the last four fields of `Late`. A schedule's run does not hold its
+# key while it is dead, so a replayed one is rightly late, and is left out. Runs and delayed events are stamped by the
+# relay, which takes none of the application's locks, so their stamps are in no fixed order with other events'.
+_PAIRS = """
+SELECT late.id::text, (date_part('epoch', greatest(other.recorded_at, other.due_at)) * 1e6)::bigint,
+       late.recorded_at = other.recorded_at AND late.xmin = other.xmin
            AND late.due_at IS NULL AND other.due_at IS NULL,
-       late.due_at IS NOT NULL OR other.due_at IS NOT NULL OR other.is_run,
-       (SELECT bool_or(overtaken) FROM {{schema}}.sent_as(late.id)) IS NOT FALSE
+       late.due_at IS NOT NULL OR other.due_at IS NOT NULL OR EXISTS (
+           SELECT FROM {schema}.schedule_runs WHERE fired_at = other.recorded_at AND event_id = other.id OFFSET 0
+       ),
+       (SELECT bool_or(overtaken) FROM {schema}.sent_as(late.id)) IS NOT FALSE
 FROM unnest(%(ids)s::uuid[], %(others)s::uuid[]) AS given (id, other),
-    LATERAL ({_EVENTS} WHERE id = given.id OFFSET 0) AS late,
-    LATERAL ({_EVENTS} WHERE id = given.other OFFSET 0) AS other
-WHERE NOT late.is_run"""
+    LATERAL (SELECT xmin, * FROM {schema}.events WHERE id = given.id OFFSET 0) AS late,
+    LATERAL (SELECT xmin, * FROM {schema}.events WHERE id = given.other OFFSET 0) AS other
+WHERE NOT EXISTS (
+    SELECT FROM {schema}.schedule_runs WHERE fired_at = late.recorded_at AND event_id = late.id OFFSET 0
+)"""
 
 
 class Late(NamedTuple):
@@ -117,7 +118,10 @@ def _collect(audit: AuditContext, log: TopicLog) -> int:
 
 
 def _overtaken(arrivals: Iterator[Any]) -> Iterator[tuple[object, ...]]:
-    """Its neighbour is the one to blame if it can be, or one early event would hide every swap behind it."""
+    """Each arrival whose stamp is below an earlier one's, with that overtaker.
+
+    The arrival just before it is preferred. Otherwise one very early event would be blamed for every swap after it.
+    """
     highest = last = (-1, "")
     for key, partition, offset, stamp, event_id, time in arrivals:
         if stamp < highest[0]:
@@ -145,7 +149,7 @@ def _judge(audit: AuditContext, log: TopicLog, late: Late) -> None:
         audit.report.add(
             Discrepancy("out_of_order", log.topic, f"after {late.overtaker}", late.id, shown(late.key), *place)
         )
-    elif not late.is_stamped_by_relay:  # which takes its place whenever the relay gets to it
+    elif not late.is_stamped_by_relay:  # one that the relay stamps has no place in the order to lose
         audit.report.cannot_check(log.topic, MAY_OVERLAP)
 
 

@@ -11,7 +11,7 @@ from outbox.console import terminal
 from outbox.console.audit import incidents, missing, no_state, order, tables
 from outbox.console.audit import repair as repairs
 from outbox.console.audit.consumer_check import SUBSCRIBERS, ConsumerCheck
-from outbox.console.audit.context import AuditContext, Progress
+from outbox.console.audit.context import AuditContext, AuditTuning, Progress
 from outbox.console.audit.kafka_reader import KafkaReader, Unreadable
 from outbox.console.audit.report import AuditReport
 from outbox.console.audit.scratch import SECOND, Scratch
@@ -38,18 +38,20 @@ def audit(
     limit: int = 20,
     timeout: float = 30,
     bar: Bar = _no_bar,
+    tuning: AuditTuning | None = None,
 ) -> AuditReport:
     """Changes nothing, unless `repair` is set. `timeout` is for each answer from Kafka."""
+    tuning = tuning or AuditTuning()
     with (
         DatabaseConnection(settings) as connection,
-        closing(KafkaReader(settings, timeout)) as kafka,
-        closing(Scratch()) as scratch,
+        closing(KafkaReader(settings, timeout, tuning)) as kafka,
+        closing(Scratch(tuning.scratch_rows)) as scratch,
     ):
         connection.check_schema()
         began = tables.now(connection)
         start = _start(since, began)
         report = AuditReport(datetime.fromtimestamp(start / SECOND).astimezone() if start else None, limit)
-        context = AuditContext(connection, scratch, report, start, began, strict_order)
+        context = AuditContext(connection, scratch, report, start, began, strict_order, tuning)
         try:
             _examine(context, kafka, bar)
             _repair(context, bar, repair)
@@ -123,8 +125,6 @@ def _repair(context: AuditContext, bar: Bar, repair: bool) -> None:
         with bar("Queueing again") as progress:
             outcome.queued = repairs.queue(context, progress)
     if repair:  # an event that was not queued may have been pruned meanwhile, and then it is still missing
-        outcome.incidents_closed = (
-            incidents.close(context, outcome.incidents) if outcome.queued == outcome.events else 0
-        )
+        outcome.incidents_closed = incidents.close(context) if outcome.queued == outcome.events else 0
     if outcome.events:
         repairs.find_unordered_keys(context)

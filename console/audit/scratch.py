@@ -1,6 +1,7 @@
 """The audit's working tables, in a temporary SQLite file, so that memory does not grow with the number of events.
 
-Times are microseconds since 1970. A key is in its `short` form.
+Times are microseconds since 1970. A key is in its `short` form. `part` and `place` are a partition and an offset, whose
+own names SQL reserves.
 """
 
 import sqlite3
@@ -12,12 +13,8 @@ from typing import Any
 from outbox.consumers.messages.envelope import text
 
 SECOND = 1_000_000
-PAGE = 5000
-_WHOLE_KEY = 64
+_WHOLE_KEY = 64  # bytes. The statements that read keys from PostgreSQL have the same number.
 _ROWS_PER_INSERT = 50  # a statement for each row takes nearly twice as long
-
-SHORT_KEY = f"""
-CASE WHEN length(e.key) <= {_WHOLE_KEY} THEN e.key ELSE substr(e.key, 1, {_WHOLE_KEY}) || sha256(e.key) END"""
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
@@ -49,7 +46,8 @@ DELETE FROM messages; DELETE FROM accounted"""
 
 
 class Scratch:
-    def __init__(self) -> None:
+    def __init__(self, page_rows: int) -> None:
+        self._page_rows = page_rows
         self._connection = sqlite3.connect("")  # unlinked at once, so even a killed audit leaves nothing
         self._pager = self._connection.executescript(_TABLES)
 
@@ -79,26 +77,16 @@ class Scratch:
         return self.run(query, **values).fetchall()[0][0]
 
     def pages(self, query: str, **values: object) -> Iterator[list[Any]]:
-        """Of one query at a time."""
+        """The rows of a query. Only one query can be paged at a time."""
         self._pager = self.run(query, **values)
-        while rows := self._pager.fetchmany(PAGE):
+        while rows := self._pager.fetchmany(self._page_rows):
             yield rows
 
 
 def short(key: bytes | None) -> bytes | None:
-    """What SHORT_KEY makes of it."""
+    """A key can be large, so a long one is cut to its beginning and its digest, which is as good for comparing."""
     return key if key is None or len(key) <= _WHOLE_KEY else key[:_WHOLE_KEY] + sha256(key).digest()
 
 
 def shown(key: bytes | None) -> str | None:
     return None if key is None else text(key[:_WHOLE_KEY]) + "..." * (len(key) > _WHOLE_KEY)
-
-
-def micros(instant: str) -> str:
-    """PostgreSQL's expression for a time in the scratch file's form."""
-    return f"(date_part('epoch', {instant}) * 1e6)::bigint"
-
-
-def instant(name: str) -> str:
-    """PostgreSQL's expression for the time that a bound value in that form stands for."""
-    return f"to_timestamp(%({name})s::bigint / 1e6::float8)"

@@ -23,7 +23,7 @@ class PartitionLog:
     shrank: bool = False  # while it was being read
     count: int = 0
     size: int = 0  # no less than the bytes that those messages take on the broker
-    # Only a relay's messages tell the time. Other producers may set any.
+    # These two times come only from a relay's messages, because other producers may set any timestamp.
     oldest_at: int | None = None
     whole_since: int = 0  # the time of the first message after the last offset that has none
     is_after_gap: bool = False

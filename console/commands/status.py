@@ -67,7 +67,7 @@ def status(
 
 
 def _watch(settings: "Settings", *, json: bool) -> None:
-    """It outlasts an outage, which is when it is most wanted."""
+    """An error from PostgreSQL is printed and does not end it, since an outage is when it is most wanted."""
     import psycopg
 
     from outbox.db import database

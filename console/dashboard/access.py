@@ -5,6 +5,7 @@ import hmac
 import re
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from ipaddress import ip_address
 from urllib.parse import quote, unquote
@@ -41,9 +42,10 @@ class Session:
 
 
 class Authenticator:
-    """Sessions are signed cookies, so they hold across workers and restarts, and all end when the token changes."""
+    """Sessions are signed cookies, so they last across workers and restarts, and all end when the token changes."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, wall_clock: Callable[[], float] = time.time) -> None:
+        self._now = wall_clock
         if len(token) < SHORTEST_TOKEN:
             raise ConfigurationError(
                 f"dashboard_token is too short. Use {SHORTEST_TOKEN} or more random characters, such as the output of: "
@@ -57,7 +59,7 @@ class Authenticator:
         return _same(self._sign("token", given), self._token)
 
     def new_cookie(self, name: str) -> str:
-        body = f"{secrets.token_hex(8)}:{int(time.time()) + SESSION_SECONDS}:{quote(name[:60], safe='')}"
+        body = f"{secrets.token_hex(8)}:{int(self._now()) + SESSION_SECONDS}:{quote(name[:60], safe='')}"
         return f"{body}:{self._sign('session', body)}"
 
     def session(self, cookie: str) -> Session | None:
@@ -65,7 +67,7 @@ class Authenticator:
         if not _same(signature, self._sign("session", body)):
             return None
         number, expires, name = body.split(":")
-        return Session(number, unquote(name), self._sign("form", body)) if int(expires) > time.time() else None
+        return Session(number, unquote(name), self._sign("form", body)) if int(expires) > self._now() else None
 
     def _sign(self, purpose: str, text: str) -> str:
         return hmac.new(self._key, f"{purpose}:{text}".encode(errors="replace"), "sha256").hexdigest()
@@ -111,7 +113,7 @@ async def read_signed_form(request: Request, session: Session | None) -> FormDat
 
 
 def _is_cross_site(request: Request) -> bool:
-    """Another port of the same host is another site here, though SameSite lets it send our cookie."""
+    """SameSite ignores ports, so a page on another port of this host could send our cookie. It counts as foreign."""
     if site := request.headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
     origin = request.headers.get("origin")

@@ -59,7 +59,7 @@ class Action:
 
 
 class ActionRunner:
-    """The log is the lasting record. It is written at WARNING, so that an application's default level keeps it."""
+    """Only the log keeps a lasting record of actions. They go there at WARNING, which the default level lets in."""
 
     def __init__(self, engine: Engine, changed: Callable[[], object]) -> None:
         self._engine, self._changed = engine, changed

@@ -22,7 +22,7 @@ from outbox.console.dashboard import access, dead, incidents, pages
 from outbox.console.dashboard.actions import ActionRunner
 from outbox.console.dashboard.cache import Cache
 from outbox.console.dashboard.page_context import FOLDER, PageContext, Site
-from outbox.console.dashboard.reads import Reads
+from outbox.console.dashboard.reads import DashboardTuning, Reads
 from outbox.db import database
 from outbox.errors import ConfigurationError, OutboxError, SchemaError, sqlstate
 from outbox.settings import Settings
@@ -37,9 +37,10 @@ _NOT_LOCAL = (
 )
 
 
-def build(settings: Settings, *, app_checks_access: bool) -> Starlette:
+def build(settings: Settings, *, app_checks_access: bool, tuning: DashboardTuning | None = None) -> Starlette:
+    tuning = tuning or DashboardTuning()
     authenticator = access.Authenticator(settings.dashboard_token) if settings.dashboard_token else None
-    reads, cache = Reads(settings), Cache()
+    reads, cache = Reads(settings, tuning), Cache(tuning.fresh_seconds)
     site = Site(settings.schema, authenticator, reads, cache, ActionRunner(reads.engine, cache.clear))
 
     def route(path: str, view: View, method: str = "GET") -> Route:
@@ -151,6 +152,6 @@ async def _unknown(context: PageContext) -> Response:
 
 
 def _cookie_scope(context: PageContext) -> dict[str, Any]:
-    """Lax lets a link in an alert open a page. No GET changes anything."""
+    """SameSite=Lax sends the cookie when a link in an alert is followed. That is safe, as no GET changes anything."""
     secure = "https" in (context.request.scope["scheme"], context.request.headers.get("x-forwarded-proto"))
     return {"path": context.prefix or "/", "httponly": True, "samesite": "lax", "secure": secure}

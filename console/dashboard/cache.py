@@ -8,12 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-READERS = 4  # and so connections; the threads are ours, so that an outage cannot use up the application's
-FRESH_SECONDS = 2.0
-REST = 5  # a costly read is not repeated for this many times its own length
-LONGEST_REST = 10.0
-USABLE_SECONDS = 15.0
-GRACE_SECONDS = 0.3
+from outbox.pacing import Pacer
+
+# Each thread uses one connection. They are our own, so that reads that hang cannot use up the application's threads.
+READERS = 4
+READING_SHARE = 0.2  # after a slow read, the next waits five times as long as it took,
+LONGEST_REST = 10.0  # up to this many seconds
+USABLE_SECONDS = 15.0  # for how long the last answer may stand in while a read is repeated
+GRACE_SECONDS = 0.3  # how long a page that has such an answer waits for the new one
 ENTRIES = 100
 
 
@@ -24,9 +26,9 @@ class Answer(NamedTuple):
 
 @dataclass
 class _Entry:
+    pacer: Pacer
+    earlier: Answer | None
     future: Future[Answer] = field(init=False)
-    earlier: Answer | None = None
-    due: float = float("inf")  # for the next read; never while one is running
 
     def read(self, work: Callable[[], object]) -> Answer:
         began = time.monotonic()
@@ -38,13 +40,14 @@ class _Entry:
             raise
         finally:
             ended = time.monotonic()
-            self.due = ended + max(FRESH_SECONDS, min(REST * (ended - began), LONGEST_REST))
+            self.pacer.ran(ended, ended - began)  # the wait counts from the end
 
 
 class Cache:
     """`get` is for the event loop's thread. `clear` is safe from any."""
 
-    def __init__(self) -> None:
+    def __init__(self, fresh_seconds: float) -> None:
+        self._fresh_seconds = fresh_seconds
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._readers = ThreadPoolExecutor(READERS, "outbox-dashboard")
 
@@ -55,7 +58,7 @@ class Cache:
         if earlier and time.monotonic() - earlier.at > USABLE_SECONDS:
             earlier = None
         deadline = time.monotonic() + (min(patience, GRACE_SECONDS) if earlier else patience)
-        # A callback for each waiting page would stay on a read that hangs, for as long as it does.
+        # Polled, because a future cannot drop a callback: one for each waiting page would pile up on a read that hangs.
         while not entry.future.done() and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         if entry.future.done() and not entry.future.cancelled():
@@ -73,8 +76,9 @@ class Cache:
     def _entry(self, name: Hashable, work: Callable[[], object]) -> _Entry:
         entries = self._entries
         entry = entries.get(name)
-        if entry is None or entry.due < time.monotonic():
-            entry = entries[name] = _Entry(earlier=entry.earlier if entry else None)
+        if entry is None or (entry.future.done() and entry.pacer.is_due()):
+            pacer = Pacer(self._fresh_seconds, share=READING_SHARE, longest=max(self._fresh_seconds, LONGEST_REST))
+            entry = entries[name] = _Entry(pacer, entry.earlier if entry else None)
             entry.future = self._readers.submit(entry.read, work)
         entries.move_to_end(name)
         if len(entries) > ENTRIES:

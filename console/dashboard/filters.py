@@ -11,7 +11,7 @@ from outbox import timing
 from outbox.consumers.dead_letters.letters import Selection, State
 from outbox.errors import OutboxError
 
-RELAY = "(relay)"  # no consumer's name has brackets
+RELAY = "(relay)"  # stands where a consumer's name would, and no such name has brackets
 
 Parameters = ImmutableMultiDict[str, Any]
 

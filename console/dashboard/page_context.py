@@ -73,7 +73,7 @@ class PageContext:
         return RedirectResponse(self.url(path, **query), 303)
 
     async def page(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
-        """With the counts in the menu, if they come at once: Kafka's silence must not slow every page."""
+        """The menu's counts come from the snapshot, which can wait seconds for Kafka. They are left out if it does."""
         if self.snapshot is None:
             with suppress(Exception):
                 snapshot = self.site.reads.snapshot

@@ -11,7 +11,6 @@ from outbox.console.dashboard import filters
 from outbox.console.dashboard.charts import chart
 from outbox.console.dashboard.filters import Filter
 from outbox.console.dashboard.page_context import PageContext
-from outbox.console.dashboard.reads import PAGE
 from outbox.console.status_page import MOST_LISTED
 from outbox.console.timeline import timeline
 from outbox.errors import OutboxError
@@ -39,7 +38,7 @@ async def held_keys(context: PageContext) -> Response:
     if not re.fullmatch(r"[1-9][0-9]{0,6}", page):
         raise OutboxError("The page must be a number from 1 up.")
     keys = await context.read(context.site.reads.held_keys, wanted, int(page))
-    return await context.page("keys", keys=keys, wanted=wanted, page=int(page), size=PAGE)
+    return await context.page("keys", keys=keys, wanted=wanted, page=int(page), size=context.site.reads.page_rows)
 
 
 async def events(context: PageContext) -> Response:

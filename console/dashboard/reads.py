@@ -28,11 +28,8 @@ from outbox.monitoring.schedules import Run, ScheduleReader
 from outbox.monitoring.snapshot import Snapshot
 from outbox.settings import Settings
 
-PAGE = 50
 CAUSES = 20
 STATEMENT_SECONDS = 15
-SLICE = 20_000
-SEARCH_SECONDS = 0.7
 
 _LIMITS = f"SET LOCAL statement_timeout = '{STATEMENT_SECONDS}s'; SET LOCAL jit = off; SET LOCAL timezone = 'UTC'"
 
@@ -65,7 +62,8 @@ SELECT page.consumer, page.events - 1 AS waiting, page.since, page.total, head.*
 ) AS head (topic, key, id, state, attempts, next_attempt_at, error_class, error)
 ORDER BY page.events DESC, page.since, page.lane, page.consumer, page.topic, page.key_hash"""
 
-# An index on the key would tax every record(). Ids rise with time, so the primary key gives the newest first.
+# Events have no index on the key, because it would slow every record(). So a search reads them in slices along the
+# primary key, whose ids rise with time, from the newest back.
 _SLICE = """
 WITH slice AS MATERIALIZED (
     SELECT id, recorded_at,
@@ -82,6 +80,14 @@ FROM {schema}.events WHERE id = %(id)s"""
 
 
 @dataclass(frozen=True)
+class DashboardTuning:
+    page_rows: int = 50
+    slice_events: int = 20_000  # that one statement of a search by key or topic reads
+    search_seconds: float = 0.7  # after which such a search says how far it came
+    fresh_seconds: float = 2.0  # for which all pages share the answer of a read
+
+
+@dataclass(frozen=True)
 class EventPage:
     found: list[outbox.Status]
     before: UUID | None  # where to go on from, if there are older events
@@ -90,7 +96,8 @@ class EventPage:
 
 
 class Reads:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tuning: DashboardTuning) -> None:
+        self._tuning, self.page_rows = tuning, tuning.page_rows
         self._settings, self._reveal = settings, bool(settings.dashboard_token)
         self.engine = database.engine(settings, pool_size=1, max_overflow=-1, pool_pre_ping=True)
 
@@ -112,9 +119,10 @@ class Reads:
 
     def letters(self, wanted: Filter, after: str | None) -> tuple[list[SimpleNamespace], str | None]:
         """A page, and where the next one starts."""
-        found = chain.from_iterable(self._search(wanted).pages(PAGE + 1, after))
-        page = [(redaction.letter(it, reveal=self._reveal), letters.bookmark(it)) for it in islice(found, PAGE + 1)]
-        return [it for it, _ in page[:PAGE]], page[PAGE - 1][1] if len(page) > PAGE else None
+        size = self.page_rows
+        found = list(islice(chain.from_iterable(self._search(wanted).pages(size + 1, after)), size + 1))
+        following = letters.bookmark(found[size - 1]) if len(found) > size else None
+        return [redaction.letter(it, reveal=self._reveal) for it in found[:size]], following
 
     def letter(self, wanted: Filter) -> SimpleNamespace | None:
         """The first that matches, whatever its state."""
@@ -130,20 +138,23 @@ class Reads:
         return sum(self._search(each, instant).count() for each in filters), instant
 
     def held_keys(self, wanted: Filter, page: int) -> list[Any]:
+        values: dict[str, object]
         values = {"consumer": wanted.consumer, "relay": wanted.relay, "topic": wanted.topic, "key": wanted.key_bytes}
+        values |= {"limit": self.page_rows, "skip": self.page_rows * (page - 1)}
         with self._connect() as connection:
-            return connection.rows(_HELD_KEYS, **values, reveal=self._reveal, limit=PAGE, skip=PAGE * (page - 1))
+            return connection.rows(_HELD_KEYS, **values, reveal=self._reveal)
 
     def events(self, key: bytes | None, topic: str | None, before: UUID | None) -> EventPage:
         """The newest first, from slices that are read until there is a page of them, or no more time."""
         ids: list[UUID] = []
         before, searched = before or UUID(int=2**128 - 1), 0
-        size, deadline = PAGE + 1 if key is None and topic is None else SLICE, time.monotonic() + SEARCH_SECONDS
+        page, deadline = self.page_rows, time.monotonic() + self._tuning.search_seconds
+        size = page + 1 if key is None and topic is None else self._tuning.slice_events
         with self._connect() as connection:
-            while rows := connection.rows(_SLICE, key=key, topic=topic, before=before, size=size, limit=PAGE + 1):
+            while rows := connection.rows(_SLICE, key=key, topic=topic, before=before, size=size, limit=page + 1):
                 ids, before, searched = ids + rows[0].ids, rows[0].last_id, searched + rows[0].size
-                if len(ids) > PAGE:
-                    return EventPage(self._statuses(connection, ids[:PAGE]), ids[PAGE - 1])
+                if len(ids) > page:
+                    return EventPage(self._statuses(connection, ids[:page]), ids[page - 1])
                 if rows[0].size == size and time.monotonic() > deadline:
                     return EventPage(self._statuses(connection, ids), before, searched, rows[0].recorded_at)
             return EventPage(self._statuses(connection, ids), None)
@@ -157,7 +168,7 @@ class Reads:
 
     def runs(self, name: str) -> list[Run]:
         with self._connect() as connection:
-            return ScheduleReader(connection.rows).runs(name, PAGE)
+            return ScheduleReader(connection.rows).runs(name, self.page_rows)
 
     def dismiss(self, incident_id: str) -> incidents.Incident:
         """The one method here that writes. It is too quick to need a background action."""

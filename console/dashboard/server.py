@@ -23,7 +23,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
         mode = "Sign in with the token" if settings.dashboard_token else "With no token it is read-only"
         name = f"[{host}]" if ":" in host else host
         log.info("The dashboard is at http://%s:%d/ (%s.)", name, listener.getsockname()[1], mode)
-        # An access log would hold the keys and the error texts that operators search for.
+        # An access log would record the keys and the error texts that operators search for.
         config = uvicorn.Config(app, log_config=None, access_log=False, server_header=False, ws="none")
         uvicorn.Server(config).run([listener])
 

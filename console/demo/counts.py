@@ -1,4 +1,4 @@
-"""Count what the database and Kafka hold. Nothing here takes the services' word."""
+"""Count what the database and Kafka have, by reading them directly and not from the services' reports."""
 
 import json
 from contextlib import closing

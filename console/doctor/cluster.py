@@ -24,7 +24,7 @@ from outbox.settings import STOCK_BROKER_LIMIT, Settings
 
 COPIES, COPIES_TO_ACKNOWLEDGE = 3, 2
 
-# Waiting does not mend these.
+# A broker that refuses the login or the TLS handshake will do so again, so there is no point in waiting.
 REFUSALS = (KafkaError._AUTHENTICATION, KafkaError._SSL)
 
 _silent = logging.Logger("silent", logging.CRITICAL + 1)  # the client's complaints become findings

@@ -10,7 +10,7 @@ from outbox.errors import ConfigurationError
 
 OLDEST_VERSION = 14
 
-# A failed connection has no SQLSTATE.
+# A failed connection has no SQLSTATE, so its cause is told by a part of its message.
 _CONNECTION_FIXES = {
     "authentication failed": "Correct the user and password in database_url.",
     "no password supplied": "Add the password to database_url.",
@@ -24,7 +24,8 @@ _BACKEND = "SELECT pg_backend_pid()"
 _SETTINGS = """
 SELECT name, setting, source, quote_ident(current_database()) AS database, quote_ident(session_user) AS role
 FROM pg_settings WHERE name IN ('fsync', 'full_page_writes', 'synchronous_commit', 'synchronous_standby_names')"""
-# Any role sees these rows, though not their states. Logical senders and base backups feed no standby.
+# Counts the physical standbys. Any role sees the rows of pg_stat_replication but not their states, so logical senders
+# and base backups have to be told by their slot and their name.
 _STANDBYS = """
 SELECT count(*) FROM pg_stat_replication AS sender
 WHERE application_name <> 'pg_basebackup'
@@ -61,7 +62,7 @@ def _refusal(error: BaseException) -> Finding:
 
 
 def pooler(installation: Installation) -> Findings:
-    """A pooler makes up the process id that it gives at login."""
+    """A pooler makes up the process id that it gives at login, so then it differs from pg_backend_pid()."""
     if installation.database.scalar(_BACKEND) == installation.database.driver.info.backend_pid:
         yield ok("The connection is direct.")
         return

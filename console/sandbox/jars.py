@@ -55,7 +55,7 @@ def _download_once(name: str, pom: Path, jars: Path) -> None:
     if maven is None:
         raise KafkaUnavailableError(f"{name}'s jars are fetched with Maven, and `mvn` is not on PATH. Install Maven.")
     jars.parent.mkdir(parents=True, exist_ok=True)
-    # Maven's own local repository is not safe for concurrent writers either.
+    # Sandboxes that start together take turns, as neither our cache nor Maven's is safe for concurrent writers.
     with jars.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not jars.exists():

@@ -18,7 +18,8 @@ from outbox.console.sandbox.process import Process, Workspace
 from outbox.console.sandbox.service import START_SECONDS, Service, wait_until_ready
 from outbox.errors import OutboxError
 
-ROLE = "sandbox"  # under the schema's name, the default search_path would put its tables among ours
+# Not "outbox": the default search_path starts with the role's name, so a user's tables would land in our schema.
+ROLE = "sandbox"
 BIN_VARIABLE = "SANDBOX_POSTGRES_BIN"
 DEFAULT_SETTINGS = {"max_connections": "200"}
 INSTALL_PATTERNS = (

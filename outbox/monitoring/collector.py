@@ -1,8 +1,9 @@
 """Read the snapshot. The cost follows the number of topics and of events set aside, not of events stored."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from datetime import datetime
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from outbox.db.connection import DatabaseConnection
@@ -21,36 +22,40 @@ from outbox.monitoring.snapshot import (
 )
 from outbox.settings import Settings
 
-COUNTED = 200_000  # over all topics; a longer backlog is estimated from its stamps
-ENDED_PROCESSES = 3  # of the relay and of each consumer
-SHOWN_SECONDS, SHOWN_TRANSACTIONS = 5, 10_000  # past which a transaction is listed, long before it is a problem
+ENDED_PROCESSES = 3  # that are listed, of the relay and of each consumer
+LISTED_TRANSACTIONS = 10_000  # a transaction whose age is hidden is listed once this many have begun after it
 
-# The tables swing between empty and huge faster than their statistics.
+# The tables swing between empty and huge faster than their statistics, so the planner must keep to the indexes.
 _PRELUDE = """
 SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
 SET LOCAL enable_seqscan = off; SET LOCAL jit = off; SET LOCAL statement_timeout = '30s'"""
 _NOW = """
 SELECT now() AS at, holder, stuck FROM (SELECT) AS once LEFT JOIN {schema}.lease ON expires_at > now()"""
 
-# Only the (topic, stamp) index can serve these comparisons and orders.
-_OF_TOPIC = "{schema}.pending WHERE (topic, stamp) > (topics.topic, 0) AND topic <= topics.topic"
-_PENDING = f"""
+# Counting a long backlog would be slow, so only each topic's first events are counted. With `topic = ...` the planner
+# could walk the index on the stamp, through other topics' events. Only that on (topic, stamp) serves these comparisons.
+_PENDING = """
 WITH topics AS MATERIALIZED (
-    SELECT topic, greatest({COUNTED} / count(*) OVER (), 1000) AS most FROM {{schema}}.pending_topics
+    SELECT topic, greatest(%(counted)s / count(*) OVER (), 1000) AS most FROM {schema}.pending_topics
 )
 SELECT topics.topic, counted.*, newest.stamp AS newest, coalesce((
-    SELECT date_part('epoch', now() - greatest(recorded_at, due_at)) FROM {{schema}}.events WHERE id = oldest.event_id
+    SELECT date_part('epoch', now() - greatest(recorded_at, due_at)) FROM {schema}.events WHERE id = oldest.event_id
 ), 0) AS seconds
-FROM topics,
-LATERAL (SELECT * FROM {_OF_TOPIC} ORDER BY topic, stamp LIMIT 1) AS oldest,
-LATERAL (SELECT stamp FROM {_OF_TOPIC} ORDER BY topic DESC, stamp DESC LIMIT 1) AS newest,
-LATERAL (
-    SELECT count(*) AS events, min(stamp) AS first, max(stamp) AS last
-    FROM (SELECT stamp FROM {_OF_TOPIC} ORDER BY topic, stamp LIMIT most) AS head
+FROM topics, LATERAL (
+    SELECT event_id FROM {schema}.pending WHERE (topic, stamp) > (topics.topic, 0) AND topic <= topics.topic
+    ORDER BY topic, stamp LIMIT 1
+) AS oldest, LATERAL (
+    SELECT stamp FROM {schema}.pending WHERE (topic, stamp) > (topics.topic, 0) AND topic <= topics.topic
+    ORDER BY topic DESC, stamp DESC LIMIT 1
+) AS newest, LATERAL (
+    SELECT count(*) AS events, min(stamp) AS first, max(stamp) AS last FROM (
+        SELECT stamp FROM {schema}.pending WHERE (topic, stamp) > (topics.topic, 0) AND topic <= topics.topic
+        ORDER BY topic, stamp LIMIT most
+    ) AS head
 ) AS counted"""
-_DUE = f"""
+_DUE = """
 SELECT topic, count(*) AS events, date_part('epoch', now() - min(due_at)) AS seconds
-FROM (SELECT topic, due_at FROM {{schema}}.scheduled WHERE due_at <= now() ORDER BY due_at LIMIT {COUNTED}) AS due
+FROM (SELECT topic, due_at FROM {schema}.scheduled WHERE due_at <= now() ORDER BY due_at LIMIT %(counted)s) AS due
 GROUP BY topic"""
 _HELD = """
 SELECT topic, count(*) FILTER (WHERE state = 'dead') AS dead, count(*) FILTER (WHERE state <> 'dead') AS held,
@@ -62,7 +67,7 @@ FROM (
 ) AS open GROUP BY topic"""
 
 _SUBSCRIPTIONS = "SELECT DISTINCT consumer, topic FROM {schema}.subscriptions ORDER BY consumer, topic"
-# An event that has only been postponed on purpose is not late.
+# `seconds` leaves out an event that RetryLater alone has postponed (no attempt used, not yet due): it is not late.
 _PARKED = """
 SELECT consumer, count(*) FILTER (WHERE state = 'retrying') AS retrying,
        count(*) FILTER (WHERE state = 'waiting') AS waiting, count(*) FILTER (WHERE state = 'dead') AS dead,
@@ -81,16 +86,17 @@ _UNHANDLED_TYPES = """
 SELECT consumer, topic, type, sum(events)::bigint AS events, max(last_seen_at) AS last_seen_at
 FROM {schema}.unhandled_types GROUP BY consumer, topic, type ORDER BY last_seen_at DESC, topic, type"""
 
-_PROCESSES = f"""
+_PROCESSES = """
 SELECT * FROM (
     SELECT *, row_number() OVER (PARTITION BY consumer, is_alive ORDER BY seen_at DESC) AS recency
-    FROM {{schema}}.processes, date_part('epoch', now() - seen_at) AS seconds,
-         LATERAL (SELECT seconds < {heartbeat.SILENT_AFTER} AND NOT stopped AS is_alive) AS judged
+    FROM {schema}.processes, date_part('epoch', now() - seen_at) AS seconds,
+         LATERAL (SELECT seconds < %(silent_after)s AND NOT stopped AS is_alive) AS judged
 ) AS ranked
-WHERE is_alive OR recency <= {ENDED_PROCESSES} ORDER BY consumer NULLS FIRST, is_alive DESC, started_at DESC"""
+WHERE is_alive OR recency <= %(ended)s ORDER BY consumer NULLS FIRST, is_alive DESC, started_at DESC"""
 
-# A snapshot holds back only its own database. A transaction id or a standby's feedback holds back all of them.
-_OLD_TRANSACTION = f"""
+# What keeps vacuum from removing dead rows. A session that only reads (backend_xmin) does so in its own database. One
+# that has written (backend_xid), or a standby's feedback, does so in every database of the server.
+_OLD_TRANSACTION = """
 SELECT * FROM (
     SELECT 'session' AS kind, pid::text AS name, usename::text AS role, application_name AS application,
            date_part('epoch', now() - xact_start) AS seconds, greatest(age(backend_xid), age(backend_xmin)) AS behind
@@ -103,42 +109,58 @@ SELECT * FROM (
     UNION ALL
     SELECT 'replication slot', slot_name, NULL, NULL, NULL, age(xmin) FROM pg_replication_slots WHERE xmin IS NOT NULL
 ) AS holders
-WHERE coalesce(seconds > {SHOWN_SECONDS}, behind > {SHOWN_TRANSACTIONS})
+WHERE coalesce(seconds > %(seconds)s, behind > %(transactions)s)
 ORDER BY behind DESC, seconds DESC LIMIT 1"""
 
 
-def take_snapshot(settings: Settings) -> Snapshot:
+@dataclass(frozen=True)
+class SnapshotTuning:
+    counted: int = 200_000  # unsent events, over all topics. A longer backlog is estimated from its stamps.
+    listed_seconds: float = 5  # an older transaction is listed, long before it is a problem
+    kafka_seconds: float = lag.PATIENCE_SECONDS
+
+
+@contextmanager
+def connect(settings: Settings) -> Iterator[DatabaseConnection]:
+    """Inside a transaction that suits `read`."""
     with DatabaseConnection.for_tool(settings) as connection, connection.driver.transaction():
         connection.driver.execute(_PRELUDE)
-        snapshot = read(connection.rows)
-    lag.measure(snapshot, settings)
+        yield connection
+
+
+def take_snapshot(settings: Settings, tuning: SnapshotTuning = SnapshotTuning()) -> Snapshot:
+    with connect(settings) as connection:
+        snapshot = read(connection.rows, tuning)
+    lag.measure(snapshot, settings, tuning.kafka_seconds)
     return snapshot
 
 
-def read(rows: Rows) -> Snapshot:
+def read(rows: Rows, tuning: SnapshotTuning = SnapshotTuning()) -> Snapshot:
     """All that the database knows. The consumers' lags are left to `lag.measure`."""
-    [now], processes, subscriptions = rows(_NOW), rows(_PROCESSES), rows(_SUBSCRIPTIONS)
+    [now], subscriptions = rows(_NOW), rows(_SUBSCRIPTIONS)
+    processes = rows(_PROCESSES, silent_after=heartbeat.SILENT_AFTER, ended=ENDED_PROCESSES)
+    old = rows(_OLD_TRANSACTION, seconds=tuning.listed_seconds, transactions=LISTED_TRANSACTIONS)
     named = [row.topic for row in subscriptions] + [name for it in processes for name in it.report.get("topics", ())]
     return Snapshot(
         at=now.at,
         leader=now.holder,
-        topics=_topics(rows, named, now.stuck or {}),
-        consumers=_consumers(rows, subscriptions, [process for process in processes if process.is_alive], now.at),
+        topics=_topics(rows, named, now.stuck or {}, tuning.counted),
+        consumers=_consumers(rows, subscriptions, [process for process in processes if process.is_alive]),
         processes=[_process(row, now.holder) for row in processes],
         schedules=ScheduleReader(rows).states(),
-        old_transaction=next((OldTransaction(*row) for row in rows(_OLD_TRANSACTION)), None),
+        old_transaction=OldTransaction(*old[0]) if old else None,
     )
 
 
-def _topics(rows: Rows, named: Iterable[str], stuck: dict[str, str]) -> list[TopicState]:
-    pending, due, held = rows(_PENDING), rows(_DUE), rows(_HELD)
+def _topics(rows: Rows, named: Iterable[str], stuck: dict[str, str], counted: int) -> list[TopicState]:
+    pending, due, held = rows(_PENDING, counted=counted), rows(_DUE, counted=counted), rows(_HELD)
     names = {*named, *stuck, *(row.topic for row in (*pending, *due, *held))}
     topics = {name: TopicState(name, stuck=stuck.get(name)) for name in sorted(names)}
     for row in pending:
         topic = topics[row.topic]
         topic.backlog = round(row.events * (row.newest - row.first + 1) / (row.last - row.first + 1))
         topic.backlog_is_estimate, topic.oldest_unsent_seconds = row.newest > row.last, max(row.seconds, 0)
-    is_cut_short = sum(row.events for row in due) == COUNTED
+    is_cut_short = sum(row.events for row in due) == counted
     for row in due:
         topic = topics[row.topic]
         topic.backlog += row.events
@@ -150,9 +172,9 @@ def _topics(rows: Rows, named: Iterable[str], stuck: dict[str, str]) -> list[Top
     return list(topics.values())
 
 
-def _consumers(rows: Rows, subscriptions: list[Any], alive: list[Any], now: datetime) -> list[ConsumerState]:
-    # A consumer records a gap no later than it moves its position past it. So in this order, one of the two shows it.
-    positions, recorded, parked = rows(_POSITIONS), incidents.listed(rows, now), rows(_PARKED)
+def _consumers(rows: Rows, subscriptions: list[Any], alive: list[Any]) -> list[ConsumerState]:
+    # A consumer records a gap no later than it moves its position past it, so read in this order, one of them shows it.
+    positions, recorded, parked = rows(_POSITIONS), incidents.read(rows), rows(_PARKED)
     names = {row.consumer for row in (*subscriptions, *parked, *alive, *recorded)} - {None}
     consumers = {name: ConsumerState(name) for name in sorted(names)}
     for row in subscriptions:

@@ -7,21 +7,24 @@ from typing import NamedTuple
 import msgspec
 
 from outbox.db.database import Rows
+from outbox.pacing import Pacer
 
 EVERY = 2.0
 SILENT_AFTER = 10.0
 BUCKET_SECONDS = 10
-SAMPLING_SHARE = 0.002  # of the time, at most: under an old snapshot the oldest pending row lies behind many dead ones
+# A relay also notes the oldest unsent event. While an old transaction keeps vacuum from removing dead rows, finding it
+# means reading past all of them, so that query gets at most this share of the time.
+SAMPLING_SHARE = 0.002
 
-_BEAT = f"""
+_BEAT = """
 WITH seen AS (
-    INSERT INTO {{schema}}.processes (name, consumer, stopped, report)
+    INSERT INTO {schema}.processes (name, consumer, stopped, report)
     VALUES (%(name)s, %(consumer)s, %(stopped)s, %(report)s::jsonb)
     ON CONFLICT (name) DO UPDATE SET seen_at = now(), stopped = excluded.stopped, report = excluded.report
 )
-INSERT INTO {{schema}}.activity AS known (began_at, process, sent, processed, failures, oldest_unsent_at, unsent_for)
-SELECT date_bin('{BUCKET_SECONDS} s', now(), 'epoch'), %(name)s, %(sent)s, %(processed)s, %(failures)s,
-       %(oldest)s::timestamptz, now() - %(oldest)s::timestamptz
+INSERT INTO {schema}.activity AS known (began_at, process, sent, processed, failures, oldest_unsent_at, unsent_for)
+SELECT date_bin(make_interval(secs => %(bucket)s), now(), 'epoch'), %(name)s, %(sent)s, %(processed)s,
+       %(failures)s, %(oldest)s::timestamptz, now() - %(oldest)s::timestamptz
 WHERE %(is_news)s
 ON CONFLICT (began_at, process) DO UPDATE
 SET sent = known.sent + excluded.sent, processed = known.processed + excluded.processed,
@@ -32,7 +35,7 @@ _OLDEST_UNSENT = "SELECT since FROM {schema}.oldest_unsent"
 
 
 class Totals(NamedTuple):
-    """Since the service was made."""
+    """Counts since the service started. Each heartbeat stores what they have gained since the last."""
 
     sent: int = 0
     processed: int = 0
@@ -44,32 +47,34 @@ class Heartbeat:
         self, name: str, consumer: str | None, totals: Callable[[], Totals], report: Callable[[], object]
     ) -> None:
         self._name, self._consumer, self._totals, self._report = name, consumer, totals, report
-        self._told = totals()
-        self._sample_at = 0.0
-        self.beat_at = float("-inf")
+        self._reported = totals()
+        self._sampling = Pacer(0, share=SAMPLING_SHARE, longest=60)
+        self._beat_at = float("-inf")
 
     @property
     def is_heard(self) -> bool:
-        return time.monotonic() - self.beat_at < SILENT_AFTER
+        """Whether a heartbeat has reached the database lately."""
+        return time.monotonic() - self._beat_at < SILENT_AFTER
 
     def beat(self, rows: Rows, *, stopped: bool = False) -> None:
         totals, oldest = self._totals(), self._oldest_unsent(rows)
-        news = Totals(*(now - before for now, before in zip(totals, self._told, strict=True)))
+        news = Totals(*(now - before for now, before in zip(totals, self._reported, strict=True)))
         rows(
             _BEAT,
             name=self._name,
             consumer=self._consumer,
             stopped=stopped,
             report=msgspec.json.encode(self._report()).decode(),
+            bucket=BUCKET_SECONDS,
             oldest=oldest,
             is_news=bool(oldest or any(news)),
             **news._asdict(),
         )
-        self._told, self.beat_at = totals, time.monotonic()
+        self._reported, self._beat_at = totals, time.monotonic()
 
     def _oldest_unsent(self, rows: Rows) -> object:
-        if self._consumer or (started := time.monotonic()) < self._sample_at:
+        if self._consumer or not self._sampling.is_due():
             return None
-        found = rows(_OLDEST_UNSENT)
-        self._sample_at = started + min((time.monotonic() - started) / SAMPLING_SHARE, 60)
+        with self._sampling.timing():
+            found = rows(_OLDEST_UNSENT)
         return found[0][0] if found else None

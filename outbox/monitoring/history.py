@@ -11,7 +11,8 @@ from outbox.settings import Settings
 
 POINTS = 120
 
-# An event that was found unsent had been so ever since it was recorded. That fills in the time when no relay ran.
+# Only a running relay samples the backlog's age. But an event that a later sample found unsent had been so ever since
+# it was recorded, so the later samples give the age for the times when no relay ran.
 _HISTORY = """
 WITH slots AS (
     SELECT began_at, least(began_at + %(step)s, now()) AS ended_at
@@ -32,7 +33,7 @@ WINDOW later AS (ORDER BY began_at DESC ROWS BETWEEN UNBOUNDED PRECEDING AND 1 P
 
 @dataclass(frozen=True)
 class Point:
-    """The rates are a second's, over the step that ends `at`."""
+    """The rates are per second, over the step that ends `at`."""
 
     at: datetime
     sent: float

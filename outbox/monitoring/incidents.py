@@ -2,13 +2,11 @@
 
 import shlex
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from outbox.db.database import Rows
 from outbox.errors import OutboxError
 from outbox.incidents import IncidentKind
-
-NOTES_LISTED_FOR = timedelta(days=7)
 
 # Operators see and type only the last group of the UUID.
 _INCIDENTS = """
@@ -119,11 +117,6 @@ class Incident:
 
 def read(rows: Rows) -> list[Incident]:
     return [Incident(*row) for row in rows(_INCIDENTS)]
-
-
-def listed(rows: Rows, now: datetime) -> list[Incident]:
-    """Every problem, and the recent notes."""
-    return [it for it in read(rows) if it.is_problem or now - (it.happened_at or now) < NOTES_LISTED_FOR]
 
 
 def dismiss(rows: Rows, incident_id: str) -> Incident:

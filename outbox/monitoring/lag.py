@@ -17,36 +17,36 @@ from outbox.settings import Settings
 
 PATIENCE_SECONDS = 3.0
 GROUPS_AT_ONCE = 16
-# Only each partition's first message is wanted.
-_FRUGAL = {"queued.min.messages": 1, "max.partition.fetch.bytes": 65_536}
+# A lag's age is that of each partition's first unread message, so the client need fetch no further.
+_FETCH_LITTLE = {"queued.min.messages": 1, "max.partition.fetch.bytes": 65_536}
 
 Place = tuple[str, int]  # a topic and a partition
 
 
-def measure(snapshot: Snapshot, settings: Settings) -> None:
+def measure(snapshot: Snapshot, settings: Settings, patience: float = PATIENCE_SECONDS) -> None:
     """Fill in the lags, or why there are none, and add the incidents that the offsets show and no consumer has met."""
-    snapshot.kafka_error = unreachable(settings) if settings.bootstrap_servers else None
+    snapshot.kafka_error = unreachable(settings, patience) if settings.bootstrap_servers else None
     if snapshot.kafka_error or not settings.bootstrap_servers:
         for consumer in snapshot.consumers:
             consumer.lag_error = snapshot.kafka_error or NOT_ASKED
         return
     with ThreadPoolExecutor(GROUPS_AT_ONCE, "outbox-lag") as pool:
-        list(pool.map(partial(_measure, settings, snapshot.at.timestamp()), snapshot.consumers))
+        list(pool.map(partial(_measure, settings, patience, snapshot.at.timestamp()), snapshot.consumers))
 
 
-def unreachable(settings: Settings) -> str | None:
+def unreachable(settings: Settings, patience: float = PATIENCE_SECONDS) -> str | None:
     """Why no broker answers, or None if one does. Any answer will do, even a refusal to describe the topic."""
     with closing(clients.offset_reader(settings, "outbox-offset-reader")) as client:
         try:
-            client.list_topics("__consumer_offsets", timeout=PATIENCE_SECONDS)
+            client.list_topics("__consumer_offsets", timeout=patience)
         except KafkaException as error:
             return str(error.args[0].str())
     return None
 
 
-def _measure(settings: Settings, now: float, consumer: ConsumerState) -> None:
-    with closing(clients.offset_reader(settings, consumer.name, **_FRUGAL)) as client:
-        group = _Group(client)
+def _measure(settings: Settings, patience: float, now: float, consumer: ConsumerState) -> None:
+    with closing(clients.offset_reader(settings, consumer.name, **_FETCH_LITTLE)) as client:
+        group = _Group(client, patience)
         try:
             partitions = group.offsets(consumer)
             lag, oldest = group.backlog(partitions)
@@ -92,8 +92,8 @@ class PartitionOffsets:
 
 
 class _Group:
-    def __init__(self, client: confluent_kafka.Consumer) -> None:
-        self._client, self._deadline = client, time.monotonic() + PATIENCE_SECONDS
+    def __init__(self, client: confluent_kafka.Consumer, patience: float) -> None:
+        self._client, self._deadline = client, time.monotonic() + patience
         self.shortfall: str | None = None  # why the answer is only a lower bound
 
     def offsets(self, consumer: ConsumerState) -> dict[Place, PartitionOffsets]:
@@ -128,22 +128,22 @@ class _Group:
     def _first_times(self, starts: dict[Place, int]) -> dict[Place, float]:
         """A partition is left out if all that it has above the offset is transaction markers, which nobody handles."""
         times: dict[Place, float] = {}
-        unheard = set(starts)
+        unanswered = set(starts)
         self._client.assign([TopicPartition(*place, offset) for place, offset in starts.items()])
-        while unheard:
+        while unanswered:
             message = self._client.poll(self._left())
             if message is None:
                 break
             if (error := message.error()) and error.code() != KafkaError._PARTITION_EOF:
                 raise KafkaException(error)
-            if (place := (str(message.topic()), message.partition() or 0)) in unheard:
-                unheard.remove(place)
+            if (place := (str(message.topic()), message.partition() or 0)) in unanswered:
+                unanswered.remove(place)
                 self._client.pause([TopicPartition(*place)])
                 if not error:
                     times[place] = max(message.timestamp()[1], 0) / 1000
-        if unheard:
-            self.shortfall = f"Kafka has not returned a message of {len(unheard)} partitions in time"
-        return times | dict.fromkeys(unheard, 0)
+        if unanswered:
+            self.shortfall = f"Kafka has not returned a message of {len(unanswered)} partitions in time"
+        return times | dict.fromkeys(unanswered, 0)
 
     def _left(self) -> float:
         return max(self._deadline - time.monotonic(), 0.001)

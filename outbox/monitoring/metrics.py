@@ -14,11 +14,13 @@ from outbox.monitoring.snapshot import Snapshot
 
 log = logging.getLogger("outbox.metrics")
 
-MOST_TOPICS = 250  # an application can make topics from data. Consumers and handlers are named in its code.
+# Each label value is a series in Prometheus, and an application can make topic names from data. Consumers and handlers
+# need no such limit, being named in its code.
+MOST_TOPICS = 250
 OTHER = "(other)"
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 3600)
 
-# name: (the attribute, what it is)
+# The metric's name: (the attribute that it exports, its help text)
 _OF_TOPICS = {
     "backlog_events": ("backlog", "Events that are committed or due, and not confirmed by Kafka."),
     "oldest_unsent_seconds": ("oldest_unsent_seconds", "The age of the oldest of the backlog."),

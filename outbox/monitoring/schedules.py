@@ -1,4 +1,4 @@
-"""How each schedule is doing, from the traces of its runs."""
+"""How each schedule is doing, from the status of the events that its runs recorded."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,9 +10,9 @@ from outbox.db.database import Rows
 from outbox.errors import OutboxError
 
 _SCHEDULES = "SELECT *, overdue_at < now() AS is_late FROM {schema}.schedules ORDER BY name"
-_OF_ONE = "{schema}.schedule_runs WHERE name = %(name)s"
-_RUNS = f"SELECT * FROM {_OF_ONE} ORDER BY scheduled_for DESC LIMIT %(limit)s"
-_LAST_FIRED = f"SELECT * FROM {_OF_ONE} AND skipped = 0 ORDER BY scheduled_for DESC LIMIT 1"
+_RUNS = "SELECT * FROM {schema}.schedule_runs WHERE name = %(name)s ORDER BY scheduled_for DESC LIMIT %(limit)s"
+_LAST_FIRED = """
+SELECT * FROM {schema}.schedule_runs WHERE name = %(name)s AND skipped = 0 ORDER BY scheduled_for DESC LIMIT 1"""
 _WATCHED = """
 SELECT *, overdue_at < now() AS is_late FROM {schema}.watched_runs WHERE name = %(name)s ORDER BY scheduled_for"""
 _STATUS = "SELECT {schema}.status(%(id)s::uuid)::text"

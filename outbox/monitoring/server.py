@@ -25,7 +25,7 @@ T = TypeVar("T")
 FRESH_SECONDS = 0.5
 
 
-class _Shared(Generic[T]):
+class _Cached(Generic[T]):
     """One call at a time, whose answer serves everybody for a moment, so that no rate of requests can load a server."""
 
     def __init__(self, ask: Callable[[], T]) -> None:
@@ -43,8 +43,11 @@ class _Shared(Generic[T]):
 def serving(
     settings: Settings, registry: CollectorRegistry, liveness: Liveness, unready: Callable[[], list[str]]
 ) -> Iterator[None]:
-    """`unready` gives the service's own reasons. An outage is never a reason to be restarted, so /livez asks nobody."""
-    metrics, no_broker = _Shared(lambda: generate_latest(registry)), _Shared(lambda: lag.unreachable(settings))
+    """`unready` gives the service's own reasons for failing /readyz.
+
+    Failing /livez gets the process restarted, which mends no outage, so it asks neither PostgreSQL nor Kafka.
+    """
+    metrics, no_broker = _Cached(lambda: generate_latest(registry)), _Cached(lambda: lag.unreachable(settings))
 
     def not_ready() -> list[str]:
         return liveness.stalled() or unready() or ["no Kafka broker answers"] * bool(no_broker())

@@ -111,7 +111,7 @@ class OldTransaction:
     role: str | None
     application: str | None
     seconds: float | None  # None for a slot, and for another role's session without pg_read_all_stats
-    transactions: int  # begun since
+    transactions: int  # that have begun since it did
 
 
 @dataclass
@@ -127,7 +127,7 @@ class Snapshot:
 
     @property
     def expects_relay(self) -> bool:
-        """A consumer's own database may have nothing to publish."""
+        """A database that only a consumer uses has nothing to publish, so there a missing relay is no problem."""
         return any(it.consumer is None for it in self.processes) or any(it.backlog for it in self.topics)
 
     @property

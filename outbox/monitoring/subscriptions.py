@@ -8,7 +8,7 @@ from outbox.errors import OutboxError
 from outbox.monitoring.heartbeat import SILENT_AFTER
 from outbox.settings import Settings
 
-# The consumer's row is locked first, so processes that start together take turns.
+# This upsert locks the consumer's row, so two processes that start together replace its subscriptions one at a time.
 _REGISTER = """
 INSERT INTO {schema}.consumers (name, keep_processed) VALUES (%(name)s, %(keep)s::interval)
 ON CONFLICT (name) DO UPDATE SET keep_processed = excluded.keep_processed"""

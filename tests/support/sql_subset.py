@@ -30,6 +30,12 @@ TESTS = {
         "test_the_applications_scoped_session_joins_the_claim_and_keeps_its_listeners"
     ],
     "console/audit/test_consumers.py": ["test_retention_ahead_of_a_consumer_is_a_finding_that_a_repair_mends"],
+    "console/audit/test_incidents.py": [
+        "test_a_lost_tail_is_closed_only_by_a_whole_audit_of_a_topic_with_no_other_producer"
+    ],
+    "outbox/monitoring/test_incidents.py": [
+        "test_an_incident_fails_status_until_it_is_dismissed_and_a_note_never_does"
+    ],
     "console/audit/test_order.py": ["test_a_swap_of_two_commits_that_the_relay_read_in_order_is_found"],
     "console/dashboard/test_pages.py": [
         "test_many_open_pages_share_one_read",

@@ -4,7 +4,7 @@ import json
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
@@ -13,7 +13,8 @@ from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 
 import outbox
 from outbox import migrations
-from outbox.console.audit import kafka_reader, repair, scratch, tables
+from outbox.console.audit import kafka_reader
+from outbox.console.audit.context import AuditTuning
 from outbox.console.audit.run import audit
 from outbox.relay import Relay
 from tests.relay.ledger import Ledger, changed, id_of, unreachable_kafka
@@ -62,6 +63,17 @@ def backdate(ledger, age, ids, *, sent=True):
     ledger.sql("UPDATE {schema}.events SET recorded_at = recorded_at - %s WHERE id = ANY (%s::uuid[])", [age, ids])
     if sent:
         ledger.edit_sent("UPDATE sent SET sent_at = sent_at - %s WHERE event_id = ANY (%s::uuid[])", [age, ids])
+
+
+def at_start(step, action):
+    """A progress bar that acts when the audit begins that step."""
+
+    def bar(label):
+        if label == step:
+            action()
+        return nullcontext(lambda done, total: None)
+
+    return bar
 
 
 def found(report, kind):
@@ -175,8 +187,7 @@ def test_compaction_is_not_loss(settings, ledger, topics):
     assert report.removed == {"retention": 0, "compaction": 3}
 
 
-def test_only_events_that_no_table_accounts_for_are_in_no_state(settings, ledger, topics, monkeypatch):
-    monkeypatch.setattr(scratch, "PAGE", 2)
+def test_only_events_that_no_table_accounts_for_are_in_no_state(settings, ledger, topics):
     topic = topics.create()
     first, forgotten, third = (ledger.record(topic, "k") for _ in range(3))
     mark_sent(ledger, {first: 0, third: 1})
@@ -192,7 +203,7 @@ def test_only_events_that_no_table_accounts_for_are_in_no_state(settings, ledger
         [discarded, topic],
     )
 
-    report = audit(settings, repair=True)
+    report = audit(settings, repair=True, tuning=AuditTuning(table_rows=2, scratch_rows=2))
     assert {(each.kind, each.id) for each in report.findings} == {
         *(("no_state", each) for each in (forgotten, undelayed)),
         *(("missing", each) for each in (first, third)),
@@ -204,8 +215,8 @@ def test_only_events_that_no_table_accounts_for_are_in_no_state(settings, ledger
 
 
 @pytest.mark.parametrize("page", [1, 3, 100])
-def test_since_finds_each_recent_event_in_no_state_once_whatever_its_id(settings, ledger, topics, monkeypatch, page):
-    monkeypatch.setattr(tables, "PAGE", page)
+def test_since_finds_each_recent_event_in_no_state_once_whatever_its_id(settings, ledger, topics, page):
+    tuning = AuditTuning(table_rows=page)
     topic, ids = topics.create(), [str(UUID(digit * 32)) for digit in "012345789abf"]
     lowest, old, sent, delayed, *rest = ids
     ledger.sql(
@@ -218,8 +229,8 @@ def test_since_finds_each_recent_event_in_no_state_once_whatever_its_id(settings
     ledger.sql("UPDATE {schema}.events SET due_at = now() WHERE id = %s", [delayed])
 
     recent = [lowest, delayed, *rest[1::2]]
-    assert sorted(found(audit(settings, since=timedelta(hours=1)), "no_state")) == recent
-    assert sorted(found(audit(settings), "no_state")) == sorted([old, *recent])
+    assert sorted(found(audit(settings, since=timedelta(hours=1), tuning=tuning), "no_state")) == recent
+    assert sorted(found(audit(settings, tuning=tuning), "no_state")) == sorted([old, *recent])
 
 
 def test_a_repair_names_the_keys_whose_later_events_are_ahead(settings, ledger, topics):
@@ -237,38 +248,40 @@ def test_a_repair_names_the_keys_whose_later_events_are_ahead(settings, ledger, 
         assert sorted(each["key"] for each in report.repair.keys) == ["held", "pending", "sent"]
 
 
-def test_an_event_that_moves_during_the_audit_is_no_finding(settings, ledger, topics, monkeypatch):
+def test_an_event_that_moves_during_the_audit_is_no_finding(settings, ledger, topics):
     topic = topics.create()
     pruned = ledger.record(topic, "a")
     mark_sent(ledger, {pruned: 0})
     ledger.record(topic, "b")
-    monkeypatch.setattr(
-        tables, "pending_pages", lambda connection: []
-    )  # as if it had become pending after that was read
-    copy_sent = tables.copy_sent
+    ledger.sql("CREATE TABLE aside AS TABLE {schema}.pending; DELETE FROM {schema}.pending")
 
-    def copy_and_prune(*arguments):
-        copy_sent(*arguments)
-        ledger.sql("DELETE FROM {schema}.sent_batches; DELETE FROM {schema}.events WHERE key = 'a'")
+    def become_pending(*_):
+        ledger.sql("WITH back AS (DELETE FROM aside RETURNING *) INSERT INTO {schema}.pending TABLE back")
 
-    monkeypatch.setattr(tables, "copy_sent", copy_and_prune)
-    report = audit(settings)
+    @contextmanager
+    def moving(step):
+        yield become_pending  # first called once the pending table has been copied
+        if step == "Reading sent events":
+            ledger.sql("DELETE FROM {schema}.sent_batches; DELETE FROM {schema}.events WHERE key = 'a'")
+
+    report = audit(settings, bar=moving)
     assert_clean(report)
     assert report.sent_events == 1
 
 
-def test_two_repairs_at_once_queue_each_event_once_and_in_order(settings, ledger, topics, monkeypatch):
+def test_two_repairs_at_once_queue_each_event_once_and_in_order(settings, ledger, topics):
     topic = topics.create()
     ids = [ledger.record(topic, "k" * 100) for _ in range(12)]
     sizes = ledger.sql("SELECT DISTINCT size FROM {schema}.pending")
     mark_sent(ledger, {event_id: offset for offset, event_id in enumerate(ids[::2])})
     ledger.sql("DELETE FROM {schema}.pending")
-    both_have_looked, queue = threading.Barrier(2, timeout=60), repair.queue
-    monkeypatch.setattr(scratch, "PAGE", 2)
-    monkeypatch.setattr(repair, "queue", lambda *arguments: (both_have_looked.wait(), queue(*arguments))[1])
+    both_have_looked, tuning = (
+        at_start("Queueing again", threading.Barrier(2, timeout=60).wait),
+        AuditTuning(scratch_rows=2),
+    )
 
     with ThreadPoolExecutor(2) as pool:
-        reports = list(pool.map(lambda _: audit(settings, repair=True), range(2)))
+        reports = list(pool.map(lambda _: audit(settings, repair=True, bar=both_have_looked, tuning=tuning), range(2)))
     assert [report.repair.events for report in reports] == [12, 12]
     assert sum(report.repair.queued for report in reports) == 12
     assert pending(ledger) == ids
@@ -288,19 +301,17 @@ def test_the_work_of_a_mass_loss_grows_with_the_events_and_not_their_square(sett
     publish(ledger)
     delete_records(topics, topic, count // 2)
     monkeypatch.setattr(sqlite3, "connect", counting)
-    monkeypatch.setattr(tables, "_SENT", tables._SENT.replace(str(tables.PAGE), "300"))
-    report = audit(settings, repair=True, limit=3)
+    report = audit(settings, repair=True, limit=3, tuning=AuditTuning(table_rows=300))
     assert (report.sent_events, report.counts["missing"], report.repair.queued) == (count, count // 2, count // 2)
     assert len(report.findings) == 3
     assert len(thousands_of_steps) < count
 
 
-def test_a_topic_is_read_in_pages_of_bounded_size_that_leave_nothing_out(settings, topics, monkeypatch):
-    for name, value in {"MESSAGES_PER_POLL": 5, "PAGE_MESSAGES": 50, "PAGE_BYTES": 10_000}.items():
-        monkeypatch.setattr(kafka_reader, name, value)
+def test_a_topic_is_read_in_pages_of_bounded_size_that_leave_nothing_out(settings, topics):
+    tuning = AuditTuning(poll_messages=5, page_messages=50, page_bytes=10_000)
     topic = topics.create()
     topics.send(topic, [{"value": b"x"}] * 200 + [{"value": b"x" * 1000}] * 100)
-    with closing(kafka_reader.KafkaReader(settings, 30)) as kafka:
+    with closing(kafka_reader.KafkaReader(settings, 30, tuning)) as kafka:
         pages = list(kafka.read(topic, {0: range(300)}))
     assert [it.offset for page in pages for it in page] == list(range(300))
     assert max(map(len, pages)) <= 51
@@ -316,7 +327,6 @@ def test_an_unreachable_broker_is_never_a_clean_audit(settings):
 
 
 def test_nothing_is_repaired_where_retention_cannot_be_told_from_loss(settings, ledger, topics, monkeypatch):
-    monkeypatch.setattr(scratch, "PAGE", 1)
     for topic in (topics.create(), topics.create()):
         arrive(ledger, topics, topic, [ledger.record(topic, key) for key in "abc"])
         delete_records(topics, topic, 3)
@@ -325,7 +335,7 @@ def test_nothing_is_repaired_where_retention_cannot_be_told_from_loss(settings, 
         raise KafkaException(KafkaError(KafkaError.TOPIC_AUTHORIZATION_FAILED))
 
     monkeypatch.setattr("confluent_kafka.admin.AdminClient.describe_configs", refuse)
-    report = audit(settings, repair=True)
+    report = audit(settings, repair=True, tuning=AuditTuning(scratch_rows=1))
     assert (report.verdict, report.repair.queued, pending(ledger)) == ("incomplete", 0, [])
     assert [each.failed for each in report.unchecked] == [True, True]
 

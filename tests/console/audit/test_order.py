@@ -1,12 +1,14 @@
 """The audit reports first arrivals out of order, and nothing that the guarantees allow."""
 
 import time
+from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import outbox
-from outbox.console.audit import order, repair, scratch
+from outbox.console.audit import order
+from outbox.console.audit.context import AuditTuning
 from outbox.console.audit.run import audit
 from outbox.relay import Relay
 from tests.console.audit.test_audit import arrive, assert_clean, backdate, delete_records, found, mark_sent, message_of
@@ -133,12 +135,13 @@ def test_a_copy_whose_first_arrival_was_removed_is_not_out_of_order(settings, le
     assert reasons(audit(settings)) == {order.MAY_BE_COPIES: 1}
 
 
-def test_an_interrupted_repair_leaves_no_key_half_queued(settings, ledger, topics, topic, monkeypatch):
+def test_an_interrupted_repair_leaves_no_key_half_queued(settings, ledger, topics, topic):
     arrive(ledger, topics, topic, [ledger.record(topic, key) for key in "ababab"])
     delete_records(topics, topic, 6)
-    queue = repair.queue
-    monkeypatch.setattr(scratch, "PAGE", 2)
-    monkeypatch.setattr(repair, "queue", lambda context, progress: queue(context, lambda *_: 1 / 0))
+
+    def interrupting(step):
+        return nullcontext(lambda *_: step == "Queueing again" and 1 / 0)
+
     with pytest.raises(ZeroDivisionError):
-        audit(settings, repair=True)
+        audit(settings, repair=True, bar=interrupting, tuning=AuditTuning(scratch_rows=2))
     assert ledger.sql("SELECT key FROM outbox.pending JOIN outbox.events ON id = event_id") == [(b"a",)] * 3

@@ -15,6 +15,7 @@ from starlette.routing import Mount
 
 import outbox
 from outbox.console.dashboard import create_app
+from outbox.console.dashboard.app import build
 from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.storage.failures import Failure
 from outbox.consumers.storage.parked import ParkedEvents
@@ -26,9 +27,10 @@ PREFIX = "/admin/out%20box"
 PAGES = ("/", "/dead", "/keys", "/events", "/schedules", "/processes")
 
 
-def mounted(settings, token=None, **options):
-    outbox.configure(**settings.model_dump() | {"dashboard_token": token})
-    return Starlette(routes=[Mount("/admin", routes=[Mount("/out box", create_app(**options))])])
+def mounted(settings, token=None, tuning=None, **options):
+    settings = outbox.configure(**settings.model_dump() | {"dashboard_token": token})
+    app = build(settings, app_checks_access=False, tuning=tuning) if tuning else create_app(**options)
+    return Starlette(routes=[Mount("/admin", routes=[Mount("/out box", app)])])
 
 
 @contextmanager
@@ -47,9 +49,9 @@ def serving(app):
 
 
 @contextmanager
-def browsing(settings, token=None, *, signed_in=True):
+def browsing(settings, token=None, *, signed_in=True, tuning=None):
     with (
-        serving(mounted(settings, token)) as url,
+        serving(mounted(settings, token, tuning)) as url,
         httpx.Client(base_url=url, follow_redirects=True, trust_env=False, timeout=60) as client,
     ):
         if token and signed_in:

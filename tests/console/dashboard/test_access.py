@@ -5,6 +5,7 @@ import logging
 import re
 import subprocess
 import sys
+import time
 
 import httpx
 import pytest
@@ -120,7 +121,7 @@ def test_the_frames_end_where_the_error_was_raised_and_none_comes_from_a_message
     assert "card4242" not in repr(frames)
 
 
-def test_with_a_token_every_page_needs_a_session_that_it_signed(settings, caplog, monkeypatch):
+def test_with_a_token_every_page_needs_a_session_that_it_signed(settings, caplog):
     caplog.set_level(logging.INFO)
     with browsing(settings, TOKEN, signed_in=False) as client:
         for path in (*PAGES, "/actions", "/dead/letter?id=1", "/dead/replay", "/events/1", "/unknown"):
@@ -147,8 +148,7 @@ def test_with_a_token_every_page_needs_a_session_that_it_signed(settings, caplog
     assert (
         authenticator.session(cookie.replace("Ada", "Eve")) is access.Authenticator(TOKEN + "!").session(cookie) is None
     )
-    monkeypatch.setattr(access, "SESSION_SECONDS", -1)
-    assert authenticator.session(authenticator.new_cookie("")) is None
+    assert access.Authenticator(TOKEN, lambda: time.time() + access.SESSION_SECONDS).session(cookie) is None
 
 
 def test_an_action_needs_a_confirmed_form_of_this_session_and_this_site(settings, engine):

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import outbox
 from outbox import migrations
-from outbox.console.dashboard import cache, charts, reads
+from outbox.console.dashboard import charts, reads
+from outbox.console.dashboard.reads import DashboardTuning
 from outbox.consumers import dead_letters
 from outbox.relay import Relay
 from tests.console.dashboard.dashboard import PAGES, TOKEN, Failures, browsing, fields, links, malformed, words, wrapped
@@ -105,11 +106,7 @@ def test_a_long_replay_outlives_its_request_and_can_be_stopped(settings, failure
     assert len(keys("waiting")) == int(told[1]) == 60 - len(keys()) < 60
 
 
-def test_the_relays_and_the_consumers_letters_and_keys_are_paged_as_one_list(
-    settings, engine, failures, topics, monkeypatch
-):
-    monkeypatch.setattr(reads, "PAGE", 2)
-    monkeypatch.setattr("outbox.console.dashboard.pages.PAGE", 2)
+def test_the_relays_and_the_consumers_letters_and_keys_are_paged_as_one_list(settings, engine, failures, topics):
     topic = topics.create(config={"max.message.bytes": "1000"})
     with engine.begin() as connection:
         refused = [str(outbox.record(connection, topic, b"x" * 5000, key=key)) for key in "xy"]
@@ -120,7 +117,7 @@ def test_the_relays_and_the_consumers_letters_and_keys_are_paged_as_one_list(
     parked = [failures.add(key) for key in "abc"]
     failures.add("b", None)
     failures.add("r", retry_in=3600)
-    with browsing(settings, TOKEN) as client:
+    with browsing(settings, TOKEN, tuning=DashboardTuning(page_rows=2)) as client:
         listed = walk(client, "/dead", r'name="tick" value="\S+ (\S+)"')
         assert listed == [parked[:2], [parked[2], refused[0]], refused[1:]]
         assert walk(client, "/keys", r"/events\?key=(\w)") == [["x", "b"], ["y", "a"], ["c", "r"]]
@@ -133,14 +130,12 @@ def test_the_relays_and_the_consumers_letters_and_keys_are_paged_as_one_list(
 
 
 @pytest.mark.parametrize("seconds", [0, 60])
-def test_a_search_by_key_finds_each_event_once_however_it_is_cut_into_slices(settings, engine, monkeypatch, seconds):
-    for name, value in {"SLICE": 20, "PAGE": 4, "SEARCH_SECONDS": seconds}.items():
-        monkeypatch.setattr(reads, name, value)
+def test_a_search_by_key_finds_each_event_once_however_it_is_cut_into_slices(settings, engine, seconds):
     key = "0198c0de-5b1a-7c3e-9f40-2d6a81e7b5c4"
     with engine.begin() as connection:
         ids = [outbox.record(connection, "orders", {}, key=key if n < 9 or n % 30 == 0 else n) for n in range(100)]
     wanted = [str(each) for n, each in enumerate(ids) if n < 9 or n % 30 == 0]
-    with browsing(settings) as client:
+    with browsing(settings, tuning=DashboardTuning(page_rows=4, slice_events=20, search_seconds=seconds)) as client:
         pages = walk(client, f"/events?q={key}", r'id="event-(\S+)"')
         assert [each for page in pages for each in page] == wanted[::-1]
         assert ("Searched 20 events" in words(client.get(f"/events?q={key}"))) == (seconds == 0)
@@ -150,8 +145,7 @@ def test_a_search_by_key_finds_each_event_once_however_it_is_cut_into_slices(set
 def test_many_open_pages_share_one_read(settings, monkeypatch):
     snapshots, take_snapshot = [], reads.take_snapshot
     monkeypatch.setattr(reads, "take_snapshot", lambda settings: snapshots.append(1) or take_snapshot(settings))
-    monkeypatch.setattr(cache, "FRESH_SECONDS", 3600)
-    with browsing(settings) as client, ThreadPoolExecutor(12) as tabs:
+    with browsing(settings, tuning=DashboardTuning(fresh_seconds=3600)) as client, ThreadPoolExecutor(12) as tabs:
         assert {response.status_code for response in tabs.map(client.get, PAGES * 4)} == {200}
     assert len(snapshots) == 1
 

@@ -7,10 +7,12 @@ import pytest
 
 import outbox
 from outbox.consumers.intake import poller
-from outbox.monitoring import liveness, metrics
+from outbox.consumers.tuning import Tuning as ConsumerTuning
+from outbox.monitoring import metrics
 from outbox.monitoring.snapshot import Snapshot, TopicState
 from outbox.relay import Relay
 from outbox.relay.reading import reader
+from outbox.relay.tuning import Tuning as RelayTuning
 from tests.consumers.rig import QUICK
 from tests.relay.ledger import changed, database_proxy
 from tests.support.operating import Port, age
@@ -84,10 +86,10 @@ def test_a_process_whose_loop_has_stopped_is_not_alive(rig, port, monkeypatch, s
     owner, step = (reader.Reader, "_read") if service == "relay" else (poller.Poller, "_regulate")
     plain = getattr(owner, step)
     monkeypatch.setattr(owner, step, lambda self: going.wait(120) and plain(self))
-    monkeypatch.setattr(liveness, "STALLED_AFTER", 2)
     consumer = rig.consumer()
     consumer.handler(rig.topic)(lambda event, session: None)
-    with running(Relay(settings)) if service == "relay" else running(consumer, settings=settings):
+    relay, impatient = Relay(settings, tuning=RelayTuning(livez_patience=2)), ConsumerTuning(livez_patience=2)
+    with running(relay) if service == "relay" else running(consumer, settings=settings, tuning=impatient):
         try:
             thread = "outbox-reader" if service == "relay" else "outbox-poller"
             wait_until(lambda: (answer := port.get("/livez")) is not None and thread in answer.text)

@@ -11,7 +11,8 @@ from confluent_kafka import Producer
 
 from outbox.consumers import PermanentError, RetryLater
 from outbox.db.connection import DatabaseConnection
-from outbox.monitoring import collector, lag, subscriptions
+from outbox.monitoring import collector, subscriptions
+from outbox.monitoring.collector import SnapshotTuning
 from outbox.monitoring.history import history
 from outbox.monitoring.problems import problems
 from outbox.relay import Relay
@@ -50,7 +51,7 @@ def test_the_backlog_counts_what_is_due_and_not_what_is_delayed(settings, ledger
 
 
 @pytest.mark.parametrize("statistics", ["none", "fresh"])
-def test_the_snapshot_read_neither_the_history_nor_all_of_a_long_backlog(settings, ledger, monkeypatch, statistics):
+def test_the_snapshot_reads_neither_the_history_nor_all_of_a_long_backlog(settings, ledger, statistics):
     ledger.fill("history", 10_000)
     ledger.edit_sent("""WITH gone AS (DELETE FROM outbox.pending RETURNING *)
                   INSERT INTO sent SELECT event_id, stamp, now(), stamp, 0 FROM gone""")
@@ -59,15 +60,14 @@ def test_the_snapshot_read_neither_the_history_nor_all_of_a_long_backlog(setting
         ledger.fill("b", 1000)
     if statistics == "fresh":
         ledger.sql("ANALYZE")
-    monkeypatch.setattr(collector, "_PENDING", collector._PENDING.replace(str(collector.COUNTED), "2000"))
-    plain, plans = DatabaseConnection.rows, []
+    plans = []
 
-    def explaining(connection, statement, **values):
-        plans.append(plain(connection, f"EXPLAIN (ANALYZE, FORMAT JSON) {statement}", **values)[0][0][0]["Plan"])
-        return plain(connection, statement, **values)
+    def explaining(statement, **values):
+        plans.append(connection.rows(f"EXPLAIN (ANALYZE, FORMAT JSON) {statement}", **values)[0][0][0]["Plan"])
+        return connection.rows(statement, **values)
 
-    monkeypatch.setattr(DatabaseConnection, "rows", explaining)
-    topics = collector.take_snapshot(settings).topics
+    with collector.connect(settings) as connection:
+        topics = collector.read(explaining, SnapshotTuning(counted=2000)).topics
     assert [(each.name, each.backlog_is_estimate) for each in topics] == [("a", True), ("b", True)]
     assert all(10_000 <= each.backlog < 20_000 for each in topics)
     assert sum(map(rows, plans)) < 7000
@@ -100,11 +100,10 @@ def test_transaction_markers_are_no_lag_and_a_running_consumer_cannot_be_forgott
         assert "Stop it first" in outbox_command(rig.settings, "status", "--forget", rig.name).stderr
 
 
-def test_a_lag_that_kafka_does_not_give_is_unknown_and_fails_a_probe(rig, monkeypatch):
+def test_a_lag_that_kafka_does_not_give_is_unknown_and_fails_a_probe(rig):
     subscribe(rig)
-    monkeypatch.setattr(lag, "PATIENCE_SECONDS", 0.3)
     with unreachable_kafka(rig.settings) as (_, cut_off):
-        snapshot = collector.take_snapshot(cut_off)
+        snapshot = collector.take_snapshot(cut_off, SnapshotTuning(kafka_seconds=0.3))
         ended = outbox_command(cut_off, "status", "--max-age", "60")
     assert (snapshot.consumers[0].lag, bool(snapshot.kafka_error)) == (None, True)
     assert (ended.returncode, "is unknown" in ended.stderr, "No broker answers" in ended.stdout) == (1, True, True)
@@ -171,15 +170,11 @@ def test_it_says_which_relay_leads_and_when_each_was_last_alive(settings, kafka,
     assert kinds(settings) == [("no relay", "relay")]
 
 
-def test_an_old_transaction_is_named_without_its_query(settings, monkeypatch):
-    monkeypatch.setattr(collector, "_OLD_TRANSACTION", collector._OLD_TRANSACTION.replace("seconds > 5", "seconds > 0"))
+def test_an_old_transaction_is_named_without_its_query(settings):
     with psycopg.connect(settings.database_url, application_name="report\x1b[2J") as report:
         report.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 'secret'")
-        found = wait_until(
-            lambda: (
-                (it := collector.take_snapshot(settings).old_transaction).name == str(report.info.backend_pid) and it
-            )
-        )
+        eager, pid = SnapshotTuning(listed_seconds=0), str(report.info.backend_pid)
+        found = wait_until(lambda: (it := collector.take_snapshot(settings, eager).old_transaction).name == pid and it)
         page = wait_until(lambda: "vacuum" in (page := outbox_command(settings, "status").stdout) and page)
     assert (found.kind, found.application[:6]) == ("session", "report")
     assert ("secret" in page, "\x1b" in page) == (False, False)
