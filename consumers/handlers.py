@@ -1,8 +1,10 @@
 """A registered function with its options. Whatever is wrong with either is refused here, before any event runs."""
 
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -30,13 +32,13 @@ class Options(TypedDict, total=False):
     """Only events of this type. By default, all of the topic's."""
     retry: RetryPolicy
     on_dead: Literal["hold", "skip"]
-    """Whether a dead letter holds its key, as by default, or lets later events pass it."""
+    """Whether a dead letter holds its key, as it does by default, or lets later events pass it."""
     timeout: Duration
     """After this long, 60 s by default, a call has failed."""
     concurrency: int
     """The most calls at once in this process."""
     priority: int
-    """When calls must wait for room, higher goes first. The default is 0."""
+    """When calls wait for a free worker, higher goes first. The default is 0."""
     rate_limit: float | None
     """The most events a second in this process."""
     breaker: int | None
@@ -128,9 +130,19 @@ def _check_function(kind: Kind, function: Callable[..., Any]) -> None:
     if kind != "external" and any(map(inspect.iscoroutinefunction, forms)):
         raise ConfigurationError("it is async, and its session is not. Make it a plain def, or use @external.")
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*_ARGUMENTS[kind])
+        with suppress(ValueError):  # a wrapper written in C has no signature of its own
+            _signature(function, follow_wrapped=False).bind(*_ARGUMENTS[kind])
     except TypeError:
         raise ConfigurationError(f"it must take ({', '.join(_ARGUMENTS[kind])}).") from None
+
+
+def _signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """From Python 3.14 this evaluates every annotation. By default, a name imported only for type checkers raises."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
 
 
 def _decoder(kind: Kind, function: Callable[..., Any]) -> decoding.Decoder:
@@ -152,8 +164,8 @@ def _decoder(kind: Kind, function: Callable[..., Any]) -> decoding.Decoder:
 
 
 def _first_annotation(function: Callable[..., Any]) -> Any:
-    """Only this one is resolved: the others may name what is imported just for type checkers."""
-    first = next(iter(inspect.signature(function).parameters.values()), None)
+    """Only the event's annotation is resolved, because the others may name imports meant for type checkers."""
+    first = next(iter(_signature(function).parameters.values()), None)
     if first is None or first.annotation is first.empty:
         return Any
     inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
