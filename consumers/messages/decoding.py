@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
-from pydantic import BaseModel, TypeAdapter
 
+from outbox import payload
 from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.retry import PermanentError
 
@@ -24,17 +24,12 @@ def decoder(declared: Any) -> Decoder:
         return partial(_decode, untyped)
     if declared in (bytes, bytes | None):
         return partial(_decode, lambda envelope: msgspec.convert(envelope.value, declared))
-    if _names_a_model(declared):
-        parse: Callable[[bytes], Any] = TypeAdapter(declared).validate_json
-    else:
-        if isinstance(msgspec.inspect.type_info(declared), msgspec.inspect.CustomType):
-            raise TypeError("it is not a dataclass, a msgspec Struct, a Pydantic model or a JSON type")
-        parse = msgspec.json.Decoder(declared, dec_hook=_inner_model).decode
+    parse = payload.reader(declared)
     return partial(_decode, lambda envelope: parse(envelope.json()))
 
 
 def custom(decode: Callable[[bytes], Any]) -> Decoder:
-    """What it raises is retried like any failure, since it may depend on a schema registry."""
+    """The user's `decode` function. Its errors are retried, not made `DecodeError`: it may call a schema registry."""
 
     def read(envelope: Envelope) -> Any:
         value = _decode(attrgetter("value"), envelope)
@@ -58,16 +53,3 @@ def _decode(read: Decoder, envelope: Envelope) -> Any:
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         hint = " The message is a tombstone: declare Event[T | None]." if envelope.value is None else ""
         raise DecodeError(f"The payload is not what the handler declares: {error}.{hint}") from None
-
-
-def _names_a_model(declared: Any) -> bool:
-    return any(map(_names_a_model, get_args(declared))) or (
-        isinstance(declared, type) and BaseModel in declared.__mro__
-    )
-
-
-def _inner_model(kind: type, value: object) -> object:
-    """A Pydantic model inside a dataclass or a Struct."""
-    if not issubclass(kind, BaseModel):
-        raise TypeError(f"JSON cannot be decoded to {kind.__name__}")
-    return kind.model_validate_json(msgspec.json.encode(value))
