@@ -11,7 +11,7 @@ import typer
 from outbox import timing
 from outbox.errors import OutboxError
 from outbox.imports import is_instance
-from outbox.settings import Settings, configure
+from outbox.settings import Settings, configure, current
 
 Config = Annotated[Path | None, typer.Option(help="The settings file.", show_default="./outbox.toml")]
 DatabaseUrl = Annotated[str | None, typer.Option(help="PostgreSQL's URL.", show_default="$OUTBOX_DATABASE_URL")]
@@ -30,13 +30,14 @@ def settings_among(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def start(**flags: Any) -> Settings:
     """Make the flags this process's settings, and send the package's log to stderr."""
-    settings = configure(**flags)
+    configure(**flags)
+    settings = current()
     start_logging(settings)
     return settings
 
 
 def start_logging(settings: Settings) -> None:
-    """An application's own set-up stands, unless JSON is asked for."""
+    """If the application has set up logging, its handlers are kept. They are only given a formatter, for JSON."""
     # The root logger stays at WARNING: at INFO, SQLAlchemy would log parameters.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("outbox").setLevel(logging.INFO)

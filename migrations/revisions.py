@@ -28,7 +28,7 @@ def install(op: Any, *, version: int, patience: float | None = None) -> None:
             "Give one of them, or upgrade the package."
         )
     # All steps are one statement, so that a step which must wait gives up the locks of those before it too.
-    statement = settings.current().qualify(steps.statement(steps.up_to(version), patience))
+    statement = settings.for_recording().qualify(steps.statement(steps.up_to(version), patience))
     # op.execute would take each colon for a parameter, and double each percent sign in a script.
     if context.as_sql:
         context.impl.static_output(f"-- outbox version {version}\n{statement};")
@@ -40,7 +40,7 @@ def include_name(name: str | None, type_: str, parent_names: Mapping[str, str | 
     """Alembic's `include_name` hook: False for our tables, so that autogenerate does not propose to drop them."""
     if type_ != "table" or name not in _tables():
         return True
-    return (parent_names.get("schema_name") or _schema_on_path(str(name))) != settings.current().schema
+    return (parent_names.get("schema_name") or _schema_on_path(str(name))) != settings.for_recording().schema
 
 
 def _context_of(op: Any) -> Any:

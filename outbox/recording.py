@@ -14,7 +14,7 @@ from outbox.db.statements import Statement
 from outbox.db.transactions import AsyncTarget, SyncTarget
 from outbox.errors import InvalidEventError
 from outbox.message import EventRow, Headers, Key, Message, is_topic, prepare
-from outbox.settings import current
+from outbox.settings import for_recording
 
 _BYTES_PER_STATEMENT = 16_000_000
 _FIRST_TIME = EventRow._fields.index("due_at")
@@ -150,7 +150,7 @@ class _Plan:
     """The statements of one call. Every message is checked here, so that a refusal comes before any of them runs."""
 
     def __init__(self, messages: Iterable[Message], trace: tracing.Carrier) -> None:
-        settings = current()
+        settings = for_recording()
         # For each message its id, or the digest of its dedup_key, for which the database will return the id.
         self._ids: list[UUID | bytes] = []
         self._chunks: list[list[EventRow]] = []

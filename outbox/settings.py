@@ -1,6 +1,11 @@
-"""Settings: arguments first, then `OUTBOX_*` variables, then `outbox.toml`."""
+"""Settings: arguments first, then `OUTBOX_*` variables, then `outbox.toml`.
+
+An application shares its variables and its file with the relay and the consumers. A mistake in a setting that only
+they use must not fail the application's transactions, so it is kept, and raised when a service asks for the settings.
+"""
 
 import difflib
+import json
 import logging
 import os
 import re
@@ -10,10 +15,9 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
 from outbox.errors import ConfigurationError
 from outbox.timing import span_of
@@ -24,12 +28,18 @@ STOCK_BROKER_LIMIT = 1_048_588
 
 Keep = timedelta | Literal["forever"]
 
+_USED_BY_RECORDING = ("schema", "source", "max_event_bytes")
+# The settings whose variables are JSON objects, each with an example.
+_TABLES = {"kafka": '{"linger.ms": 5}', "schedules": '{"nightly": {"cron": "0 3 * * *", "topic": "jobs"}}'}
+# Kubernetes gives every pod such variables for each Service, so one named outbox-metrics sets OUTBOX_METRICS_PORT.
+_SERVICE_LINK = re.compile(r"\w+_PORT=(tcp|udp|sctp)://|\w+_(SERVICE_HOST=|SERVICE_PORT|PORT_\d+_(TCP|UDP|SCTP))")
+
 # BaseModel has a deprecated method of the same name as our `schema` setting.
 warnings.filterwarnings("ignore", 'Field name "schema" in "Settings"', UserWarning)
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="OUTBOX_", env_ignore_empty=True, str_strip_whitespace=True)
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
 
     database_url: str | None = Field(None, repr=False)
     bootstrap_servers: str | None = None
@@ -50,6 +60,16 @@ class Settings(BaseSettings):
     kafka_oauth: str | Callable[[], Any] | None = Field(None, repr=False)  # imported only by a Kafka client
     schedules: dict[str, Any] = Field(default_factory=dict, repr=False)  # checked by whoever uses them
 
+    # What is wrong, by the name of the setting. Such a setting has no value, so that nothing runs on its default.
+    _mistakes: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    if not TYPE_CHECKING:  # a type checker would take it to mean that every attribute exists
+
+        def __getattr__(self, name: str) -> object:
+            if name in type(self).model_fields and name in self._mistakes:
+                raise ConfigurationError(self._mistakes[name])
+            return super().__getattr__(name)
+
     @field_validator("database_url", mode="before")
     @classmethod
     def _url_text(cls, url: object) -> object:
@@ -69,7 +89,7 @@ class Settings(BaseSettings):
     @classmethod
     def _plain_name(cls, name: str) -> str:
         name = unicodedata.normalize("NFC", name)
-        # What is left out would need escaping in function bodies and in each driver's placeholders.
+        # The name is pasted into SQL, where other characters would need escaping in function bodies and placeholders.
         if not re.fullmatch(r"[\w .-]+", name) or len(name.encode()) > 63:
             raise ValueError("use at most 63 bytes of letters, digits, '_', '-', '.' and spaces")
         return name
@@ -85,6 +105,18 @@ class Settings(BaseSettings):
     @classmethod
     def _one_string(cls, servers: object) -> object:
         return ",".join(map(str, servers)) if isinstance(servers, list) else servers
+
+    @field_validator("ignore_id_header", mode="before")
+    @classmethod
+    def _topics(cls, given: object) -> object:
+        if not isinstance(given, str | list | tuple):
+            return given
+        names = [
+            name.strip() for each in ([given] if isinstance(given, str) else given) for name in str(each).split(",")
+        ]
+        if not all(re.fullmatch(r"[\w.-]*", name, re.ASCII) for name in names):
+            raise ValueError("give topics' names, separated by commas, such as orders,payments")
+        return [name for name in names if name]
 
     @field_validator("kafka")
     @classmethod
@@ -116,31 +148,89 @@ _current: Settings | None = None
 def configure(*, config: str | Path | None = None, **settings: Any) -> Settings:
     """Set this process's settings. Arguments override `OUTBOX_*` variables, which override the `config` file.
 
-    Calling it is optional: the first use of the package reads the variables and `./outbox.toml`.
+    Calling it is optional: the first use of the package reads the variables and `./outbox.toml`. It raises
+    `ConfigurationError` for a wrong argument, or a wrong setting that `record` uses. Services report the others.
     """
     global _current
-    _current = load(config=config, **settings)
+    _current = _read(config, settings)
     return _current
 
 
-def current() -> Settings:
+def for_recording() -> Settings:
+    """This process's settings, for the calls in the application's transactions. Other settings may be wrong."""
     return _current or configure()
 
 
+def current() -> Settings:
+    """This process's settings, for a service or a command. Raises `ConfigurationError` if any of them is wrong."""
+    return _without_mistakes(for_recording())
+
+
 def load(*, config: str | Path | None = None, **settings: Any) -> Settings:
-    """Read settings as `configure` does, without making them the process's."""
-    given = {name: value for name, value in settings.items() if value is not None}
-    _warn_of_misspelt_variables()
+    """Read settings without making them the process's. Raises `ConfigurationError` if any of them is wrong."""
+    return _without_mistakes(_read(config, settings))
+
+
+def _without_mistakes(settings: Settings) -> Settings:
+    if settings._mistakes:
+        raise ConfigurationError(" ".join(settings._mistakes.values()))
+    return settings
+
+
+def _read(config: str | Path | None, arguments: dict[str, Any]) -> Settings:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    variables, unreadable = _read_variables()
+    values = _merge([_read_file(config or os.environ.get("OUTBOX_CONFIG")), variables, given])
+    wrong = _mistakes_in(values)
+    if urgent := [text for name, text in wrong.items() if name in given or _affects_recording(name, values[name])]:
+        raise ConfigurationError(" ".join(urgent))
+    settings = Settings(**{name: value for name, value in values.items() if name not in wrong})
+    settings._mistakes = unreadable | wrong
+    for name in settings._mistakes:
+        vars(settings).pop(name, None)
+    return settings
+
+
+def _mistakes_in(values: dict[str, Any]) -> dict[str, str]:
+    known = Settings.model_fields
+    mistakes = {name: f"Unknown setting {name!r}. {suggestion(name, known)}" for name in values if name not in known}
     try:
-        layers = [_read_file(config or os.environ.get("OUTBOX_CONFIG")), EnvSettingsSource(Settings)(), given]
-        return Settings(**_known(_merge(layers)))
-    except SettingsError:
-        raise ConfigurationError(
-            'OUTBOX_KAFKA and OUTBOX_SCHEDULES take a JSON object, such as {"linger.ms": 5}.'
-        ) from None
-    except ValidationError as error:
-        # The error's own text repeats the input, which may be a password.
-        raise ConfigurationError(" ".join(map(_explain, error.errors()))) from None
+        Settings(**{name: value for name, value in values.items() if name in known})
+    except ValidationError as error:  # its own text repeats the input, which may be a password
+        for problem in error.errors():
+            name, cause = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
+            mistakes.setdefault(name, f"Setting {name}: {cause}.")
+    return mistakes
+
+
+def _affects_recording(name: str, value: object) -> bool:
+    """An unknown name does if it looks like a setting that `record` uses, or is a table that has one."""
+    if name in Settings.model_fields:
+        return name in _USED_BY_RECORDING
+    if isinstance(value, dict) and any(_affects_recording(*each) for each in value.items()):
+        return True
+    return _closest(name.lower().removeprefix("outbox_"), Settings.model_fields, cutoff=0.6) in _USED_BY_RECORDING
+
+
+def _read_variables() -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the values, and what is wrong with each variable that cannot be read."""
+    values: dict[str, Any] = {}
+    mistakes: dict[str, str] = {}
+    for variable, text in os.environ.items():
+        prefix, _, name = variable.lower().partition("_")
+        if prefix != "outbox" or not text or _SERVICE_LINK.match(f"{variable}={text}"):
+            continue
+        if name in _TABLES:
+            try:
+                values[name] = dict(json.loads(text).items())
+            except (ValueError, AttributeError):
+                mistakes[name] = f"{variable} takes a JSON object, such as {_TABLES[name]}."
+        elif name in Settings.model_fields:
+            values[name] = text
+        elif close := _closest(name, Settings.model_fields, cutoff=0.8):
+            # Only a warning, because other programs may use the prefix too.
+            log.warning("%s is not a setting, and is ignored. Did you mean OUTBOX_%s?", variable, close.upper())
+    return values, mistakes
 
 
 def _read_file(named: str | Path | None) -> dict[str, Any]:
@@ -168,6 +258,7 @@ def _look_alike(text: str) -> str:
 
 
 def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
+    """A later layer's value replaces an earlier one's, except that Kafka's properties merge one by one."""
     merged: dict[str, Any] = {}
     for layer in layers:
         for name, value in layer.items():
@@ -186,30 +277,10 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + name, value
 
 
-def _known(settings: dict[str, Any]) -> dict[str, Any]:
-    """BaseSettings would take `SCHEMA` over `schema`, whatever its layer, and `_env_file` as an order to itself."""
-    for name in settings:
-        if name not in Settings.model_fields:
-            raise ConfigurationError(f"Unknown setting {name!r}. {suggestion(name, Settings.model_fields)}")
-    return settings
-
-
 def suggestion(name: str, known: Collection[str]) -> str:
     close = _closest(name, known, cutoff=0.6)
     return f"Did you mean {close}?" if close else f"Known: {', '.join(known)}."
 
 
-def _warn_of_misspelt_variables() -> None:
-    """Only a warning, because the prefix is not ours alone: Kubernetes sets OUTBOX_PORT for a service of that name."""
-    for variable in os.environ:
-        prefix, _, name = variable.lower().partition("_")
-        if prefix == "outbox" and (close := _closest(name, Settings.model_fields, cutoff=0.8)) not in (None, name):
-            log.warning("%s is not a setting, and is ignored. Did you mean OUTBOX_%s?", variable, str(close).upper())
-
-
 def _closest(name: str, known: Collection[str], *, cutoff: float) -> str | None:
     return next(iter(difflib.get_close_matches(name.lower(), known, n=1, cutoff=cutoff)), None)
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    return f"Setting {problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}."

@@ -11,7 +11,7 @@ from sqlalchemy.exc import StatementError
 
 from outbox.db import transactions
 from outbox.errors import SchemaError, sqlstate
-from outbox.settings import Settings, current
+from outbox.settings import Settings, for_recording
 
 Statement = tuple[str, tuple[Any, ...]]  # with psycopg's placeholders: %s, or %b for a value best sent as binary
 
@@ -21,7 +21,7 @@ _MISSING_OBJECT = {"3F000", "42P01", "42703", "42883"}  # schema, table, column,
 def run(target: object, statements: Iterable[Statement], *, writes: bool = True) -> list[Any]:
     """Run the statements in order, and return all their rows. Unless `writes`, autocommit is allowed."""
     connection = transactions.connection_of(target, writes=writes)
-    schema = current().schema
+    schema = for_recording().schema
     rows: list[Any] = []
     try:
         for template, values in statements:
@@ -41,7 +41,7 @@ async def arun(target: Any, statements: Iterable[Statement], *, writes: bool = T
     if (wrapper := transactions.async_wrapper_of(target)) is not None:
         return await wrapper.run_sync(run, statements, writes=writes)
     connection = transactions.checked_psycopg(target, writes=writes)
-    schema = current().schema
+    schema = for_recording().schema
     rows: list[Any] = []
     try:
         for template, values in statements:
@@ -72,5 +72,5 @@ def _explain(error: Exception) -> None:
     if isinstance(error, StatementError):
         error.hide_parameters = True
     if sqlstate(error) in _MISSING_OBJECT:
-        problem = f'The outbox schema "{current().schema}" is missing or outdated in this database.'
+        problem = f'The outbox schema "{for_recording().schema}" is missing or outdated in this database.'
         raise SchemaError(f"{problem} Run `outbox migrate`.") from error

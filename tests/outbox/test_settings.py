@@ -10,7 +10,7 @@ from sqlalchemy import make_url
 
 import outbox
 from outbox import ConfigurationError
-from outbox.settings import current
+from outbox.settings import current, for_recording
 
 PASSWORD = "hush-hush"
 FILE = Path("outbox.toml")
@@ -84,6 +84,7 @@ def test_an_engines_url_can_be_given_as_it_is():
         (b'schema = "%s"' % (b"x" * 64), "Setting schema: use at most 63 bytes"),
         (b'source = "my shop"', "Setting source: use a URI reference"),
         (b"max_event_bytes = 0", "Setting max_event_bytes: Input should be greater than 0"),
+        (b'ignore_id_header = "a b"', "Setting ignore_id_header: give topics' names, separated by commas"),
         (b"lease_seconds = nan", "Setting lease_seconds"),
         (b"\nschema = outbox", "outbox.toml is not valid TOML: Invalid value (at line 2"),
         ('# it\u2019s ours\nschema =\xa0"x"'.encode(), "Line 2 has a no-break space"),
@@ -94,8 +95,71 @@ def test_an_engines_url_can_be_given_as_it_is():
 def test_a_mistake_in_the_file_is_named(content, message):
     FILE.write_bytes(content)
     with pytest.raises(ConfigurationError) as refused:
-        outbox.configure()
+        current()
     assert message in str(refused.value)
+
+
+SERVICES_MISTAKES = [
+    ("lease_seconds = 0", {}, "Setting lease_seconds"),
+    ("keep_sent = 7", {}, "Setting keep_sent"),
+    ("databse_url = 'x'", {}, "Did you mean database_url"),
+    ("[relay]\nthreads = 1", {}, "Unknown setting 'relay'"),
+    ("", {"OUTBOX_METRICS_PORT": "http"}, "Setting metrics_port"),
+    ("", {"OUTBOX_KAFKA": "linger.ms=5"}, "OUTBOX_KAFKA takes a JSON object"),
+    ("", {"OUTBOX_SCHEDULES": "[]"}, "OUTBOX_SCHEDULES takes a JSON object"),
+]
+
+
+@pytest.mark.parametrize("is_configured", [False, True], ids=["first use", "configure"])
+def test_a_mistake_in_a_services_setting_fails_no_transaction(settings, engine, monkeypatch, is_configured):
+    for content, variables, message in SERVICES_MISTAKES:
+        with monkeypatch.context() as patch, engine.begin() as connection:
+            FILE.write_text(content)
+            patch.setattr("outbox.settings._current", None)
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            if is_configured:
+                outbox.configure(source="/shop", kafka={"linger.ms": 1})
+            event_id = outbox.record(connection, "orders", 1)
+            assert outbox.status(connection, event_id).topic == "orders"
+            assert outbox.cancel(connection, event_id)
+            with pytest.raises(ConfigurationError, match=message):
+                current()
+
+
+@pytest.mark.parametrize(
+    "content", ["source = 'a b'", "max_event_bytes = 0", "shema = 'x'", "OUTBOX_SOURCE = 'x'", "[outbox]\nschema = 'x'"]
+)
+def test_recording_does_not_fall_back_on_a_default_for_a_setting_of_its_own(content):
+    FILE.write_text(content)
+    with pytest.raises(ConfigurationError):
+        for_recording()
+
+
+def test_a_wrong_setting_is_never_read_as_its_default_and_stops_a_service_at_once():
+    FILE.write_text("keep_processed = 'forevr'")
+    with pytest.raises(ConfigurationError, match="Setting keep_processed"):
+        _ = outbox.configure().keep_processed
+    done = command("relay")
+    assert (done.returncode, done.stderr.count("Setting keep_processed")) == (1, 1)
+
+
+def test_the_variables_of_kubernetes_services_are_not_settings(monkeypatch, caplog):
+    FILE.write_text("metrics_port = 9000")
+    links = {"PORT": "tcp://127.0.0.1:80", "SERVICE_HOST": "127.0.0.1", "SERVICE_PORT": "80", "PORT_80_TCP_PORT": "80"}
+    for service in ("METRICS", "DASHBOARD", "DATABASE", "KAFKA", "BOOTSTRAP_SERVERS"):
+        for name, value in links.items():
+            monkeypatch.setenv(f"OUTBOX_{service}_{name}", value)
+    assert (current().metrics_port, caplog.messages) == (9000, [])
+    monkeypatch.setenv("OUTBOX_METRICS_PORT", "9001")
+    assert outbox.configure().metrics_port == 9001
+
+
+@pytest.mark.parametrize(("content", "variable"), [('["a", "b.c"]', ""), ('"a, b.c"', ""), ('"z"', "a,b.c,")])
+def test_topics_are_a_list_or_separated_by_commas(monkeypatch, content, variable):
+    FILE.write_text(f"ignore_id_header = {content}")
+    monkeypatch.setenv("OUTBOX_IGNORE_ID_HEADER", variable)
+    assert current().ignore_id_header == ["a", "b.c"]
 
 
 def test_a_misspelt_argument_is_refused():
@@ -125,7 +189,7 @@ def test_no_error_repeats_a_password(monkeypatch, content, variable):
     FILE.write_text(content)
     monkeypatch.setenv("OUTBOX_KAFKA", variable)
     with pytest.raises(ConfigurationError) as refused:
-        outbox.configure()
+        current()
     assert PASSWORD not in "".join(traceback.format_exception(refused.value))
 
 
