@@ -82,7 +82,7 @@ def build(kind: Kind, function: Callable[..., Any], topic: str, size: int, optio
             kind=kind,
             function=function,
             name=name,
-            topic=str.__str__(topic),  # the value, even of a str enum
+            topic=str.__str__(topic),  # str() would give a str enum's name, not its value
             type=(given := options.get("type")) and str.__str__(given),
             decode=decoding.custom(decode) if (decode := options.get("decode")) else _decoder(kind, function),
             retry=options.get("retry", RetryPolicy()),

@@ -12,7 +12,7 @@ from outbox.errors import (
     UnknownEventError,
 )
 
-# These load on first use, so that the relay and the commands need not load SQLAlchemy.
+# The public names come from these modules on first use. Some import SQLAlchemy, which the relay has no need to load.
 _MODULES = ("settings", "event_status", "message", "recording", "cancelling", "status_query")
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Withdraw an event, or ask its consumers to pass it over."""
+"""Withdraw an event, or ask its consumers to skip it."""
 
 from uuid import UUID
 
@@ -11,8 +11,8 @@ from outbox.message import event_id_of
 def cancel(session: SyncTarget, event_id: UUID | str) -> bool:
     """Return True if the event will not be published, once you commit.
 
-    False means that it has been published, or may have been, or is not there to see. Consumers on this database then
-    pass it over at their next attempt, and a running handler sees `event.cancel_requested()`.
+    False means that it has been published, or may have been, or that this transaction cannot see it. Consumers on
+    this database then skip it at their next attempt, and a running handler sees `event.cancel_requested()`.
     """
     return bool(statements.run(session, [_cancel(event_id)])[0][0])
 

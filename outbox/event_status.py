@@ -35,7 +35,7 @@ class ConsumerStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """`state` is that of publication. `consumers` has those on this database that have left a trace of the event."""
+    """`state` is how far the relay has got. `consumers` has each on this database that has a row for the event."""
 
     id: UUID
     topic: str
@@ -59,6 +59,7 @@ class Status:
 
 
 def decode(answer: str) -> Status:
+    """The function gives the key in hexadecimal, because a key can be any bytes and JSON has only text."""
     found = msgspec.json.decode(answer)
     if found["key"] is not None:
         found["key"] = bytes.fromhex(found["key"]).decode(errors="backslashreplace")

@@ -40,7 +40,7 @@ class Message:
 
 
 class EventRow(NamedTuple):
-    id: str  # 32 hexadecimal digits, which take a fraction of the time of str(UUID)
+    id: str  # 32 hexadecimal digits: PostgreSQL reads them as a UUID, and they are quicker to make than str(UUID)
     topic: str
     key: bytes | None
     type: str
@@ -48,6 +48,7 @@ class EventRow(NamedTuple):
     content_type: str | None
     headers: str | None
     payload: bytes | None
+    # Each time is an instant (_at), or seconds for the database to add to its own clock (_in), or neither.
     due_at: datetime | None
     due_in: float | None
     deadline_at: datetime | None
@@ -68,7 +69,7 @@ def prepare(message: Message, settings: Settings, trace: Mapping[str, str] | Non
         raise InvalidEventError(f"Expected outbox.Message(topic, data, ...), not {type(message).__name__}.")
     if not is_topic(message.topic):
         raise InvalidEventError(f"{message.topic!r:.80} is not a legal topic. {TOPIC_RULE}")
-    topic = str.__str__(message.topic)  # the value, even of a str enum
+    topic = str.__str__(message.topic)  # str() would give a str enum's name, not its value
     kind = topic if message.type is None else _name(message.type, "The type")
     key = _key(message.key)
     headers = _headers(message.headers)
@@ -95,6 +96,7 @@ def prepare(message: Message, settings: Settings, trace: Mapping[str, str] | Non
 
 
 def event_id_of(given: object) -> str:
+    """Check an id here, because a malformed one would abort the caller's transaction in the database."""
     try:
         return str(UUID(str(given)))
     except ValueError:
@@ -108,7 +110,7 @@ def _size_of(headers: Mapping[str, str]) -> int:
 def _digest(topic: str, dedup_key: object) -> bytes:
     name = _bytes(dedup_key, "dedup_key")
     if not name:  # such as a form's missing token, which would make every submission a repeat of the first
-        raise InvalidEventError("dedup_key is empty. Give each submission its own, or None for no guard.")
+        raise InvalidEventError("dedup_key is empty. Give each submission its own, or None to allow repeats.")
     return sha256(topic.encode() + b"\0" + name).digest()
 
 

@@ -13,7 +13,7 @@ from outbox.message import event_id_of
 
 
 def status(session: SyncTarget, event_id: UUID | str) -> Status:
-    """Read it in one statement. Raises `UnknownEventError` if there is no such event, and the transaction goes on."""
+    """Return the event's status. Raises `UnknownEventError` if there is none, which leaves the transaction usable."""
     return _answer(statements.run(session, [_question(event_id)], writes=False))
 
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from outbox.errors import InvalidEventError
 
-When = tuple[datetime | None, float | None]
+When = tuple[datetime | None, float | None]  # an instant or a number of seconds from now, never both
 
 _NEVER = (None, None)
 UNTIMED = (*_NEVER, *_NEVER)
@@ -21,7 +21,7 @@ def span_of(given: object) -> object:
 
 
 def duration(seconds: float) -> str:
-    """For a person to read."""
+    """A length of time for a person to read, such as 250 ms or 3.5 h."""
     if seconds < 1:
         return f"{seconds * 1000:.2g} ms" if seconds < 0.01 else f"{seconds * 1000:.0f} ms"
     length, unit = next(((size, unit) for size, unit in _READABLE if seconds >= 2 * size), (1, "s"))
@@ -29,6 +29,7 @@ def duration(seconds: float) -> str:
 
 
 def times(delay: object, at: object, deadline: object) -> tuple[*When, *When]:
+    """Check those arguments of `record`, and return the due time and then the deadline."""
     if delay is None and at is None and deadline is None:
         return UNTIMED
     try:
@@ -65,5 +66,5 @@ def _instant(given: object, rule: str) -> When:
 
 
 def _span(span: timedelta) -> When:
-    datetime.now(UTC) + span  # raises if it overflows
+    datetime.now(UTC) + span  # raises past the year 9999, which the database would store and Python could not read
     return None, span.total_seconds()

@@ -23,7 +23,7 @@ def is_on() -> bool:
 
 @contextmanager
 def recording(topic: str | None, count: int) -> Iterator[Carrier]:
-    """Yield the headers that carry the new span."""
+    """Open a span for a call that records `count` events, and yield the headers that carry it to their handlers."""
     from opentelemetry import propagate, trace
 
     attributes = {"messaging.batch.message_count": count} if count > 1 else {}
@@ -35,7 +35,7 @@ def recording(topic: str | None, count: int) -> Iterator[Carrier]:
 
 @contextmanager
 def handling(topic: str, carriers: Sequence[Carrier], attributes: Attributes) -> Iterator[None]:
-    """One event's span continues its trace. A batch's can only link to theirs."""
+    """A span has one parent, so one event's span continues its trace, and a batch's links to its events' traces."""
     from opentelemetry import context, propagate, trace
 
     contexts = [propagate.extract(carrier, context.Context()) for carrier in carriers]
@@ -51,7 +51,7 @@ def handling(topic: str, carriers: Sequence[Carrier], attributes: Attributes) ->
 
 @contextmanager
 def _span(operation: str, topic: str | None, attributes: Attributes, **options: Any) -> Iterator[None]:
-    """Of an error only the class is kept, since its message can quote the payload."""
+    """A span that records only an error's class, since the error's message can quote the payload."""
     from opentelemetry import trace
 
     common = {"messaging.system": "kafka", "messaging.operation.name": operation, "messaging.operation.type": operation}

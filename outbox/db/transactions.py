@@ -1,4 +1,4 @@
-"""Find the caller's transaction, whichever kind of session or connection holds it."""
+"""Find the caller's transaction, whichever kind of session or connection has it."""
 
 from contextlib import suppress
 from types import SimpleNamespace
@@ -84,7 +84,7 @@ def _is_read_only(session: Session, bind: Engine | Connection) -> bool:
 
 
 def connection_of(target: object, *, writes: bool = True) -> "Connection | psycopg.Connection[Any]":
-    """Return the connection whose transaction the caller will commit. One that only reads may be in autocommit."""
+    """Return the connection whose transaction the caller will commit. Autocommit is refused if we will write."""
     if isinstance(target, _SESSIONS):
         return _checked(_connection_of_session(target), writes)
     if isinstance(target, Connection):
@@ -129,7 +129,7 @@ def checked_psycopg(connection: Any, *, writes: bool) -> Any:
 def _checked(connection: Connection, writes: bool) -> Connection:
     if connection.dialect.name != "postgresql":
         raise TransactionError(f"The outbox needs a PostgreSQL connection, and this one is {connection.dialect.name}.")
-    # SQLAlchemy's own accessors miss some of the ways to turn autocommit on.
+    # The driver is asked, because SQLAlchemy does not know of autocommit that was turned on through connect_args.
     driver: Any = connection.connection.dbapi_connection
     # A handler's psycopg connection is in autocommit mode, but inside a transaction that was begun with BEGIN.
     if writes and is_instance(driver, "psycopg", "Connection"):

@@ -46,7 +46,7 @@ def parameters(settings: Settings) -> dict[str, Any]:
         given = _parsed(_unquoted(settings.require("database_url")))
     except (psycopg.Error, ValueError):
         raise ConfigurationError(_BAD_URL) from None  # libpq's message quotes the URL
-    # An unescaped password spills into these, which connection errors would then print.
+    # Part of a password with an unescaped '@' or '/' is parsed as another parameter, which connection errors print.
     names = " ".join(str(value) for name, value in given.items() if name not in ("password", "sslpassword"))
     if re.search(r"(?i)(password|pwd)=", names) or re.search("[@&;=]", str(given.get("host", ""))[1:]):
         raise ConfigurationError(_BAD_URL)
@@ -101,7 +101,7 @@ def _hosts(pairs: list[tuple[str, str]], port: str) -> dict[str, str]:
 
 
 def _refuse_unknown(given: dict[str, Any], *, may_quote: bool) -> None:
-    """Passing over a misspelt sslmode would connect in the clear."""
+    """Ignoring a misspelt sslmode would connect in the clear. `may_quote` is false if a name may be a password's."""
     known = [option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()]
     for name in given:
         if name not in known:

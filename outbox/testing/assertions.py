@@ -97,7 +97,10 @@ def _difference(path: str, actual: Any, wanted: Any) -> str:
 
 
 def _as_received(data: object, *, nested: bool = False) -> object:
-    """Through JSON and back, so that a dataclass or a Decimal equals what was recorded from it. Matchers stay."""
+    """The data after a trip through JSON, so that a dataclass or a Decimal equals what was recorded from it.
+
+    A matcher such as `unittest.mock.ANY` cannot be encoded, so it is kept, and the parts around it are converted.
+    """
     try:
         body, content_type = payload.encode([data] if nested else data)
     except OutboxError:
