@@ -37,13 +37,16 @@ class _Walk:
             kind = type(value)
             if kind in _SCALARS:
                 continue
-            if fields_of(kind) is not None:
+            if kind is dict:  # the commonest case, which the last branch would reach more slowly
+                _check_keys(value, place)
+                self.visit(value.values(), place, is_covered)
+            elif fields_of(kind) is not None:
                 self._visit_instance(value, is_covered)
             elif isinstance(value, _COLLECTIONS):
                 self.visit(value, place, is_covered)
             elif isinstance(value, datetime | time):
                 _check_offset(value, place)
-            elif isinstance(value, dict | Mapping):
+            elif isinstance(value, Mapping):
                 _check_keys(value, place)
                 self.visit(value.values(), place, is_covered)
 
