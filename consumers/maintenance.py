@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
 from typing import TYPE_CHECKING
 
 from outbox.consumers.counts import Counts
@@ -12,9 +11,7 @@ from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.processing.watchdog import Watchdog
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.jobs import Job, Outcome
-from outbox.consumers.storage.parked import LONGEST_NAME
 from outbox.consumers.storage.store import Store
-from outbox.lifecycle import process_name
 from outbox.maintenance import retention
 from outbox.maintenance.thread import MaintenanceThread
 from outbox.monitoring import collector, lag, subscriptions
@@ -31,6 +28,7 @@ class ConsumerMaintenance:
     def __init__(
         self,
         name: str,
+        process: str,
         routes: Routes,
         settings: Settings,
         store: Store,
@@ -42,14 +40,11 @@ class ConsumerMaintenance:
         self._name, self._routes, self._settings, self._store = name, routes, settings, store
         self._dispatcher, self._counts, self._watchdog, self._liveness = dispatcher, counts, watchdog, liveness
         self._meter: ConsumerMeter | None = None
-        self._heartbeat = Heartbeat(
-            process_name(), name, lambda: Totals(0, counts.processed, counts.failures), self._report
-        )
+        self._heartbeat = Heartbeat(process, name, lambda: Totals(0, counts.processed, counts.failures), self._report)
 
     def register(self) -> None:
-        routes = [(handler.topic, self._store.text(handler.type or "", LONGEST_NAME)) for handler in self._routes]
-        with self._store.transaction() as connection:
-            subscriptions.register(partial(self._store.run, connection), self._name, routes, self._settings)
+        with self._store.statements() as rows:
+            subscriptions.register(rows, self._name, self._subscriptions(), self._settings)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -78,10 +73,13 @@ class ConsumerMaintenance:
         with MaintenanceThread(self._store.rows, self._heartbeat, self._liveness, lambda: tasks).working():
             yield
 
+    def _subscriptions(self) -> list[tuple[str, str]]:
+        return [(handler.topic, self._store.name(handler.type or "")) for handler in self._routes]
+
     def _take_snapshot(self) -> Snapshot:
         """Other consumers are left to their own processes and to the relay."""
-        with self._store.transaction() as connection:
-            snapshot = collector.read(partial(self._store.run, connection))
+        with self._store.statements() as rows:
+            snapshot = collector.read(rows)
         snapshot.consumers = [each for each in snapshot.consumers if each.name == self._name]
         lag.measure(snapshot, self._settings)
         return snapshot
@@ -90,7 +88,7 @@ class ConsumerMaintenance:
         reasons = {
             "the consumer is stopping": self._dispatcher.draining.is_set(),
             "PostgreSQL does not answer, or refuses the consumer": not self._heartbeat.is_heard,
-            "the consumer is paused at max_parked_bytes": self._dispatcher.snapshot().is_at_cap,
+            "some partitions are paused at max_parked_bytes": self._dispatcher.snapshot().is_at_cap,
         }
         return [reason for reason, holds in reasons.items() if holds]
 
@@ -101,7 +99,7 @@ class ConsumerMaintenance:
             running = [now - call.started_at for call in calls if call.job.handler is handler]
             handlers.append(
                 {
-                    "name": self._store.text(handler.name, LONGEST_NAME),
+                    "name": self._store.name(handler.name),
                     "timeout": handler.timeout,
                     "breaker_open": handler in state.open_breakers,
                     "calls": ended.calls,
@@ -110,4 +108,4 @@ class ConsumerMaintenance:
                     "longest": max([ended.longest, *running]),
                 }
             )
-        return {"paused": state.is_at_cap, "handlers": handlers}
+        return {"paused": state.is_at_cap, "handlers": handlers, "routes": self._subscriptions()}

@@ -63,6 +63,7 @@ class ConsumerService:
     ) -> None:
         self._definition, self._settings, self._stop, self._tuning = definition, settings, stop, tuning
         name, routes, numbers = definition.name, definition.routes, count(1)
+        self._process = process_name()
         self._threads, self._liveness, self._loop = ThreadGroup(), Liveness(tuning.livez_patience), EventLoop()
         dispatcher = self._dispatcher = Dispatcher(
             routes,
@@ -78,11 +79,11 @@ class ConsumerService:
         self._store = store.Store(sessions.engine_of(factory), settings)
         transactions = SessionTransactions(self._store.engine, factory)
         attempts = Attempts(name, self._store, transactions, self._loop, dispatcher.ended)
-        self._watchdog, self._crashes = attempts.watchdog, CrashDetector(self._store, name, process_name())
+        self._watchdog, self._crashes = attempts.watchdog, CrashDetector(self._store, name, self._process)
         parked = ParkedEvents(self._store, name)
         self._processor = Processor(dispatcher, attempts, parked, self._crashes, dispatcher.draining)
         self._maintenance = ConsumerMaintenance(
-            name, routes, settings, self._store, dispatcher, counts, self._watchdog, self._liveness
+            name, self._process, routes, settings, self._store, dispatcher, counts, self._watchdog, self._liveness
         )
 
     def run(self) -> None:
@@ -118,13 +119,15 @@ class ConsumerService:
 
     def _poll(self) -> None:
         name, routes, dispatcher = self._definition.name, self._definition.routes, self._dispatcher
-        poller = Poller(name, self._settings, routes, dispatcher, self._crashes, self._liveness)
-        loader = RetryLoader(name, routes, dispatcher, self._store, self._tuning)
+        poller = Poller(
+            name, self._settings, routes, self._store, dispatcher, self._crashes, self._liveness, self._tuning
+        )
+        loader = RetryLoader(name, routes, dispatcher, self._store, self._crashes, self._tuning)
         with suppress(backoff.Interrupted):
             retrying = backoff.until_it_works("Cannot start", store.is_outage, dispatcher.draining)
             for step in (self._store.check, self._maintenance.register, loader.measure_if_due):
                 retrying(step)
-            self._threads.start("retry-loader", lambda: loader.run(self._liveness))
+            self._threads.start("retry-loader", lambda: loader.run(self._process, self._liveness))
             log.info("Consumer %r has started, for %s.", name, ", ".join(routes.topics))
             with self._maintenance.running():
                 poller.run()

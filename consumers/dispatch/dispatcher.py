@@ -10,16 +10,16 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from outbox.consumers.counts import Counts
-from outbox.consumers.dispatch.quota import Quota
+from outbox.consumers.dispatch.quota import Bytes, Quota
 from outbox.consumers.dispatch.timings import Timing, Timings
 from outbox.consumers.handlers import Handler
-from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling import offsets
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.scheduling.offsets import Partition, PartitionName
 from outbox.consumers.scheduling.scheduler import Scheduler
+from outbox.consumers.storage.parked import ParkedSize
 from outbox.consumers.tuning import Tuning
 
 log = logging.getLogger("outbox.consumers")
@@ -29,13 +29,13 @@ FOLLOWER_BYTES = 4_000_000
 
 
 class DispatcherSnapshot(NamedTuple):
-    is_at_cap: bool  # on parked bytes
+    is_at_cap: bool  # some partition waits at the cap on parked bytes
     open_breakers: set[Handler]
     timings: dict[Handler, Timing]
 
 
 class LoadedRetries(NamedTuple):
-    partitions: dict[PartitionName, Partition]  # all that this process has
+    partitions: dict[PartitionName, Partition]  # those whose parked events this process runs
     lanes: set[int]  # that have parked events in memory
     weights: Counter[Handler | None]  # of those events, by the handler that each lane is waiting for
 
@@ -65,7 +65,7 @@ class Dispatcher:
         self._scheduler = Scheduler(routes, concurrency, tuning)
         self._partitions: dict[PartitionName, Partition] = {}
         self._quota, self._counts, self._timings = Quota(max_parked_bytes), counts, Timings()
-        self._reserved: dict[Job, int] = {}
+        self._reserved: dict[Job, Bytes] = {}
         self._workers = 0
         self._timer_at = math.inf  # when time alone may let another job start
         self.connections = self._scheduler.connections  # the most that handlers use at once
@@ -75,35 +75,29 @@ class Dispatcher:
     def assign(self, partitions: Iterable[Partition]) -> None:
         with self._lock:
             self._partitions.update({partition.name: partition for partition in partitions})
+            self._apply_quota()
         self.wake_retry_loader.set()
 
-    def add(self, envelopes: Iterable[Envelope]) -> list[Envelope]:
-        """Take messages in the order of their offsets. Returns those that no handler matches."""
-        unmatched = []
+    def add(self, deliveries: Iterable[Delivery], *, unmatched: int = 0, dead: int = 0) -> None:
+        """Take events in the order of their offsets, and count those beside them that no handler will get."""
         with self._changing():
-            for envelope in envelopes:
-                partition = self._partitions.get((envelope.topic, envelope.partition))
-                if partition is None:  # revoked while the messages were being collected
-                    continue
-                if handler := self._routes.find(envelope):
-                    self._scheduler.add(Delivery.of(envelope, handler, partition))
-                else:
-                    partition.saw(envelope.offset)
-                    unmatched.append(envelope)
-            self._counts.unmatched += len(unmatched)
-        return unmatched
+            for delivery in deliveries:
+                self._scheduler.add(delivery)
+            self._counts.unmatched += unmatched
+            self._counts.dead += dead
 
-    def revoke(self, partitions: list[Partition]) -> None:
-        """Return once the next owner cannot overtake a call that is running here.
+    def drop(self, partitions: Iterable[Partition]) -> None:
+        """Start no more of their events. Those that are running go on."""
+        with self._changing():
+            self._drop(partitions)
+
+    def wait_for_revoked(self) -> None:
+        """Return once the next owner of a dropped partition cannot overtake a call that is running here.
 
         The next owner's claim waits for a running transaction, so we wait only briefly for one. An external call has no
         claim, so we wait until it returns.
         """
         with self._lock:
-            for partition in partitions:
-                del self._partitions[partition.name]
-            self._scheduler.revoke(partitions)
-            self._dispatch()
             running = self._scheduler.running.keys()
             jobs = {job for job in running if any(delivery.partition.revoked for delivery in job.deliveries)}
             self._job_ended.wait_for(lambda: self.ended.is_set() or not jobs & running, REVOKE_SECONDS)
@@ -112,9 +106,9 @@ class Dispatcher:
                 log.info("The rebalance waits for a call of %s to return.", next(iter(calls)).handler.name)
                 self._job_ended.wait_for(lambda: self.ended.is_set() or not calls & running)
 
-    def safe_offsets(self, partitions: Iterable[Partition]) -> dict[Partition, int | None]:
+    def first_unfinished(self, partitions: Iterable[Partition]) -> list[int | None]:
         with self._lock:
-            return {partition: partition.safe_offset() for partition in partitions}
+            return [partition.first_unfinished() for partition in partitions]
 
     def to_pause(self, *, fill: float = 1) -> list[Partition]:
         with self._lock:
@@ -129,7 +123,8 @@ class Dispatcher:
     def loaded_retries(self) -> LoadedRetries:
         with self._lock:
             lanes = {each.envelope.lane for partition in self._partitions.values() for each in partition.retries}
-            return LoadedRetries(dict(self._partitions), lanes, self._scheduler.retry_weights(lanes))
+            adopted = {(it.topic, number): it for it in self._partitions.values() for number in it.adopted}
+            return LoadedRetries(adopted | self._partitions, lanes, self._scheduler.retry_weights(lanes))
 
     def add_retries(self, lanes: Iterable[list[Delivery]]) -> None:
         with self._changing():
@@ -141,22 +136,23 @@ class Dispatcher:
         with self._lock:
             return self._quota.is_full_by_estimate
 
-    def measure_parked(self, measure: Callable[[], int]) -> None:
+    def measure_parked(self, measure: Callable[[], ParkedSize]) -> None:
         quota = self._quota
         with self._lock:
             was_full = quota.measured >= quota.limit
             quota.begin_measuring()
-        measured = measure()
+        size = measure()
         with self._changing():
-            quota.end_measuring(measured)
-        if measured >= quota.limit and not was_full:
+            quota.end_measuring(size)
+            self._apply_quota()
+        if quota.measured >= quota.limit and not was_full:
             log.error(
-                "The consumer is paused: it has %s bytes parked, and max_parked_bytes is %s. New events wait in Kafka "
-                "until retries succeed, or dead letters are replayed or discarded. See `outbox dead list`.",
-                f"{measured:,}",
+                "There are %s bytes parked, and max_parked_bytes is %s. The partitions that have parked the most "
+                "are paused until retries succeed, or dead letters are replayed or discarded. See `outbox dead list`.",
+                f"{quota.measured:,}",
                 f"{quota.limit:,}",
             )
-        elif was_full and measured < quota.limit:
+        elif was_full and quota.measured < quota.limit:
             log.info("The consumer is under max_parked_bytes again, and resumes.")
 
     # For the workers.
@@ -177,17 +173,24 @@ class Dispatcher:
     def reserve_parking(self, job: Job, deliveries: list[Delivery], held_lanes: Iterable[int]) -> list[Delivery]:
         """Returns what the job is to park: these, and as much as fits of what waits behind them in `held_lanes`."""
         with self._changing():
-            followers = self._scheduler.add_followers(job, held_lanes, min(self._quota.room, FOLLOWER_BYTES))
-            self._reserved[job] = sum(delivery.weight for delivery in (*deliveries, *followers))
-            self._quota.reserve(self._reserved[job])
+            room = min(FOLLOWER_BYTES, *(self._quota.room(each.partition.name) for each in job.deliveries))
+            followers, sizes = self._scheduler.add_followers(job, held_lanes, int(room)), Bytes()
+            for delivery in (*deliveries, *followers):
+                sizes[delivery.partition.name] += delivery.weight
+            self._reserved.setdefault(job, Bytes()).update(sizes)
+            self._quota.reserve(sizes)
+            self._apply_quota()
         return deliveries + followers
 
     def finish(self, job: Job, outcome: Outcome) -> None:
         with self._changing():
             breaker = self._scheduler.queues[job.handler].breaker
             was_open, now = breaker.is_open, self._clock()
+            if outcome.is_another_instance:
+                self._drop([each for each in self._partitions.values() if each.instance == job.instance])
             self._scheduler.finish(job, outcome, now)
-            self._quota.spend(self._reserved.pop(job, 0))
+            if reserved := self._reserved.pop(job, None):
+                self._quota.spend(reserved)
             self._counts.add(outcome)
             if outcome.called:
                 self._timings.add(job.handler, outcome.seconds, now)
@@ -226,7 +229,7 @@ class Dispatcher:
         with self._lock:
             queues, now = self._scheduler.queues, self._clock()
             return DispatcherSnapshot(
-                not self._scheduler.fresh_allowed,
+                any(partition.is_at_cap for partition in self._partitions.values()),
                 {handler for handler, queue in queues.items() if queue.breaker.is_open},
                 {handler: self._timings.total(handler, now) for handler in self._routes},
             )
@@ -237,9 +240,18 @@ class Dispatcher:
             yield
             self._dispatch()
 
+    def _drop(self, partitions: Iterable[Partition]) -> None:
+        for partition in partitions:
+            if not partition.revoked:
+                del self._partitions[partition.name]
+                self._scheduler.revoke(partition)
+
+    def _apply_quota(self) -> None:
+        for name, partition in self._partitions.items():
+            self._scheduler.set_at_cap(partition, self._quota.room(name) <= 0)
+
     def _dispatch(self) -> None:
         now = self._clock()
-        self._scheduler.fresh_allowed = self._quota.room > 0
         while not self.draining.is_set() and (job := self._scheduler.next_job(now)):
             if len(self._scheduler.running) > self._workers:
                 self._workers += 1

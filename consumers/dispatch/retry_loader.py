@@ -9,13 +9,16 @@ from typing import Any
 
 from outbox import backoff
 from outbox.consumers.dispatch.dispatcher import Dispatcher, LoadedRetries
+from outbox.consumers.dispatch.unrouted import UnroutedEvents
 from outbox.consumers.handlers import Handler
-from outbox.consumers.messages.envelope import unpack
-from outbox.consumers.retry import History, PermanentError
+from outbox.consumers.messages.envelope import Envelope
+from outbox.consumers.retry import History
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.delivery import Delivery
-from outbox.consumers.storage.due import DueEvents, Wanted
-from outbox.consumers.storage.failures import Failure
+from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.storage import unhandled
+from outbox.consumers.storage.crashes import CrashDetector
+from outbox.consumers.storage.due import DueEvents, Wanted, envelope_of
 from outbox.consumers.storage.parked import ParkedEvents
 from outbox.consumers.storage.store import Store, is_outage
 from outbox.consumers.tuning import Tuning
@@ -26,22 +29,29 @@ SHORTEST_WAIT, LONGEST_WAIT = 0.01, 0.5  # the longest is how soon a replay is n
 TYPES_PER_PAGE = 20
 
 
-class NoHandler(PermanentError):
-    """A parked event has outlived its handler."""
-
-
 class RetryLoader:
-    def __init__(self, consumer: str, routes: Routes, dispatcher: Dispatcher, store: Store, tuning: Tuning) -> None:
+    def __init__(
+        self,
+        consumer: str,
+        routes: Routes,
+        dispatcher: Dispatcher,
+        store: Store,
+        crashes: CrashDetector,
+        tuning: Tuning,
+    ) -> None:
         self._consumer, self._routes, self._dispatcher, self._store = consumer, routes, dispatcher, store
         self._parked, self._room = ParkedEvents(store, consumer), tuning.retry_bytes_per_handler
+        self._unrouted = UnroutedEvents(consumer, routes, store, crashes, tuning)
+        self._looking = Pacer(1, share=0.02, clock=tuning.clock)
         self._measuring = Pacer(1, share=0.02, clock=tuning.clock)  # which reads every parked event's size
 
-    def run(self, liveness: Liveness) -> None:
+    def run(self, process: str, liveness: Liveness) -> None:
         dispatcher = self._dispatcher
 
         def turn() -> float:
             liveness.beat()
             self.measure_if_due()
+            self._look_for_later_processes(process)
             return self.load()
 
         retrying = backoff.until_it_works("Cannot look for retries", is_outage, dispatcher.draining)
@@ -54,6 +64,12 @@ class RetryLoader:
         if self._measuring.is_due() or self._dispatcher.wants_measurement():
             with self._measuring.timing():
                 self._dispatcher.measure_parked(self._parked.size)
+
+    def _look_for_later_processes(self, process: str) -> None:
+        if self._looking.is_due():
+            with self._looking.timing():
+                later = unhandled.routes_of_later_processes(self._store.rows, self._consumer, process)
+            self._routes.of_later_processes = later
 
     def load(self, skipped_lanes: Iterable[int] = (), accept: Callable[[Any], bool] = lambda row: True) -> float:
         """Give the dispatcher what is due, and return the seconds until more will be.
@@ -71,11 +87,14 @@ class RetryLoader:
             waits = [wait for wait in waits if self._routes.for_type(wait.topic, wait.type) not in full]
             types = [Wanted(it.topic, numbers[it.topic], it.type) for it in waits[:TYPES_PER_PAGE] if it.seconds <= 0]
             rows = due.page(self._with_room(types, loaded))
+        unrouted: list[tuple[Any, Envelope, Partition]] = []
         lanes = {
-            lane: self._runnable(takewhile(accept, found), loaded, full)
+            lane: self._runnable(takewhile(accept, found), loaded, full, unrouted)
             for lane, found in groupby(rows, attrgetter("lane"))
         }
         self._dispatcher.add_retries(lanes.values())
+        if passed_over := self._unrouted.settle(unrouted):
+            self._dispatcher.add([], unmatched=passed_over)
         if outdated := [lane for lane, deliveries in lanes.items() if not deliveries]:
             self._parked.park([], lanes=outdated)  # which works out again when each is due
         return max(0, min([LONGEST_WAIT, *(wait.seconds for wait in waits)]))
@@ -88,19 +107,19 @@ class RetryLoader:
             for each, handler in zip(types, handlers, strict=True)
         ]
 
-    def _runnable(self, rows: Iterable[Any], loaded: LoadedRetries, full: set[Handler | None]) -> list[Delivery]:
-        """A lane's first events, as far as they can run here and now."""
+    def _runnable(
+        self, rows: Iterable[Any], loaded: LoadedRetries, full: set[Handler | None], unrouted: list[Any]
+    ) -> list[Delivery]:
+        """A lane's first events, as far as they can run here and now. A head with no handler goes to `unrouted`."""
         deliveries: list[Delivery] = []
         for row in takewhile(lambda row: row.is_due and (row.topic, row.kafka_partition) in loaded.partitions, rows):
-            envelope = unpack(row.topic, row.kafka_partition, row.kafka_offset, row.key, row.message)
-            handler = self._routes.find(envelope)
-            if handler is None:
-                error = NoHandler("This consumer no longer has a handler for the event's type.")
-                self._parked.fail(envelope, Failure.of(error, row.attempts, None), parked=True)
+            envelope = envelope_of(row)
+            handler, partition = self._routes.find(envelope), loaded.partitions[row.topic, row.kafka_partition]
+            if handler is None and not deliveries:
+                unrouted.append((row, envelope, partition))
+            if handler is None or (deliveries and handler in full):
                 break
-            if deliveries and handler in full:
-                break
-            delivery = Delivery.of(envelope, handler, loaded.partitions[row.topic, row.kafka_partition])
+            delivery = Delivery.of(envelope, handler, partition)
             delivery.parked, delivery.history, delivery.error = True, History(row.attempts), row.error
             deliveries.append(delivery)
         if deliveries:

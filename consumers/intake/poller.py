@@ -1,22 +1,33 @@
-"""The thread that talks to Kafka. It runs no handler, so a slow one cannot get it evicted from its group."""
+"""The thread that talks to Kafka. It runs no handler, so a slow one cannot get it evicted from its group.
+
+The group gives it a partition. It then loads the position, seeks there, and fetches for as long as there is room.
+Whenever the position or the log turns out not to be what it was, the partition goes back to being loaded.
+"""
 
 import logging
-import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
-import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 from sqlalchemy import exc
 
 from outbox import backoff
 from outbox.consumers.dispatch.dispatcher import Dispatcher
-from outbox.consumers.messages.envelope import Envelope, opened
+from outbox.consumers.intake.assignment import Assignment
+from outbox.consumers.intake.client import MessageReader, group_member
+from outbox.consumers.intake.loading import PositionLoader
+from outbox.consumers.intake.logs import LogInspector
+from outbox.consumers.intake.routing import Router
+from outbox.consumers.intake.saving import PositionSaver
+from outbox.consumers.intake.screening import Screening
+from outbox.consumers.intake.verifying import Batch, Verifier
 from outbox.consumers.routes import Routes
-from outbox.consumers.scheduling.offsets import Partition, PartitionName
+from outbox.consumers.scheduling.offsets import PartitionName
 from outbox.consumers.storage.crashes import CrashDetector
-from outbox.consumers.storage.store import is_outage
+from outbox.consumers.storage.store import Store, is_another_instance, is_outage
+from outbox.consumers.tuning import Tuning
+from outbox.db import database
 from outbox.errors import OutboxError
-from outbox.kafka import clients
 from outbox.monitoring.liveness import Liveness
 from outbox.pacing import LogThrottle
 from outbox.settings import Settings
@@ -24,24 +35,8 @@ from outbox.settings import Settings
 log = logging.getLogger("outbox.consumers")
 
 POLL_SECONDS = 0.1
-MESSAGES_PER_POLL, MESSAGES_PER_TURN = 500, 25
+MESSAGES_PER_POLL = 500
 LOOKS_BEFORE_PAUSING = 5
-
-_DEFAULTS = {
-    "auto.commit.interval.ms": 1000,
-    "fetch.wait.max.ms": 100,  # a resumed partition is fetched only once the fetch in progress has ended
-    "fetch.queue.backoff.ms": 10,
-    "queued.max.messages.kbytes": 8192,  # one queue serves all topics, so a long one would delay the quiet ones
-}
-# The newer protocol refuses these, and leaves both matters to the broker.
-_CLASSIC = {
-    "partition.assignment.strategy": "cooperative-sticky",
-    "session.timeout.ms": 10_000,
-    "heartbeat.interval.ms": 1000,
-}
-_FIXED = {"auto.offset.reset": "earliest", "enable.auto.commit": True, "enable.auto.offset.store": False}
-# The client would carry on past the messages that it cannot read.
-_UNREADABLE = {KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT_IMPLEMENTED}
 
 
 class Poller:
@@ -50,22 +45,29 @@ class Poller:
         consumer: str,
         settings: Settings,
         routes: Routes,
+        store: Store,
         dispatcher: Dispatcher,
         crashes: CrashDetector,
         liveness: Liveness,
+        tuning: Tuning,
     ) -> None:
         self._consumer, self._routes, self._dispatcher = consumer, routes, dispatcher
-        self._crashes, self._liveness = crashes, liveness
-        classic = settings.kafka.get("group.protocol", "classic") == "classic"
-        defaults = (
-            {"client.id": "outbox-consumer", "group.protocol": "classic"} | _DEFAULTS | (_CLASSIC if classic else {})
-        )
-        fixed = {"group.id": consumer} | _FIXED
-        self._client = clients.client(confluent_kafka.Consumer, settings, defaults=defaults, fixed=fixed)
-        self._stored: dict[Partition, int] = {}
-        self._stored_at = 0.0
-        self._partitions: dict[PartitionName, Partition] = {}
-        self._throttle = LogThrottle(3600)
+        self._crashes, self._liveness, self._clock = crashes, liveness, tuning.clock
+        client = self._client = group_member(consumer, settings, self._committed)
+        self._inspector = LogInspector(consumer, settings)
+        self._loader = PositionLoader(consumer, routes, store, crashes, client, self._inspector, tuning.clock)
+        self._reader = MessageReader(consumer, settings.ignore_id_header)
+        self._verifier = Verifier(consumer, self._inspector, tuning)
+        self._router = Router(routes, Screening(consumer, store), dispatcher)
+        self._saver = PositionSaver(consumer, store, dispatcher, client, tuning)
+        self._throttle = LogThrottle(3, tuning.clock)
+
+        # A partition that the group has given us is in one of the first two.
+        self._to_load: set[PartitionName] = set()
+        self._assignments: dict[PartitionName, Assignment] = {}
+        self._fetching: set[PartitionName] = set()  # the client is at the assignment's read_offset, and is not paused
+        self._paused: set[PartitionName] = set()
+        self._failed_loads, self._load_at = 0, 0.0
 
     def run(self) -> None:
         client = self._client
@@ -73,101 +75,130 @@ class Poller:
         try:
             while not self._dispatcher.ended.is_set():
                 self._liveness.beat()
+                self._saver.tick(list(self._assignments.values()))
+                self._verifier.check_quiet(self._assignments.values())
+                self._unload_outdated()
+                self._load()
                 self._regulate()
                 # consume() waits for a full batch, so it only collects what is there already. A rebalance can happen
                 # inside either call, so each one's messages are taken before the next.
                 if (first := client.poll(POLL_SECONDS)) is not None:
                     self._take([first])
                     self._take(client.consume(MESSAGES_PER_POLL, 0))
-                if time.monotonic() - self._stored_at > POLL_SECONDS:
-                    self._store_offsets(list(self._partitions.values()))
         except KafkaException as error:
             raise OutboxError(f"The Kafka client has stopped: {error.args[0].str()}") from None
         finally:
             self._dispatcher.draining.set()
-            client.close()
+            with closing(self._inspector):
+                client.close()
 
     def _take(self, messages: list[Message]) -> None:
-        unmatched = self._dispatcher.add(self._open(messages))
-        for topic, kind in {(envelope.topic, envelope.type[:100]) for envelope in unmatched}:
-            if self._throttle.allows((topic, kind)):
-                log.info("No handler matches type %r in topic %r. Such events are counted as unmatched.", kind, topic)
+        envelopes, ends = self._reader.read(messages)
+        batches = [
+            Batch(self._assignments[name], envelopes[name], ends[name]) for name in ends if name in self._fetching
+        ]
+        batches = [batch for batch in batches if batch.envelopes or batch.end != batch.assignment.read_offset]
+        self._fetching -= {batch.assignment.name for batch in batches}  # a batch that is not routed is fetched again
+        for batch in self._verifier.sound(batches):
+            try:
+                self._router.route(batch)
+                self._fetching.add(batch.assignment.name)
+            except exc.SQLAlchemyError as error:
+                if not (is_outage(error) or is_another_instance(error)):
+                    raise
+                self._dispatcher.drop([batch.assignment.partition])  # to be loaded again, once the database is back
 
-    def _open(self, messages: list[Message]) -> list[Envelope]:
-        """A worker needs the GIL several times for each statement, and would wait 5 ms for it each time."""
-        envelopes: list[Envelope] = []
-        for start in range(0, len(messages), MESSAGES_PER_TURN):
-            if start:
-                time.sleep(0)
-            turn = messages[start : start + MESSAGES_PER_TURN]
-            envelopes += [opened(message) for message in turn if not self._is_error(message)]
-        return envelopes
+    def _unload_outdated(self) -> None:
+        """The events in memory from a broken log are finished first: Kafka may no longer have them."""
+        if outdated := [
+            it
+            for it in self._assignments.values()
+            if it.partition.revoked or (it.is_broken and self._dispatcher.first_unfinished([it.partition]) == [None])
+        ]:
+            self._unload(outdated)
 
-    def _is_error(self, message: Message) -> bool:
-        error = message.error()
-        if error is None:
-            return False
-        if error.fatal() or error.code() in _UNREADABLE:
-            raise KafkaException(error)
-        if self._throttle.allows(error.str()):
-            log.warning("Consumer %r is waiting: %s", self._consumer, error.str())
-        return True
+    def _unload(self, assignments: list[Assignment]) -> None:
+        self._dispatcher.drop([it.partition for it in assignments])
+        self._saver.save_now(assignments)
+        for it in assignments:
+            del self._assignments[it.name]
+            self._fetching.discard(it.name)
+            self._to_load.add(it.name)
+
+    def _load(self) -> None:
+        if not self._to_load or self._clock() < self._load_at or self._dispatcher.draining.is_set():
+            return
+        loaded: list[Assignment] = []
+        with self._through_outage():
+            loaded = self._loader.load(sorted(self._to_load))
+        if loaded:
+            instance = loaded[0].partition.instance
+            if stale := [it for it in self._assignments.values() if it.partition.instance != instance]:
+                self._unload(stale)
+            self._assignments |= {it.name: it for it in loaded}
+            self._to_load -= self._assignments.keys()
+            self._dispatcher.assign(it.partition for it in loaded)
+            log.info("Consumer %r has %d partitions.", self._consumer, len(self._assignments))
+        self._failed_loads = 0 if loaded else self._failed_loads + 1
+        self._load_at = 0 if loaded else self._clock() + backoff.delay(self._failed_loads, 0.1, 3)
+
+    @contextmanager
+    def _through_outage(self) -> Iterator[None]:
+        self._liveness.rest()  # a server that is silent can take any time
+        try:
+            yield
+        except (KafkaException, exc.SQLAlchemyError) as error:
+            from_kafka = isinstance(error, KafkaException)
+            if error.args[0].fatal() if from_kafka else not (is_outage(error) or is_another_instance(error)):
+                raise
+            if self._throttle.allows():
+                reason = error.args[0].str() if from_kafka else database.describe(error)
+                log.warning("Consumer %r is waiting for its positions: %s.", self._consumer, reason)
 
     def _regulate(self) -> None:
-        """Pausing throws away what the client has fetched, so handlers that are nearly keeping up are waited for."""
+        """Fetch the partitions that are loaded and have room in the buffer, and pause the rest."""
         dispatcher = self._dispatcher
+        # Pausing throws away what the client has fetched, so handlers that are nearly keeping up are waited for.
         full = dispatcher.to_pause()
         for _ in range(LOOKS_BEFORE_PAUSING):
             if full and not dispatcher.ended.wait(POLL_SECONDS / LOOKS_BEFORE_PAUSING):
                 full = dispatcher.to_pause(fill=0.95)
-        drained = dispatcher.to_resume()
-        for chosen, paused, change in ((full, True, self._client.pause), (drained, False, self._client.resume)):
-            if chosen:
-                change(_names(chosen))
-            for partition in chosen:
-                partition.paused = paused
+        for partition in [*full, *dispatcher.to_resume()]:
+            partition.paused = not partition.paused
+        wanted = {name for name, it in self._assignments.items() if not (it.partition.paused or it.is_broken)}
+        if unwanted := (self._to_load | self._assignments.keys()) - wanted - self._paused:
+            self._client.pause([TopicPartition(*name) for name in unwanted])
+            self._paused |= unwanted
+        self._fetching &= wanted
+        for name in wanted - self._fetching:
+            with suppress(KafkaException):  # the client cannot seek until it has begun on the partition
+                self._client.seek(TopicPartition(*name, self._assignments[name].read_offset))
+                self._fetching.add(name)
+        self._resume(self._paused & self._fetching)
 
-    def _store_offsets(self, partitions: list[Partition]) -> None:
-        """The client commits them each second, and when it gives up a partition."""
-        self._stored_at = time.monotonic()
-        safe = self._dispatcher.safe_offsets(partitions)
-        moved = {
-            each: offset for each, offset in safe.items() if offset is not None and offset != self._stored.get(each)
-        }
-        if moved:
-            with suppress(KafkaException):  # a rebalance has taken them; the next owner will find duplicates
-                self._client.store_offsets(offsets=[TopicPartition(p.topic, p.number, at) for p, at in moved.items()])
-                self._stored.update(moved)
+    def _resume(self, names: set[PartitionName]) -> None:
+        if names:
+            self._client.resume([TopicPartition(*name) for name in names])
+            self._paused -= names
 
     def _assigned(self, _: object, given: list[TopicPartition]) -> None:
-        dispatcher = self._dispatcher
-        partitions = [Partition(each.topic, each.partition) for each in given]
-        if not partitions:
-            return
-        self._liveness.rest()  # for as long as an outage lasts
-        with suppress(backoff.Interrupted):
-            retrying = backoff.until_it_works("Cannot take over partitions", is_outage, dispatcher.draining)
-            retrying(self._crashes.take_over, partitions, time.monotonic())
-        self._partitions.update({partition.name: partition for partition in partitions})
-        dispatcher.assign(partitions)
-        log.info("Consumer %r has %d partitions.", self._consumer, len(self._partitions))
+        self._to_load |= {(each.topic, each.partition) for each in given}
+        self._failed_loads, self._load_at = 0, 0.0
 
     def _revoked(self, _: object, given: list[TopicPartition]) -> None:
-        dispatcher = self._dispatcher
-        found = [self._partitions.pop((each.topic, each.partition), None) for each in given]
-        partitions = [partition for partition in found if partition]
-        if not partitions:
-            return
+        names = {(each.topic, each.partition) for each in given}
+        assignments = [self._assignments[name] for name in names & self._assignments.keys()]
         self._liveness.rest()  # for as long as a call may take
-        dispatcher.revoke(partitions)
-        self._store_offsets(partitions)
-        for partition in partitions:
-            self._stored.pop(partition, None)
-        if paused := [partition for partition in partitions if partition.paused]:
-            self._client.resume(_names(paused))  # a pause would outlast the assignment
-        with suppress(exc.SQLAlchemyError):  # the next owner is then careful for a while, and no more
-            self._crashes.hand_over(partitions)
+        self._dispatcher.drop([it.partition for it in assignments])
+        self._dispatcher.wait_for_revoked()
+        if assignments:
+            self._unload(assignments)
+        self._to_load -= names
+        self._resume(self._paused & names)  # a pause would outlast the assignment
+        with suppress(exc.SQLAlchemyError):  # the next owner then tracks its first calls, as after a crash
+            self._crashes.hand_over(names)
 
-
-def _names(partitions: list[Partition]) -> list[TopicPartition]:
-    return [TopicPartition(partition.topic, partition.number) for partition in partitions]
+    def _committed(self, error: KafkaError | None, partitions: list[TopicPartition]) -> None:
+        for each in partitions if error is None else ():
+            if not each.error and (it := self._assignments.get((each.topic, each.partition))):
+                it.committed = each.offset

@@ -15,6 +15,7 @@ Headers = dict[str, bytes | None]
 _JSON = wire.JSON.encode()
 _LONGEST_NAME = 300
 _EPOCH = datetime.fromtimestamp(0, UTC)
+_YEAR_2000 = datetime(2000, 1, 1, tzinfo=UTC)
 _LAST_TIMESTAMP = 253_402_300_799_000  # the end of the year 9999
 _USUAL_HEADERS = {wire.SPEC_VERSION, wire.ID, wire.SOURCE, wire.TYPE, wire.TIME, wire.SEQUENCE, wire.CONTENT_TYPE}
 _USUAL_HEADERS.add(wire.ORIGIN)
@@ -35,6 +36,7 @@ class Envelope(msgspec.Struct, gc=False):
     timestamp: int
     _headers: Headers | msgspec.Raw | None  # None if they are unreadable
     value: bytes | None
+    ignore_id_header: bool = False
 
     source: str = ""  # with `id`, in the form that the tables hold. Sources of our own making start with '#'.
     id: str = ""
@@ -46,6 +48,8 @@ class Envelope(msgspec.Struct, gc=False):
     scheduled_for: datetime | None = None
     is_json: bool = True  # unless it names another content type
     is_from_debezium: bool = False
+    digest: int | None = None  # of its key and value, if only an `id` header identifies it
+    origin: bytes = b""  # its ce_origin header
     size: int = 0  # the bytes that its producer chose
     fault: str | None = None  # why not even its type can be known
     _others: dict[str, str] | None = None
@@ -65,7 +69,8 @@ class Envelope(msgspec.Struct, gc=False):
             self.size = len(packed)
         self.size += len(self.key or b"") + len(self.value or b"")
         self._identify(headers)
-        self.event_time = self.time = _instant(headers.get(wire.TIME)) or _of_timestamp(self.timestamp)
+        self.event_time = self.time = _plausible_time(headers.get(wire.TIME), self.timestamp)
+        self.origin = headers.get(wire.ORIGIN) or b""
         if not _USUAL_HEADERS.issuperset(headers):
             self._read_the_rest(headers)
 
@@ -99,6 +104,10 @@ class Envelope(msgspec.Struct, gc=False):
         """What the parked table's other columns do not hold."""
         return _pack((self.timestamp, *(self._received or (self._headers, self.value))))
 
+    def fingerprint(self) -> int:
+        """Tells it from any other message that Kafka could have at its offset."""
+        return _hash(_pack((self.key, self.pack())))
+
     def _unwrap(self, headers: Headers, content_type: bytes) -> Headers:
         if content_type.startswith(formats.STRUCTURED):
             try:
@@ -115,14 +124,17 @@ class Envelope(msgspec.Struct, gc=False):
         kind = headers.get(wire.TYPE)
         if given := headers.get(wire.ID):
             self.source, self.id = storable(headers.get(wire.SOURCE) or b""), storable(given)
-        elif given := headers.get(wire.DEBEZIUM_ID):
-            self.source, self.id, self.is_from_debezium = f"#id:{self.topic}", storable(given), True
-            kind = kind or next(filter(None, map(headers.get, formats.DEBEZIUM_TYPES)), None)
+        elif (given := headers.get(wire.DEBEZIUM_ID)) and not self.ignore_id_header:
+            self.source, self.id = f"#id:{self.topic}", storable(given)
+            self.digest = _hash(_pack((self.key, self.value)))
         else:  # the timestamp tells it from the message at this offset in an earlier topic of the same name
             self.source, self.id = f"#offset:{self.timestamp}", f"{self.topic}/{self.partition}/{self.offset}"
+        if given and self.source.startswith(("#id:", "#offset:")):
+            self.is_from_debezium = True
+            kind = kind or next(filter(None, map(headers.get, formats.DEBEZIUM_TYPES)), None)
         self.type = text(kind) if kind else self.topic
         name = f"\n{self.source}\n{self.id}".encode() if self.key is None else b"\0" + self.key
-        self.lane = int.from_bytes(blake2b(self.topic.encode() + name, digest_size=8).digest(), signed=True)
+        self.lane = _hash(self.topic.encode() + name)
 
     def _read_the_rest(self, headers: Headers) -> None:
         self.event_time = max(self.time, _instant(headers.get(wire.DUE)) or self.time)
@@ -131,14 +143,14 @@ class Envelope(msgspec.Struct, gc=False):
         self._others = {name: text(value or b"") for name, value in headers.items() if name not in _OWN_HEADERS}
 
 
-def opened(message: Any) -> Envelope:
+def opened(message: Any, *, ignore_id_header: bool = False) -> Envelope:
     headers: Headers | None
     try:
         headers = dict(_headers_of(message) or ())
     except (UnicodeError, SystemError):
         headers = None
     place = message.topic(), message.partition(), message.offset()
-    return Envelope(*place, message.key(), message.timestamp()[1], headers, message.value())
+    return Envelope(*place, message.key(), message.timestamp()[1], headers, message.value(), ignore_id_header)
 
 
 def unpack(topic: str, partition: int, offset: int, key: bytes | None, packed: bytes) -> Envelope:
@@ -156,8 +168,16 @@ def storable(name: bytes) -> str:
     return "#" + sha256(name).hexdigest()
 
 
-def _of_timestamp(milliseconds: int) -> datetime:
-    return _EPOCH + timedelta(milliseconds=min(max(milliseconds, 0), _LAST_TIMESTAMP))
+def _hash(content: bytes) -> int:
+    return int.from_bytes(blake2b(content, digest_size=8).digest(), signed=True)
+
+
+def _plausible_time(header: bytes | None, timestamp: int) -> datetime:
+    """A time before 2000 comes from an unset field or clock, and would make each new event look like an old copy."""
+    if (told := _instant(header)) and told >= _YEAR_2000:
+        return told
+    stamped = _EPOCH + timedelta(milliseconds=min(max(timestamp, 0), _LAST_TIMESTAMP))
+    return stamped if stamped >= _YEAR_2000 else datetime.now(UTC)
 
 
 def _instant(raw: bytes | None) -> datetime | None:

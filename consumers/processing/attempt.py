@@ -1,23 +1,34 @@
 """Call a handler once, with those events of a job that the database says may run."""
 
 import inspect
+import logging
 import threading
-from contextlib import AbstractContextManager, nullcontext
+import time
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import Context
 from typing import Any
+
+from sqlalchemy import exc
 
 from outbox import tracing
 from outbox.consumers.event import Event
-from outbox.consumers.processing.errors import HandlerFailed, HandlerTimeout
+from outbox.consumers.processing.errors import HandlerFailed, HandlerTimeout, outline
 from outbox.consumers.processing.event_loop import EventLoop
 from outbox.consumers.processing.events import business_id, event_of
 from outbox.consumers.processing.external import ExternalClaims
 from outbox.consumers.processing.watchdog import Watchdog
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Job, Outcome
+from outbox.consumers.storage import incidents
 from outbox.consumers.storage.claims import Candidate, Claims, Ended
+from outbox.consumers.storage.incidents import Incident
 from outbox.consumers.storage.progress import Defer, ProgressReporter
 from outbox.consumers.storage.store import Store
 from outbox.consumers.transactions.interface import Transactions
+from outbox.incidents import IncidentKind
+from outbox.pacing import LogThrottle
+
+log = logging.getLogger("outbox.consumers")
 
 
 class Attempts:
@@ -33,10 +44,13 @@ class Attempts:
         self._consumer, self._store, self._transactions = consumer, store, transactions
         self._loop, self._defer_progress = loop, defer_progress
         self._claims, self._external = Claims(store, consumer), ExternalClaims(store, consumer, ended)
-        self.watchdog = Watchdog()
+        self.watchdog, self._throttle = Watchdog(), LogThrottle(3)
 
     def make(self, job: Job) -> Outcome:
         """Events with the verdict "run" are processed on return. Only an error in our own statements is raised."""
+        return Context().run(self._make, job)  # so that a context variable that one call sets cannot reach the next
+
+    def _make(self, job: Job) -> Outcome:
         try:
             events, candidates = self._decode(job)
             if job.handler.is_transactional:
@@ -58,7 +72,9 @@ class Attempts:
         return events, list(map(Candidate, job.deliveries, ids))
 
     def _in_transaction(self, job: Job, events: list[Event[Any]], candidates: list[Candidate]) -> Outcome:
+        failure = None
         with self._transactions.begin() as transaction:
+            began_at = time.monotonic()
             verdicts = tuple(self._claims.take(transaction, candidates))
             events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
             if not events:
@@ -78,11 +94,36 @@ class Attempts:
             except HandlerFailed as failed:
                 failure, is_lost = failed, transaction.abort()
             else:
-                transaction.run_commit_listeners()
-                return Outcome(verdicts=verdicts, called=len(events), seconds=call.seconds)
-        if isinstance(failure.error, HandlerTimeout):  # we cut its connection, so that loss says nothing of the server
-            is_lost = not self._store.answers_promptly()
-        return Outcome(error=failure.error, lost_database=is_lost, called=len(events), seconds=failure.seconds)
+                listener_errors = transaction.run_commit_listeners()
+        if failure:
+            cause, is_lost = self._explain(failure.error, is_lost, time.monotonic() - began_at)
+            return Outcome(error=cause, lost_database=is_lost, called=len(events), seconds=failure.seconds)
+        if listener_errors:
+            self._report_listeners(job, listener_errors)
+        return Outcome(verdicts=verdicts, called=len(events), seconds=call.seconds)
+
+    def _explain(self, error: BaseException, is_lost: bool, seconds: float) -> tuple[BaseException, bool]:
+        """Tell an outage from a connection that ended because the call was slow, which must use an attempt."""
+        if isinstance(error, HandlerTimeout):  # it was we who cut the connection
+            return error, not self._store.answers_promptly()
+        if is_lost and seconds >= (limit := self._store.transaction_limit()):
+            timeout = HandlerTimeout(
+                f"PostgreSQL ended the transaction after {limit:g} s. Make the handler faster, or raise the server's "
+                "transaction_timeout or idle_in_transaction_session_timeout."
+            )
+            timeout.__cause__ = error
+            return timeout, False
+        return error, is_lost
+
+    def _report_listeners(self, job: Job, errors: list[BaseException]) -> None:
+        """The events are processed, so they are not tried again."""
+        name, last = self._store.name(job.handler.name), job.deliveries[-1]
+        if self._throttle.allows(name):
+            message = "A commit listener failed after %s had handled event %s: %s. See `outbox status`."
+            log.error(message, name, last.envelope.id, outline(errors[0], None))
+        incident = Incident(IncidentKind.LISTENER_FAILED, 0, last.envelope.offset, name, len(errors))
+        with suppress(exc.SQLAlchemyError):  # the log has it
+            incidents.report(self._store.rows, self._consumer, last.partition.name, [incident])
 
     def _outside_transaction(self, job: Job, event: Event[Any], candidate: Candidate) -> Outcome:
         verdict, seconds = self._external.ask(candidate), None

@@ -22,8 +22,8 @@ class ProcessCrashed(PermanentError):
 
 
 def outline(error: BaseException, function: object) -> str:
-    """The class and the place, for a log. The message is left out: it may quote the payload."""
+    """The class, and the last line in the function's file, for a log. The message could quote the payload."""
     own_file = getattr(getattr(function, "__code__", None), "co_filename", None)
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    places = [f" at {file}:{line}" for file, line in frames if file == own_file]
+    places = [f" at {file}:{line}" for file, line in frames if own_file in (file, None)]
     return type(error).__name__ + "".join(places[-1:])

@@ -13,12 +13,13 @@ from outbox.consumers import retry
 from outbox.consumers.processing.attempt import Attempts
 from outbox.consumers.processing.errors import ProcessCrashed, outline
 from outbox.consumers.retry import Again, Dead, FailedCall, Park, RetryLater, Split
+from outbox.consumers.routes import AWAITED
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.storage.crashes import FATAL_CRASHES, CrashDetector
 from outbox.consumers.storage.failures import Failure
-from outbox.consumers.storage.parked import POSSIBLE_DUPLICATE, ParkedEvents
-from outbox.consumers.storage.store import is_outage
+from outbox.consumers.storage.parked import ParkedEvents
+from outbox.consumers.storage.store import is_another_instance, is_outage
 from outbox.consumers.transactions.checkout import READ_ONLY
 from outbox.db import database
 from outbox.errors import sqlstate
@@ -69,6 +70,8 @@ class Processor:
         except backoff.Interrupted:
             return replace(outcome, again=True)
         except Exception as error:
+            if is_another_instance(error):
+                return replace(outcome, again=True, outage=error, is_another_instance=True)
             if not is_outage(error):
                 raise
             self._outage_errors += 1
@@ -89,6 +92,8 @@ class Processor:
             self._crashes.end(job)
 
     def _attempt(self, job: Job) -> Outcome:
+        if job.handler is AWAITED:
+            return Outcome(verdicts=tuple("held" for _ in job.deliveries))
         if job.deliveries[0].crashes >= FATAL_CRASHES:
             return Outcome(error=ProcessCrashed("The process died twice while this was the only event running."))
         if job.tracked:
@@ -102,22 +107,24 @@ class Processor:
 
     def _park_the_rest(self, job: Job, outcome: Outcome) -> Outcome:
         """Park the events that the claim did not let run, and update the lanes whose retries are all done."""
-        waiting = [
-            pair for pair in zip(job.deliveries, outcome.verdicts, strict=True) if pair[1] in ("held", "expired")
+        pairs = list(zip(job.deliveries, outcome.verdicts, strict=True))
+        # A message that only an `id` header identifies may not be the copy that it seems. Parking compares its content.
+        unrun = [
+            delivery
+            for delivery, verdict in pairs
+            if (verdict in ("held", "expired") and not delivery.parked)
+            or (verdict in ("done", "parked") and delivery.envelope.digest is not None)
         ]
+        stale = frozenset(delivery.envelope.lane for delivery, verdict in pairs if verdict in ("held", "expired"))
         finished_lanes = [delivery.envelope.lane for delivery in job.deliveries if delivery.last_loaded]
-        if not (waiting or finished_lanes):
+        if not (unrun or stale or finished_lanes):
             return outcome
-        stale = frozenset(delivery.envelope.lane for delivery, _ in waiting)
-        held = {delivery.envelope.lane for delivery, verdict in waiting if verdict == "held" and not delivery.parked}
-        arriving = self._coordinator.reserve_parking(job, [each for each, _ in waiting if not each.parked], held)
-        dead = self._parked.park([each.envelope for each in arriving], lanes=[*stale, *finished_lanes])
-        if dead and self._throttle.allows(POSSIBLE_DUPLICATE):
-            log.error(
-                "%s has events older than what it has pruned. See `outbox dead list --error %s`.",
-                job.handler.name,
-                POSSIBLE_DUPLICATE,
-            )
+        held = {delivery.envelope.lane for delivery, verdict in pairs if verdict == "held" and not delivery.parked}
+        envelopes = [each.envelope for each in self._coordinator.reserve_parking(job, unrun, held)]
+        dead = self._parked.park(envelopes, lanes=[*stale, *finished_lanes], instance=job.instance)
+        if dead and self._throttle.allows("dead"):
+            message = "%s has events that may or may not be copies, and are dead letters. See `outbox dead list`."
+            log.error(message, job.handler.name)
         return replace(outcome, stale_lanes=stale, dead_letters=dead)
 
     def _after_failure(self, job: Job, outcome: Outcome, error: BaseException) -> Outcome:
@@ -161,6 +168,7 @@ class Processor:
             delivery.envelope,
             failure,
             parked=delivery.parked,
+            instance=job.instance,
             only_if=lambda connection: not if_owner or self._crashes.still_owns(delivery.partition, connection),
         ):
             return None

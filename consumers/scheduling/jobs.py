@@ -20,6 +20,11 @@ class Job(msgspec.Struct, frozen=True, eq=False):
     probe: bool = False  # the handler's breaker is open, and this call tests whether it can close
     tracked: bool = False  # the crash detector writes the call down before it is made
 
+    @property
+    def instance(self) -> str | None:
+        """Of the database, which is the same for all partitions that the dispatcher has at one time."""
+        return self.deliveries[0].partition.instance
+
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     """Unless it says `again`, every event of the job is now processed or parked."""
@@ -31,6 +36,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     error: BaseException | None = None  # what the application's code raised
     lost_database: bool = False  # its connection broke, or its time ran out while the server was not answering
     outage: BaseException | None = None  # what one of our own statements raised, because PostgreSQL is away
+    is_another_instance: bool = False  # the database may have gone back, so the job's partitions must be loaded again
 
     again: bool = False  # the events go back to the head of their lanes, and use no attempt
     split: bool = False  # and come back in batches of half the size

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Collection
-from itertools import islice
 
 from outbox.consumers.scheduling.delivery import Delivery
 
@@ -16,19 +15,17 @@ class Partition:
         self.topic, self.number = topic, number
         self.name: PartitionName = topic, number
         self.revoked = False
-        self.paused = False
+        self.paused = False  # the buffer is full
+        self.is_at_cap = False  # it has parked its share of max_parked_bytes, so its new events wait
+        self.instance: str | None = None  # of the database, when the position was loaded
+        # The numbers that only an earlier topic of this name had. Partition 0 runs the events that they parked.
+        self.adopted = range(0)
         self.weight = 0  # of `unfinished`
         self.unfinished = OrderedDict[Delivery, None]()  # from Kafka, and neither processed nor parked yet
         self.retries: set[Delivery] = set()  # from the parked table
         self.crashes: dict[int, int] = {}  # by offset: the calls that earlier owners began and never ended
         # After an unclean stop, the crash detector writes down this many calls, until this time.
         self.tracked_calls, self.tracked_until = 0, 0.0
-        self._next: int | None = None
-        self._rewound = False  # as after the log has been truncated
-
-    def saw(self, offset: int) -> None:
-        self._rewound |= offset < (self._next or 0)
-        self._next = offset + 1
 
     def begin(self, delivery: Delivery) -> None:
         if delivery.parked:
@@ -36,7 +33,6 @@ class Partition:
         else:
             self.unfinished[delivery] = None
             self.weight += delivery.weight
-            self.saw(delivery.envelope.offset)
 
     def finish(self, delivery: Delivery) -> None:
         if delivery.parked:
@@ -45,10 +41,9 @@ class Partition:
             del self.unfinished[delivery]
             self.weight -= delivery.weight
 
-    def safe_offset(self) -> int | None:
-        """Where to resume: everything below it is processed, parked or unmatched. None before the first message."""
-        candidates = self.unfinished if self._rewound else islice(self.unfinished, 1)
-        return min([delivery.envelope.offset for delivery in candidates], default=self._next)
+    def first_unfinished(self) -> int | None:
+        """The position cannot pass this offset. Messages are added in the order of their offsets."""
+        return next((delivery.envelope.offset for delivery in self.unfinished), None)
 
 
 def overfull(partitions: Collection[Partition], buffer_bytes: float) -> list[Partition]:

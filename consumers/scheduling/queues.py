@@ -34,6 +34,10 @@ class Lane:
         else:
             self.fresh.appendleft(delivery)
 
+    def drop_revoked(self) -> None:
+        self.fresh = deque(delivery for delivery in self.fresh if not delivery.partition.revoked)
+        self.retries = [delivery for delivery in self.retries if not delivery.partition.revoked]
+
     def leave_line(self) -> None:
         if self.line is not None:
             del self.line[self]
@@ -73,6 +77,9 @@ class Queue:
     def ready_at(self) -> float:
         return max(self.rate.ready_at, self.breaker.ready_at)
 
+    def has_work(self) -> bool:
+        return bool(self.fresh or self.retries or self.suspects)
+
     def has_room(self) -> bool:
         return self.running < self.handler.concurrency and all(pool.has_room_for(self) for pool in self.pools)
 
@@ -94,9 +101,9 @@ class Queue:
     def line_for(self, head: Delivery) -> Line:
         return self.suspects if head.crashes else self.retries if head.parked else self.fresh
 
-    def next_line(self, *, fresh_allowed: bool) -> Line:
+    def next_line(self) -> Line:
         """Retries and new events take turns."""
         self._retries_turn = not self._retries_turn
-        if self.retries and (self._retries_turn or not (self.fresh and fresh_allowed)):
+        if self.retries and (self._retries_turn or not self.fresh):
             return self.retries
         return self.fresh

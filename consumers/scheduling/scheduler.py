@@ -3,10 +3,11 @@
 The events of one topic and key form a lane. A lane's events are handed out in order, and to one job at a time.
 """
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from outbox.consumers.handlers import Handler
+from outbox.consumers.routes import AWAITED
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.scheduling.offsets import Partition
@@ -22,7 +23,7 @@ class Scheduler:
     def __init__(self, handlers: Iterable[Handler], concurrency: int | None, tuning: Tuning) -> None:
         self.queues = {handler: Queue(handler, tuning.longest_probe_seconds) for handler in handlers}
         self.running: dict[Job, list[Delivery]] = {}  # with the later events of its keys that each is to park
-        self.fresh_allowed = True  # False while there is no room to park more
+        self._at_cap: Line = OrderedDict()  # the lanes whose next event is new, in a partition that may park no more
         self._lanes: dict[int, Lane] = {}
         self._jobs = 0
         self._alone = False
@@ -32,10 +33,13 @@ class Scheduler:
         widest = max((queue.handler.concurrency for queue in transactional), default=0)
         self.connections = widest + max(0, min(len(transactional) - 1, SPARE_CONNECTIONS))
         self._share(self.connections, transactional)
+        self.queues[AWAITED] = Queue(AWAITED, tuning.longest_probe_seconds)  # it calls nothing, so it takes no room
 
     def add(self, delivery: Delivery) -> None:
         """Take an event from Kafka."""
         delivery.partition.begin(delivery)
+        if delivery.partition.revoked:  # it stays unfinished, so the position stays below it
+            return
         lane = self._lane(delivery)
         lane.fresh.append(delivery)
         if lane.line is None and not lane.running:
@@ -62,7 +66,7 @@ class Scheduler:
     def next_job(self, now: float) -> Job | None:
         if self._alone:
             return None
-        ready = [queue for queue in self.queues.values() if self._has_work(queue) and queue.ready_at <= now]
+        ready = [queue for queue in self.queues.values() if queue.has_work() and queue.ready_at <= now]
         if suspect := next((queue for queue in ready if queue.suspects), None):
             return None if self.running else self._start(suspect, suspect.suspects, now)
         ready = [queue for queue in ready if queue.has_room()]
@@ -71,11 +75,11 @@ class Scheduler:
         for queue in ready:
             queue.waiting_since = now if queue.waiting_since is None else queue.waiting_since
         chosen = min(ready, key=lambda queue: _rank(queue, now))
-        return self._start(chosen, chosen.next_line(fresh_allowed=self.fresh_allowed), now)
+        return self._start(chosen, chosen.next_line(), now)
 
     def wake_at(self, now: float) -> float:
         """When time alone may let another job start."""
-        times = (queue.ready_at for queue in self.queues.values() if self._has_work(queue))
+        times = (queue.ready_at for queue in self.queues.values() if queue.has_work())
         return min((time for time in times if time > now), default=float("inf"))
 
     def add_followers(self, job: Job, lanes: Iterable[int], room: int) -> list[Delivery]:
@@ -108,19 +112,23 @@ class Scheduler:
                 stale.partition.finish(stale)
             self._review(number, first=to_front)
 
-    def revoke(self, partitions: Iterable[Partition]) -> None:
-        """Forget what has not started. It stays unfinished, so the offset stays below it."""
-        for partition in partitions:
-            partition.revoked = True
-            for number in {delivery.envelope.lane for delivery in (*partition.unfinished, *partition.retries)}:
-                if lane := self._lanes.get(number):
-                    kept = [delivery for delivery in lane.fresh if not delivery.partition.revoked]
-                    lane.fresh.clear()
-                    lane.fresh.extend(kept)
-                    lane.retries = [delivery for delivery in lane.retries if not delivery.partition.revoked]
-                    if not lane.running:
-                        lane.leave_line()
-                        self._review(number)
+    def revoke(self, partition: Partition) -> None:
+        """Forget what has not started. It stays unfinished, so the position stays below it."""
+        partition.revoked = True
+        self._review_all(partition)
+
+    def set_at_cap(self, partition: Partition, is_at_cap: bool) -> None:
+        if partition.is_at_cap != is_at_cap:
+            partition.is_at_cap = is_at_cap
+            self._review_all(partition)
+
+    def _review_all(self, partition: Partition) -> None:
+        for number in dict.fromkeys(delivery.envelope.lane for delivery in (*partition.retries, *partition.unfinished)):
+            if lane := self._lanes.get(number):
+                lane.drop_revoked()
+                if not lane.running:
+                    lane.leave_line()
+                    self._review(number)
 
     def _start(self, queue: Queue, line: Line, now: float) -> Job:
         alone, probe = line is queue.suspects, queue.breaker.is_open
@@ -144,7 +152,8 @@ class Scheduler:
             del self._lanes[number]
 
     def _line_up(self, lane: Lane, head: Delivery) -> Line:
-        line = lane.line = self.queues[head.handler].line_for(head)
+        waits = head.partition.is_at_cap and not head.parked
+        line = lane.line = self._at_cap if waits else self.queues[head.handler].line_for(head)
         line[lane] = None
         return line
 
@@ -153,9 +162,6 @@ class Scheduler:
         if lane is None:
             lane = self._lanes[delivery.envelope.lane] = Lane()
         return lane
-
-    def _has_work(self, queue: Queue) -> bool:
-        return bool(queue.retries or queue.suspects or (queue.fresh and self.fresh_allowed))
 
     def _share(self, size: int, queues: list[Queue]) -> None:
         pool = Pool(size, queues)

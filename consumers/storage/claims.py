@@ -20,24 +20,28 @@ Identity = tuple[str, str]  # a source and an id
 # The server also enforces the handler's timeout, but this much later, so that our watchdog sees it first.
 SERVER_MARGIN_SECONDS = 1
 
-_CLAIM = "SELECT {schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s, %(oldest)s, %(any_parked)s)"
+# After a failover or a restore, no event may run until the consumer has gone back for the effects that were lost.
+_CLAIM = """
+SELECT {schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s, %(oldest)s, %(any_parked)s)
+FROM {schema}.require_instance(nullif(%(instance)s, ''))"""
 _MARK = """
 WITH given AS MATERIALIZED (
     SELECT *, CASE WHEN seconds IS NOT NULL THEN nextval('{schema}.call_ids') END AS call_id
     FROM json_to_recordset(%(events)s::json) AS (
         id text, source text, at timestamptz, alias text, alias_source text, attempts integer, error text,
-        cancelled boolean, seconds float8
+        cancelled boolean, seconds float8, digest bigint
     )
 ), timed AS (
     INSERT INTO {schema}.calls (id, started_at, ended_at)
     SELECT call_id, now() - make_interval(secs => seconds), now() FROM given WHERE call_id IS NOT NULL
 )
-INSERT INTO {schema}.processed_events (event_id, consumer, source, event_time, cancelled, attempts, error, call_id)
+INSERT INTO {schema}.processed_events
+    (event_id, consumer, source, event_time, cancelled, attempts, error, call_id, digest)
 SELECT name.id, %(consumer)s, name.source, name.at, cancelled IS TRUE,
-       coalesce(attempts, 0) + (call_id IS NOT NULL)::integer, error, call_id
+       coalesce(attempts, 0) + (call_id IS NOT NULL)::integer, error, call_id, name.digest
 FROM given, LATERAL (
-    VALUES (id, source, at), (CASE WHEN cancelled IS NOT TRUE THEN alias END, alias_source, NULL)
-) AS name (id, source, at)
+    VALUES (id, source, at, digest), (CASE WHEN cancelled IS NOT TRUE THEN alias END, alias_source, NULL, NULL)
+) AS name (id, source, at, digest)
 WHERE name.id IS NOT NULL ORDER BY name.id, name.source
 ON CONFLICT DO NOTHING"""
 
@@ -67,6 +71,7 @@ class _Asked(msgspec.Struct, omit_defaults=True, gc=False):
     deadline: datetime | None = None
     attempts: int = 0
     error: str | None = None
+    digest: int | None = None
     alias_source: str | None = None
     alias: str | None = None
     cancelled: bool = False
@@ -77,7 +82,7 @@ class _Asked(msgspec.Struct, omit_defaults=True, gc=False):
         each, business_id = candidate
         it = each.envelope
         times, tries = (it.event_time, it.deadline), (each.history.attempts, each.error)
-        return cls(n, it.lane, it.source, it.id, each.parked, *times, *tries, *(business_id or ()))
+        return cls(n, it.lane, it.source, it.id, each.parked, *times, *tries, it.digest, *(business_id or ()))
 
 
 class Claims:
@@ -98,6 +103,7 @@ class Claims:
             _CLAIM,
             consumer=self._consumer,
             events=as_json(asked),
+            instance=_instance(candidates),
             oldest=min([each.at for each in asked]),
             any_parked=any(each.parked for each in asked),
             timeout_ms=int((handler.timeout + SERVER_MARGIN_SECONDS) * 1000),
@@ -107,6 +113,11 @@ class Claims:
     def mark(self, connection: Connection, ended: list[Ended]) -> None:
         rows = [replace(_Asked.of(0, each.candidate), cancelled=each.cancelled, seconds=each.seconds) for each in ended]
         self._store.run(connection, _MARK, consumer=self._consumer, events=as_json(rows))
+
+
+def _instance(candidates: list[Candidate]) -> str:
+    """Questions that travel together can be from before and after a restart. The joined text then matches neither."""
+    return ",".join({each.delivery.partition.instance or "" for each in candidates})
 
 
 def _without_repeats(asked: list[_Asked], verdicts: list[Verdict]) -> list[Verdict]:

@@ -4,11 +4,14 @@ After an unclean stop, a partition's next calls are written down before they are
 later runs alone, and is blamed only once it has died alone twice.
 """
 
+from collections.abc import Collection
+
 from sqlalchemy import Connection
 
 from outbox.consumers.scheduling.jobs import Job
-from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.scheduling.offsets import Partition, PartitionName
 from outbox.consumers.storage.store import Store, as_json
+from outbox.db.database import Rows
 
 FATAL_CRASHES = 3
 # How long calls are written down for. A guilty event that comes later causes another unclean stop, which starts anew.
@@ -42,6 +45,9 @@ _END = """
 DELETE FROM {schema}.unfinished_calls WHERE consumer = %(consumer)s AND (topic, kafka_partition, kafka_offset) IN (
     SELECT * FROM json_to_recordset(%(given)s::json) AS given (topic text, kafka_partition integer, kafka_offset bigint)
 )"""
+_FORGET = """
+DELETE FROM {schema}.unfinished_calls
+WHERE (consumer, topic, kafka_partition) = (%(consumer)s, %(topic)s, %(number)s)"""
 
 
 class CrashDetector:
@@ -53,7 +59,7 @@ class CrashDetector:
     def take_over(self, partitions: list[Partition], now: float) -> None:
         """Note in newly assigned partitions what their last owners left behind."""
         by_name = {partition.name: partition for partition in partitions}
-        values = self._names | {"given": _partitions(partitions)}
+        values = self._names | {"given": _partitions(by_name)}
         with self._store.transaction() as connection:
             for topic, number in self._store.run(connection, _ABANDONED, **values):
                 partition = by_name[topic, number]
@@ -62,8 +68,14 @@ class CrashDetector:
                 by_name[topic, number].crashes[offset] = times
             self._store.run(connection, _OWN, **values)
 
-    def hand_over(self, partitions: list[Partition]) -> None:
-        self._store.rows(_DISOWN, **self._names, given=_partitions(partitions))
+    def hand_over(self, names: Collection[PartitionName]) -> None:
+        if names:
+            self._store.rows(_DISOWN, **self._names, given=_partitions(names))
+
+    def forget(self, rows: Rows, partition: Partition) -> None:
+        """The partition's offsets now belong to other messages, which must not be blamed."""
+        rows(_FORGET, **self._names, topic=partition.topic, number=partition.number)
+        partition.crashes.clear()
 
     def still_owns(self, partition: Partition, connection: Connection) -> bool:
         """If it does, no other process can take the partition over until this transaction ends."""
@@ -77,8 +89,8 @@ class CrashDetector:
         self._store.rows(_END, **self._names, given=_calls(job))
 
 
-def _partitions(partitions: list[Partition]) -> str:
-    return as_json([{"topic": each.topic, "kafka_partition": each.number} for each in partitions])
+def _partitions(names: Collection[PartitionName]) -> str:
+    return as_json([{"topic": topic, "kafka_partition": number} for topic, number in names])
 
 
 def _calls(job: Job) -> str:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
+from outbox.consumers.messages.envelope import Envelope, unpack
 from outbox.consumers.scheduling.delivery import OVERHEAD
 from outbox.consumers.storage.store import Store, as_json
 
@@ -47,7 +48,8 @@ FROM json_to_recordset(%(asked)s::json) AS asked (topic text, type text, partiti
         ORDER BY due_at LIMIT {LANES_PER_PAGE}
     ) AS due
     LEFT JOIN LATERAL (
-        SELECT place, topic, kafka_partition, kafka_offset, key, message, attempts, size,
+        SELECT place, topic, kafka_partition, kafka_offset, key, message, source, event_id, digest, attempts, size,
+               event_time, date_part('epoch', now() - parked_at) AS seconds_parked,
                error_class || ': ' || error AS error, {{schema}}.is_due(state, next_attempt_at, deadline)
         FROM {{schema}}.parked WHERE lane = due.lane AND consumer = %(consumer)s AND holds
         ORDER BY place LIMIT {ROWS_PER_LANE}
@@ -80,3 +82,11 @@ class DueEvents:
     def _run(self, statement: str, wanted: list[Wanted]) -> list[Any]:
         asked = as_json([each._asdict() for each in wanted])
         return self._store.run(self._connection, statement, asked=asked, **self._values)
+
+
+def envelope_of(row: Any) -> Envelope:
+    """The event as it was parked. The settings may since have changed its identity, and its time may be its arrival."""
+    it = unpack(row.topic, row.kafka_partition, row.kafka_offset, row.key, row.message)
+    it.source, it.id, it.lane, it.digest = row.source, row.event_id, row.lane, row.digest
+    it.time, it.event_time = min(it.time, row.event_time), row.event_time
+    return it

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,11 +14,14 @@ from outbox import migrations
 from outbox.consumers.transactions.checkout import READ_ONLY, driver_of, dropped_if_read_only, end_autocommit
 from outbox.consumers.transactions.interface import HandlerTransaction
 from outbox.db import transactions
+from outbox.db.database import Rows
 from outbox.errors import ConfigurationError, sqlstate
 from outbox.settings import Settings
 
 CONNECTIONS = 3  # besides those of the handlers; with them, within SQLAlchemy's default pool
 PROMPT_SECONDS = 1.0
+LONGEST_NAME = 300
+ANOTHER_INSTANCE = "OB001"  # the SQLSTATE of require_instance()
 
 # Each of our own transactions begins with this:
 # - the idle timeout frees the locks of a process that is frozen;
@@ -29,6 +33,10 @@ SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
 SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL timezone = 'UTC';
 SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL jit = off;
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"""
+
+_TRANSACTION_LIMIT = """
+SELECT min(setting::bigint) FROM pg_settings
+WHERE name IN ('transaction_timeout', 'idle_in_transaction_session_timeout') AND setting <> '0'"""
 
 
 class Store:
@@ -66,6 +74,23 @@ class Store:
                 connection.exec_driver_sql(statements)
             yield connection
 
+    @contextmanager
+    def statements(self, instance: str | None = None) -> Iterator[Rows]:
+        """One transaction. It fails at once if an `instance` is given and the database is now another."""
+        with self.transaction() as connection:
+            self.require(connection, instance)
+            yield partial(self.run, connection)
+
+    def require(self, connection: Connection, instance: str | None) -> None:
+        if instance:
+            self.run(connection, "SELECT {schema}.require_instance(%(instance)s)", instance=instance)
+
+    def transaction_limit(self) -> float:
+        """The seconds after which the server itself ends a slow transaction, or infinity if it does not say."""
+        with suppress(exc.SQLAlchemyError), self.connection() as connection:
+            return float(connection.exec_driver_sql(_TRANSACTION_LIMIT).scalar() or "inf") / 1000
+        return float("inf")
+
     def answers_promptly(self) -> bool:
         started = time.monotonic()
         with suppress(exc.SQLAlchemyError), self.connection() as connection:
@@ -86,6 +111,10 @@ class Store:
         with self.transaction() as connection:
             return self.run(connection, statement, **values)
 
+    def name(self, name: str) -> str:
+        """A type's, a handler's or an error's name, as the tables hold it."""
+        return self.text(name, LONGEST_NAME)
+
     def text(self, text: str, limit: int) -> str:
         """Any text, in a form that the database will take. Of a long one, both ends are kept."""
         if len(text) > limit:
@@ -95,6 +124,11 @@ class Store:
 
 def as_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
+
+
+def is_another_instance(error: BaseException) -> bool:
+    """Whether the database has restarted, failed over or been restored since the positions were loaded."""
+    return sqlstate(error) == ANOTHER_INSTANCE
 
 
 def is_outage(error: BaseException) -> bool:

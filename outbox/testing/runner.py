@@ -65,15 +65,16 @@ class ConsumerRunner:
         self._dispatcher = Dispatcher(
             self._routes, Counts(), lambda: None, concurrency=1, max_parked_bytes=NO_CAP, tuning=Tuning()
         )
-        self._dispatcher.assign(Partition(topic, 0) for topic in self._routes.topics)
-        self._loader = RetryLoader(self.name, self._routes, self._dispatcher, store, Tuning())
+        self._partitions = {topic: Partition(topic, 0) for topic in self._routes.topics}
+        self._dispatcher.assign(self._partitions.values())
+        crashes = CrashDetector(store, self.name, owner=None)
+        self._loader = RetryLoader(self.name, self._routes, self._dispatcher, store, crashes, Tuning())
         self._parked, self._loop, never_wait = ParkedEvents(store, self.name), EventLoop(loop), threading.Event()
         never_wait.set()
         # Progress is written after the call, since a timer's thread would use the test's connection behind its back.
         self._progress: list[Callable[[], object]] = []
         transactions = SessionTransactions(store.engine, rebound(consumer.definition.session_factory, store.engine))
         attempts = Attempts(self.name, store, transactions, self._loop, never_wait, self._progress.append)
-        crashes = CrashDetector(store, self.name, owner=None)
         self._processor = Processor(self._dispatcher, attempts, self._parked, crashes, never_wait)
 
     def close(self) -> None:
@@ -84,12 +85,14 @@ class ConsumerRunner:
 
     def send(self, events: list[Recorded]) -> None:
         """As the poller would, for messages from Kafka."""
-        messages = []
+        deliveries = []
         for event in events:
             self.log.sent[str(event.id)] = event
-            messages.append(msgspec.structs.replace(event._message, offset=self.log.ends[event.topic]))
+            if event.topic in self._partitions and (handler := self._routes.find(event._message)):
+                message = msgspec.structs.replace(event._message, offset=self.log.ends[event.topic])
+                deliveries.append(Delivery.of(message, handler, self._partitions[event.topic]))
             self.log.ends[event.topic] += 1
-        self._dispatcher.add(messages)
+        self._dispatcher.add(deliveries)
 
     def work(self, stop: threading.Event) -> bool:
         """Do every job that is ready, and return whether there was any."""

@@ -4,6 +4,7 @@ import json
 import secrets
 import uuid
 
+from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 from sqlalchemy import text
 
 import outbox
@@ -32,8 +33,8 @@ class Rig:
         self.name = f"c-{secrets.token_hex(4)}"
         sql("CREATE TABLE effects (n serial, name text)")
 
-    def consumer(self, **options):
-        return Consumer(self.name, **options)
+    def consumer(self, name=None, **options):
+        return Consumer(name or self.name, **options)
 
     def with_kafka(self, properties):
         self.settings = outbox.configure(**self.settings.model_dump() | {"kafka": properties})
@@ -68,9 +69,30 @@ class Rig:
     def wait_for_offset(self, offset, group=None):
         wait_until(lambda: sum(each or 0 for each in self.offsets(group)) == offset, what=f"offset {offset}")
 
+    def incidents(self):
+        return self.sql("SELECT kind, first_offset, last_offset FROM outbox.incidents ORDER BY happened_at, kind")
+
+    def move_offset(self, offset, partition=0):
+        """As Kafka's own tools do, while the consumer is stopped."""
+        moved = ConsumerGroupTopicPartitions(self.name, [TopicPartition(self.topic, partition, offset)])
+        [done] = self.topics.admin.alter_consumer_group_offsets([moved]).values()
+        assert not done.result(30).topic_partitions[0].error
+
     def count(self, table):
         return self.sql(f"SELECT count(*) FROM outbox.{table}")[0][0]
 
 
 def distinct_keys(count, prefix="k"):
     return [f"{prefix}{number}-" for number in range(count)]
+
+
+def writer(rig, before=lambda event: None, **options):
+    """A consumer whose handler leaves each event's data as an effect."""
+    consumer = rig.consumer()
+    consumer.handler(rig.topic, **options)(lambda event, session: (before(event), write(session, event.data)))
+    return consumer
+
+
+def by_key(names):
+    """A stable sort, so two lists are then equal if each key's events are in the same order in both."""
+    return sorted(names, key=lambda name: name.rstrip("0123456789"))

@@ -1,9 +1,9 @@
 """Kafka as a test sees it: plain clients that share no code with the package."""
 
 import secrets
-from contextlib import closing
+from contextlib import closing, suppress
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
 
 from tests.support.waiting import wait_until
@@ -12,7 +12,7 @@ from tests.support.waiting import wait_until
 class Topics:
     def __init__(self, bootstrap_servers):
         self._config = {"bootstrap.servers": bootstrap_servers, "log_level": 2}
-        self.admin = AdminClient(self._config)
+        self.bootstrap_servers, self.admin = bootstrap_servers, AdminClient(self._config)
 
     def create(self, partitions=1, config=None, *, name=None, **options):
         """Return the name of a new topic, once every partition has a leader."""
@@ -32,6 +32,19 @@ class Topics:
             return all(found[name].value == value for name, value in config.items())
 
         wait_until(applied)
+
+    def recreate(self, topic, partitions=1):
+        def created():
+            with suppress(KafkaException):  # the old one is still being deleted
+                return self.create(partitions, name=topic)
+
+        self.admin.delete_topics([topic])[topic].result(30)
+        wait_until(created)
+
+    def remove_below(self, topic, offset, partition=0):
+        """What retention does."""
+        [done] = self.admin.delete_records([TopicPartition(topic, partition, offset)]).values()
+        done.result(30)
 
     def send(self, topic, messages):
         """Produce dictionaries of `value`, `key`, `headers` and `partition`, as another service would."""
@@ -71,3 +84,8 @@ class Topics:
     def _consumer(self, group):
         tuning = {"fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10}
         return Consumer(self._config | tuning | {"group.id": group, "enable.auto.commit": False})
+
+
+def last_segment(kafka, topic, partition):
+    """The file at the end of a partition's log. A test may shorten it while the broker is stopped."""
+    return max((kafka._nodes[0]._workspace.path / "data" / f"{topic}-{partition}").glob("*.log"))

@@ -192,3 +192,25 @@ def test_external_calls_that_share_a_business_id_do_not_run_side_by_side(rig):
     with running(consumer):
         rig.wait_for_offset(5)
     assert (len(calls), consumer.counts.duplicates) == (1, 4)
+
+
+def test_at_the_cap_only_the_partition_that_parks_waits_and_the_others_can_still_retry(rig, caplog):
+    consumer, other = rig.consumer(max_parked_bytes=100_000), rig.topics.create()
+
+    @consumer.handler(rig.topic)
+    def give_up(event, session):
+        raise PermanentError
+
+    @consumer.handler(other, retry=QUICK)
+    def shaky(event, session):
+        assert (event.data, event.attempt) != ("b1", 1)
+        write(session, event.data)
+
+    rig.send_raw(*(message("x" * 2000, "one key") for _ in range(300)))
+    with running(consumer):
+        wait_until(lambda: "max_parked_bytes is 100,000" in caplog.text)
+        rig.send("b1", "b2", topic=other)
+        assert rig.wait_for_effects(2) == ["b1", "b2"]
+        rig.send("c1", topic=other)
+        rig.wait_for_effects(3)
+        assert rig.count("parked") < 60

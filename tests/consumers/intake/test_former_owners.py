@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 
 import psycopg
 
-from tests.consumers.intake.test_groups_and_outages import owners, send_to_both_partitions, writer
-from tests.consumers.rig import ONCE, distinct_keys, message, write
+from tests.consumers.intake.test_groups_and_outages import owners, send_to_both_partitions
+from tests.consumers.rig import ONCE, distinct_keys, message, write, writer
 from tests.support.running import running
 from tests.support.waiting import wait_until
 

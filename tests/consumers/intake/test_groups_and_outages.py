@@ -9,7 +9,7 @@ from sqlalchemy import create_engine
 
 from outbox.consumers import RetryPolicy
 from outbox.consumers.tuning import Tuning
-from tests.consumers.rig import NEVER_SOON, ONCE, distinct_keys, message, write
+from tests.consumers.rig import NEVER_SOON, ONCE, distinct_keys, message, write, writer
 from tests.relay.ledger import database_proxy
 from tests.support.running import running
 from tests.support.waiting import wait_until
@@ -18,12 +18,6 @@ PROTOCOLS = {
     "classic": {"max.poll.interval.ms": 2000, "session.timeout.ms": 2000, "heartbeat.interval.ms": 200},
     "consumer": {"group.protocol": "consumer", "max.poll.interval.ms": 2000},
 }
-
-
-def writer(rig, before=lambda event: None, **options):
-    consumer = rig.consumer()
-    consumer.handler(rig.topic, **options)(lambda event, session: (before(event), write(session, event.data)))
-    return consumer
 
 
 def owners(rig):

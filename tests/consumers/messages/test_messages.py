@@ -98,7 +98,7 @@ SHAPES = [
     {"value": b"1", "headers": {"ce_id": NOISE * 100, "ce_source": NOISE * 100, "ce_type": NOISE * 100}},
     {"value": b"1", "headers": {"ce_id": "#é\0", "ce_time": "yesterday", "ce_deadline": "soon"}},
     {"value": b"1", "headers": {"ce_time": "0001-01-01T00:00:00+23:00", "ce_deadline": "9999-12-31T23:59:59-23:00"}},
-    {"value": b"1", "headers": {"ce_deadline": "9999-12-31T23:59:59Z", "": ""}, "timestamp": 1},
+    {"value": b"1", "headers": {"ce_deadline": "9999-12-31T23:59:59Z", "": ""}, "timestamp": 1_000_000_000_001},
     {"value": b"1", "headers": {"id": "from debezium"}},
 ]
 
@@ -126,7 +126,7 @@ def test_messages_of_any_shape_are_handled_and_can_be_parked_and_replayed(rig):
         wait_until(lambda: consumer.counts.processed == len(SHAPES))
     assert all(first == again for first, again in seen.values())
     assert [seen[offset][0]["data"] for offset in range(4)] == [1, 1, None, NOISE]
-    assert seen[8][0]["time"] == datetime(1970, 1, 1, 0, 0, 0, 1000, UTC)
+    assert seen[8][0]["time"] == datetime(2001, 9, 9, 1, 46, 40, 1000, UTC)
     assert (seen[0][0]["type"], seen[0][0]["key"], seen[9][0]["id"]) == (rig.topic, None, "from debezium")
 
 

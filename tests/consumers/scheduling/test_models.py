@@ -7,11 +7,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from outbox.consumers import handlers
+from outbox.consumers.intake.assignment import Assignment
+from outbox.consumers.intake.starting import Start
 from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Outcome
 from outbox.consumers.scheduling.offsets import Partition
 from outbox.consumers.scheduling.scheduler import PATIENCE_SECONDS, Scheduler
+from outbox.consumers.storage.positions import DatabaseState, Position
 from outbox.consumers.tuning import Tuning
 
 
@@ -71,7 +74,7 @@ class SchedulerHistory(RuleBasedStateMachine):
                 assert each.envelope.lane not in busy
                 assert each is self.waiting[each.envelope.lane].pop(0)
                 assert each.handler is job.handler
-                assert each.parked or each.crashes or self.scheduler.fresh_allowed
+                assert each.parked or not each.partition.is_at_cap
                 assert not each.crashes or (job.alone and len(job.deliveries) == 1)
             self.jobs.append(job)
 
@@ -105,14 +108,14 @@ class SchedulerHistory(RuleBasedStateMachine):
 
     @rule(number=st.integers(0, 1))
     def rebalance(self, number):
-        self.scheduler.revoke([self.partitions[number]])
+        self.scheduler.revoke(self.partitions[number])
         self.partitions[number] = Partition("t", number)
         for lane, queue in self.waiting.items():
             self.waiting[lane] = [each for each in queue if not each.partition.revoked]
 
-    @rule(allowed=st.booleans())
-    def fill_or_empty_the_parked_table(self, allowed):
-        self.scheduler.fresh_allowed = allowed
+    @rule(number=st.integers(0, 1), is_at_cap=st.booleans())
+    def fill_or_empty_the_parked_table(self, number, is_at_cap):
+        self.scheduler.set_at_cap(self.partitions[number], is_at_cap)
 
     @invariant()
     def limits_hold(self):
@@ -134,7 +137,8 @@ class SchedulerHistory(RuleBasedStateMachine):
         """Nothing is ever left behind."""
         if not hasattr(self, "scheduler"):
             return
-        self.scheduler.fresh_allowed = True
+        for partition in self.partitions:
+            self.scheduler.set_at_cap(partition, False)
         for _ in range(self.offset + 1):
             while self.jobs:
                 self.finish(0, "done", 0)
@@ -146,10 +150,13 @@ class SchedulerHistory(RuleBasedStateMachine):
 class OffsetHistory(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.partition, self.unfinished, self.log, self.committed = Partition("t", 0), [], [], -1
+        self.partition, self.unfinished, self.log, self.committed = Partition("t", 0), [], [], 0
+        start, database = Start(Position(0, 0)), DatabaseState("", None, None, None, None)
+        self.assignment = Assignment(self.partition, "owner", start, database, str, 0)
 
     def next_offset(self, gap):
         self.log.append((self.log[-1] if self.log else -1) + 1 + gap)
+        self.assignment.advance(None, self.log[-1] + 1)
         return self.log[-1]
 
     @rule(gap=st.integers(0, 3))
@@ -159,7 +166,7 @@ class OffsetHistory(RuleBasedStateMachine):
 
     @rule(gap=st.integers(0, 3))
     def pass_an_unmatched_event(self, gap):
-        self.partition.saw(self.next_offset(gap))
+        self.next_offset(gap)
 
     @rule(offset=st.integers(0, 200))
     def load_a_retry(self, offset):
@@ -174,10 +181,12 @@ class OffsetHistory(RuleBasedStateMachine):
 
     @invariant()
     def the_offset_goes_as_far_as_it_may_and_no_further(self):
-        safe = self.partition.safe_offset()
+        update = self.assignment.update(self.partition.first_unfinished())
+        self.assignment.confirm(update)
+        safe = update.position.next_offset
         assert self.partition.weight == sum(each.weight for each in self.unfinished)
         if not self.log:
-            assert safe is None
+            assert safe == 0
             return
         assert safe == (self.unfinished[0].envelope.offset if self.unfinished else self.log[-1] + 1)
         assert safe >= self.committed

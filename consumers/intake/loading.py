@@ -1,0 +1,97 @@
+"""Take partitions over: load their positions, compare those with Kafka, and store where reading starts."""
+
+import secrets
+from functools import partial
+
+import confluent_kafka
+from confluent_kafka import TopicPartition
+
+from outbox.consumers.intake.assignment import OTHER_TYPES, Assignment
+from outbox.consumers.intake.commits import read_commit
+from outbox.consumers.intake.logs import PATIENCE_SECONDS, LogInspector, LogState
+from outbox.consumers.intake.starting import Start, choose_read_back, choose_start
+from outbox.consumers.routes import Routes
+from outbox.consumers.scheduling.offsets import Partition, PartitionName
+from outbox.consumers.storage import incidents, positions, unhandled
+from outbox.consumers.storage.crashes import CrashDetector
+from outbox.consumers.storage.positions import DatabaseState
+from outbox.consumers.storage.store import Store
+from outbox.consumers.storage.unhandled import PassedOver
+from outbox.db.database import Rows
+from outbox.monitoring import subscriptions
+from outbox.pacing import Clock
+
+
+class PositionLoader:
+    def __init__(
+        self,
+        consumer: str,
+        routes: Routes,
+        store: Store,
+        crashes: CrashDetector,
+        client: confluent_kafka.Consumer,
+        inspector: LogInspector,
+        clock: Clock,
+    ) -> None:
+        self._consumer, self._routes, self._store, self._crashes = consumer, routes, store, crashes
+        self._client, self._inspector, self._clock = client, inspector, clock
+
+    def load(self, names: list[PartitionName]) -> list[Assignment]:
+        """A partition that Kafka does not answer for is left out. It is safe to try again after any error."""
+        partitions, topics = {name: Partition(*name) for name in names}, list({topic for topic, _ in names})
+        # First, because from then on the last owner cannot pass over a parked event without our seeing it below.
+        self._crashes.take_over(list(partitions.values()), self._clock())
+        with self._store.statements() as rows:
+            database = positions.database_state(rows, self._consumer)
+            stored = positions.load(rows, self._consumer, topics)
+            passed_over = unhandled.load(rows, self._consumer, topics)
+
+        committed = self._client.committed([TopicPartition(*name) for name in names], PATIENCE_SECONDS)
+        commits = {(it.topic, it.partition): read_commit(it) for it in committed if not it.error}
+        now = self._clock()
+        logs = self._inspector.inspect({name: stored[name].samples if name in stored else () for name in commits})
+        starts = {name: choose_start(stored.get(name), commits[name], log) for name, log in logs.items()}
+        for name, start in starts.items():
+            handles = partial(self._handles, name[0], database)
+            choose_read_back(start, passed_over.get(name, []), handles, logs[name], database)
+        self._add_first_samples(starts, logs)
+
+        owner = secrets.token_hex(8)  # new each time, so that a write that is late from an earlier assignment fails
+        with self._store.statements(database.instance) as rows:
+            positions.take(rows, self._consumer, owner, {name: start.position for name, start in starts.items()})
+            for name, start in starts.items():
+                self._store_start(rows, partitions[name], start, passed_over.get(name, []), logs[name])
+        for name, start in starts.items():
+            partitions[name].instance = database.instance
+            incidents.log(self._consumer, name, start.incidents)
+        return [Assignment(partitions[name], owner, it, database, self._store.name, now) for name, it in starts.items()]
+
+    def _handles(self, topic: str, database: DatabaseState, it: PassedOver) -> bool:
+        if it.type == OTHER_TYPES:  # which types it stands for is not known, so any newer handler may be for one
+            return database.subscribed_at is not None and database.subscribed_at > it.first_event_at
+        patterns = [self._store.name(handler.type or "") for handler in self._routes if handler.topic == topic]
+        return any(subscriptions.matches(pattern, it.type) for pattern in patterns)
+
+    def _add_first_samples(self, starts: dict[PartitionName, Start], logs: dict[PartitionName, LogState]) -> None:
+        """A consumer that goes on from a group's offset has read nothing yet, by which to tell that the log changes."""
+        wanted = {
+            name: start.position.next_offset - 1
+            for name, start in starts.items()
+            if not start.position.samples and start.position.next_offset > logs[name].start
+        }
+        for name, sample in (self._inspector.fetch(wanted) if wanted else {}).items():
+            starts[name].position = starts[name].position._replace(samples=(sample,) if sample else ())
+
+    def _store_start(
+        self, rows: Rows, partition: Partition, start: Start, passed_over: list[PassedOver], log: LogState
+    ) -> None:
+        consumer, name, kept = self._consumer, partition.name, start.unhandled + start.read_back
+        if start.is_moved_back:
+            incidents.repaired_from(rows, consumer, name, start.position.next_offset)
+        incidents.report(rows, consumer, name, start.incidents)
+        unhandled.forget(rows, consumer, name, [it.type for it in passed_over if it not in kept])
+        unhandled.add(rows, consumer, name, [it for it in kept if it not in passed_over])
+        if start.has_new_offsets:
+            self._crashes.forget(rows, partition)
+        if partition.number == 0:
+            partition.adopted = range(log.partitions, positions.highest_partition(rows, consumer, partition.topic) + 1)

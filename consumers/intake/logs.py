@@ -1,0 +1,120 @@
+"""Ask Kafka whether each partition's log is still the one that the consumer has been reading.
+
+Offsets alone cannot tell. A broker that has lost a log's end, or a topic that was made again, gives the same offsets to
+other messages. So we keep a few samples of what we have read, and fetch them again with a client of our own.
+"""
+
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka.admin import AdminClient
+
+from outbox.consumers.messages.envelope import Envelope, opened
+from outbox.consumers.scheduling.offsets import PartitionName
+from outbox.consumers.storage.positions import Sample
+from outbox.kafka import clients
+from outbox.settings import Settings
+
+PATIENCE_SECONDS = 3.0
+_ONE_MESSAGE = {"queued.min.messages": 1, "max.partition.fetch.bytes": 65_536}
+
+
+class LogState(NamedTuple):
+    start: int
+    end: int
+    partitions: int = 1  # of its topic
+    topic_id: str | None = None  # None if Kafka does not say
+    has_lost_sample: bool = False
+    intact_through: int | None = None  # the offset of the newest sample that is still there
+
+
+def sample_of(envelope: Envelope) -> Sample:
+    return Sample(envelope.offset, envelope.fingerprint())
+
+
+def with_sample(samples: Iterable[Sample], new: Sample) -> tuple[Sample, ...]:
+    """Keep one sample for each doubling of the distance from the newest, so a loss of n messages rereads a few n."""
+    ordered = sorted({sample.offset: sample for sample in (*samples, new)}.values())
+    oldest_at_distance = {(ordered[-1].offset - sample.offset).bit_length(): sample for sample in reversed(ordered)}
+    return tuple(sorted(oldest_at_distance.values()))
+
+
+class LogInspector:
+    """A partition that does not answer is left out of each result, so that it holds up no other."""
+
+    def __init__(self, consumer: str, settings: Settings) -> None:
+        self._reader = clients.offset_reader(settings, consumer, **_ONE_MESSAGE)
+        self._admin = clients.client(AdminClient, settings, defaults={"client.id": "outbox-consumer"}, fixed={})
+
+    def close(self) -> None:
+        self._reader.close()
+        del self._admin  # which is its only way to close
+
+    def inspect(self, samples: Mapping[PartitionName, Sequence[Sample]]) -> dict[PartitionName, LogState]:
+        logs: dict[PartitionName, LogState] = {}
+        for topic in {topic for topic, _ in samples}:
+            with suppress(KafkaException):
+                logs |= self._describe(topic, [name for name in samples if name[0] == topic])
+        unchecked = {name: [it for it in samples[name] if it.offset >= logs[name].start] for name in logs}
+        for name, log in logs.items():
+            if unchecked[name] and unchecked[name][-1].offset >= log.end:
+                logs[name] = log._replace(has_lost_sample=True)
+                unchecked[name] = [sample for sample in unchecked[name] if sample.offset < log.end]
+        while asked := {name: left.pop() for name, left in unchecked.items() if left}:  # the newest first
+            found = self.fetch({name: sample.offset for name, sample in asked.items()})
+            for name, sample in asked.items():
+                if name not in found:
+                    del logs[name], unchecked[name]
+                elif found[name] == sample:
+                    logs[name], unchecked[name] = logs[name]._replace(intact_through=sample.offset), []
+                elif found[name] is not None:  # an offset with no message is no loss, since compaction leaves those
+                    logs[name] = logs[name]._replace(has_lost_sample=True)
+        return logs
+
+    def fetch(self, offsets: Mapping[PartitionName, int]) -> dict[PartitionName, Sample | None]:
+        """The message at each of these offsets, or None where there is none."""
+        found: dict[PartitionName, Sample | None] = {}
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        self._reader.incremental_assign([TopicPartition(*name, offset) for name, offset in offsets.items()])
+        while len(found) < len(offsets) and (left := deadline - time.monotonic()) > 0:
+            message = self._reader.poll(left)
+            if message is None or ((error := message.error()) and error.code() != KafkaError._PARTITION_EOF):
+                continue
+            if (name := (str(message.topic()), message.partition() or 0)) in offsets and name not in found:
+                found[name] = sample_of(opened(message)) if not error and message.offset() == offsets[name] else None
+                self._reader.incremental_unassign([TopicPartition(*name)])
+        if unanswered := offsets.keys() - found:
+            self._reader.incremental_unassign([TopicPartition(*name) for name in unanswered])
+        return found
+
+    def starts(self, names: Collection[PartitionName]) -> dict[PartitionName, int]:
+        with suppress(KafkaException):
+            return self._bounds(names, OFFSET_BEGINNING)
+        return {}
+
+    def _describe(self, topic: str, names: list[PartitionName]) -> dict[PartitionName, LogState]:
+        cluster = self._reader.list_topics(topic, timeout=PATIENCE_SECONDS)
+        partitions = cluster.topics[topic].partitions
+        led = [name for name in names if name[1] in partitions and partitions[name[1]].leader >= 0]
+        # Only a controller is asked for a topic's id, and a cluster that names none would never answer.
+        topic_id = self._topic_id(topic) if led and cluster.controller_id in cluster.brokers else None
+        starts, ends = self._bounds(led, OFFSET_BEGINNING), self._bounds(led, OFFSET_END)
+        return {name: LogState(starts[name], ends[name], len(partitions), topic_id) for name in starts.keys() & ends}
+
+    def _topic_id(self, topic: str) -> str | None:
+        try:
+            answer = self._admin.describe_topics(TopicCollection([topic]), request_timeout=PATIENCE_SECONDS)[topic]
+            topic_id = answer.result().topic_id
+            return str(topic_id) if topic_id.get_least_significant_bits() else None  # it is zero before Kafka 2.8
+        except KafkaException:
+            return None
+        finally:
+            self._admin.poll(0)  # which writes its log
+
+    def _bounds(self, names: Collection[PartitionName], which: int) -> dict[PartitionName, int]:
+        asked = [TopicPartition(*name, which) for name in names]
+        answers = self._reader.offsets_for_times(asked, PATIENCE_SECONDS) if asked else []
+        return {(it.topic, it.partition): it.offset for it in answers if not it.error and it.offset >= 0}

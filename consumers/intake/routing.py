@@ -1,0 +1,38 @@
+"""Turn a partition's messages into deliveries for the dispatcher, and account for those that get none."""
+
+import logging
+
+from outbox.consumers.dispatch.dispatcher import Dispatcher
+from outbox.consumers.intake.screening import Screening
+from outbox.consumers.intake.verifying import Batch
+from outbox.consumers.routes import AWAITED, Routes
+from outbox.consumers.scheduling.delivery import Delivery
+from outbox.pacing import LogThrottle
+
+log = logging.getLogger("outbox.consumers")
+
+
+class Router:
+    def __init__(self, routes: Routes, screening: Screening, dispatcher: Dispatcher) -> None:
+        self._routes, self._screening, self._dispatcher = routes, screening, dispatcher
+        self._throttle = LogThrottle(3600)
+
+    def route(self, batch: Batch) -> None:
+        """If it raises, the partition has not moved on."""
+        assignment, deliveries, unmatched = batch.assignment, [], []
+        for envelope in batch.envelopes:
+            handler = self._routes.find(envelope)
+            if assignment.read_back and not assignment.is_due(envelope, has_handler=handler is not None):
+                continue
+            if handler or self._routes.is_handled_later(envelope):
+                deliveries.append(Delivery.of(envelope, handler or AWAITED, assignment.partition))
+            else:
+                unmatched.append(envelope)
+        deliveries, dead = self._screening.screen(assignment, deliveries)
+        self._dispatcher.add(deliveries, unmatched=len(unmatched), dead=dead)
+        for envelope in unmatched:
+            assignment.pass_over(envelope)
+        assignment.advance(batch.envelopes[-1] if batch.envelopes else None, batch.end)
+        for kind in {envelope.type[:100] for envelope in unmatched}:
+            if self._throttle.allows((topic := assignment.name[0], kind)):
+                log.info("No handler matches type %r in topic %r. Such events are counted as unmatched.", kind, topic)

@@ -1,0 +1,87 @@
+"""After something has gone back in time, take out the events that must not simply be handled."""
+
+import logging
+from datetime import UTC, datetime, timedelta
+from uuid import UUID
+
+from outbox.consumers.intake.assignment import Assignment
+from outbox.consumers.messages.envelope import Envelope
+from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.storage import positions
+from outbox.consumers.storage.parked import POSSIBLE_DUPLICATE, ParkedEvents, Reason
+from outbox.consumers.storage.store import Store
+from outbox.pacing import LogThrottle
+
+log = logging.getLogger("outbox.consumers")
+
+IDEMPOTENCY_LASTS = timedelta(hours=1)  # providers forget an idempotency key, and the strictest do so this soon
+
+_LOST_TRANSACTION = Reason(
+    "LostTransaction",
+    "This database published the event, and has since lost the transaction that recorded it, in a restore or a "
+    "failover. Discard it, or replay it once you have put back the change that it tells of.",
+)
+_CALL_MAY_BE_LOST = Reason(
+    POSSIBLE_DUPLICATE,
+    "The group's offset had passed this event, but this database has no record of its call, as after a restore. It is "
+    "too old to count on its idempotency key. Discard it if the call was made, and replay it if it was not.",
+)
+
+
+class Screening:
+    def __init__(self, consumer: str, store: Store) -> None:
+        self._consumer, self._store, self._parked = consumer, store, ParkedEvents(store, consumer)
+        self._throttle = LogThrottle(3)
+
+    def screen(self, assignment: Assignment, deliveries: list[Delivery]) -> tuple[list[Delivery], int]:
+        """Returns those that go on to their handlers, and how many of the others have become dead letters."""
+        lost = self._lost(assignment, deliveries)
+        position = assignment.stored
+        is_rereading = position.next_offset < max(position.reread_until, position.group_offset)
+        if not (lost or is_rereading):
+            return deliveries, 0
+        kept, too_old = [], datetime.now(UTC) - IDEMPOTENCY_LASTS
+        letters: dict[Reason, list[Envelope]] = {_LOST_TRANSACTION: [], _CALL_MAY_BE_LOST: []}
+        forgotten = []
+        for delivery in deliveries:
+            it, pruned_up_to = delivery.envelope, assignment.database.pruned_up_to
+            was_passed = position.next_offset <= it.offset < position.group_offset
+            if it.id in lost:
+                letters[_LOST_TRANSACTION].append(it)
+            elif it.offset < position.reread_until and pruned_up_to and it.event_time <= pruned_up_to:
+                forgotten.append(it)
+            elif was_passed and not delivery.handler.is_transactional and it.event_time < too_old:
+                letters[_CALL_MAY_BE_LOST].append(it)
+            else:
+                kept.append(delivery)
+        dead = sum(self._set_aside(assignment, envelopes, reason) for reason, envelopes in letters.items() if envelopes)
+        assignment.leave_out(forgotten)
+        return kept, dead
+
+    def _lost(self, assignment: Assignment, deliveries: list[Delivery]) -> set[str]:
+        """Only what this database published before its last restart can be lost, so usually nothing is asked."""
+        current = assignment.database.origin.encode()
+        ours = current[: current.index(b".") + 1]
+        earlier = {
+            it.id: it.time
+            for each in deliveries
+            if (it := each.envelope).origin != current and it.origin.startswith(ours) and _is_uuid(it.id)
+        }
+        if not earlier:
+            return set()
+        with self._store.statements(assignment.partition.instance) as rows:
+            return positions.lost_events(rows, earlier)
+
+    def _set_aside(self, assignment: Assignment, envelopes: list[Envelope], reason: Reason) -> int:
+        dead = self._parked.set_aside(envelopes, reason, assignment.partition.instance)
+        if dead and self._throttle.allows(reason):
+            message = "Consumer %r has gone back, and has set events aside. See `outbox dead list --error %s`."
+            log.error(message, self._consumer, reason.error_class)
+        return dead
+
+
+def _is_uuid(text: str) -> bool:
+    try:
+        return str(UUID(text)) == text
+    except ValueError:
+        return False

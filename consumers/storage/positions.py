@@ -1,0 +1,142 @@
+"""Where a consumer goes on reading each partition. It is stored beside the effects, and goes back with them."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from outbox.consumers.scheduling.offsets import PartitionName
+from outbox.consumers.storage.store import as_json
+from outbox.db.database import Rows
+
+_DATABASE = """
+SELECT {schema}.current_origin() AS origin, now(),
+       (SELECT pruned_up_to FROM {schema}.consumers WHERE name = %(consumer)s AND isfinite(pruned_up_to)),
+       (SELECT min(began_at) FROM {schema}.positions WHERE consumer = %(consumer)s) AS began_at,
+       (SELECT max(since) FROM {schema}.subscriptions WHERE consumer = %(consumer)s) AS subscribed_at"""
+
+_LOAD = "SELECT * FROM {schema}.positions WHERE consumer = %(consumer)s AND topic = ANY (%(topics)s::text[])"
+
+_HIGHEST_PARTITION = """
+SELECT greatest(
+    (SELECT max(kafka_partition) FROM {schema}.positions WHERE consumer = %(consumer)s AND topic = %(topic)s),
+    (SELECT max(kafka_partition) FROM {schema}.parked_keys WHERE consumer = %(consumer)s AND topic = %(topic)s),
+    0
+)"""
+
+_TAKE = """
+INSERT INTO {schema}.positions (
+    consumer, topic, kafka_partition, next_offset, first_offset, reread_until, group_offset, topic_id,
+    sample_offsets, sample_fingerprints, owner
+)
+SELECT %(consumer)s, * FROM json_to_recordset(%(given)s::json) AS given (
+    topic text, kafka_partition integer, next_offset bigint, first_offset bigint, reread_until bigint,
+    group_offset bigint, topic_id text, sample_offsets bigint[], sample_fingerprints bigint[], owner text
+)
+ORDER BY topic, kafka_partition
+ON CONFLICT (consumer, topic, kafka_partition) DO UPDATE
+SET next_offset = excluded.next_offset, first_offset = excluded.first_offset, reread_until = excluded.reread_until,
+    group_offset = excluded.group_offset, topic_id = excluded.topic_id, sample_offsets = excluded.sample_offsets,
+    sample_fingerprints = excluded.sample_fingerprints, owner = excluded.owner"""
+
+# A row that is below what its owner last stored has been put back from a backup.
+_ADVANCE = """
+WITH ours AS MATERIALIZED (
+    SELECT given.* FROM json_to_recordset(%(given)s::json) AS given (
+        topic text, kafka_partition integer, next_offset bigint, sample_offsets bigint[], sample_fingerprints bigint[],
+        owner text, last_stored bigint
+    )
+    JOIN {schema}.positions AS stored USING (topic, kafka_partition, owner)
+    WHERE stored.consumer = %(consumer)s AND stored.next_offset >= given.last_stored
+), advanced AS (
+    UPDATE {schema}.positions AS stored
+    SET next_offset = ours.next_offset, sample_offsets = ours.sample_offsets,
+        sample_fingerprints = ours.sample_fingerprints
+    FROM ours
+    WHERE (stored.consumer, stored.topic, stored.kafka_partition, stored.owner)
+        = (%(consumer)s, ours.topic, ours.kafka_partition, ours.owner)
+      AND (stored.next_offset, stored.sample_offsets) <> (ours.next_offset, ours.sample_offsets)
+)
+SELECT topic, kafka_partition FROM ours"""
+
+_LOST_EVENTS = "SELECT {schema}.lost_events(%(ids)s::uuid[], %(times)s::timestamptz[])::text"
+
+
+class Sample(NamedTuple):
+    """A message that was read. If Kafka has another at that offset, the log is not the one that we were reading."""
+
+    offset: int
+    fingerprint: int
+
+
+class Position(NamedTuple):
+    """A row of the positions table, whose migration describes each field."""
+
+    next_offset: int
+    first_offset: int
+    reread_until: int = 0
+    group_offset: int = 0
+    topic_id: str | None = None
+    samples: tuple[Sample, ...] = ()  # the oldest first
+
+
+class Advance(NamedTuple):
+    partition: PartitionName
+    owner: str
+    position: Position
+    last_stored: int
+
+
+class DatabaseState(NamedTuple):
+    origin: str  # the ce_origin of the events that it publishes now: its id, a dot, and its instance
+    now: datetime
+    pruned_up_to: datetime | None  # the consumer may have forgotten any event whose time is not after this
+    began_at: datetime | None  # when the consumer first stored a position
+    subscribed_at: datetime | None  # when it last gained a handler
+
+    @property
+    def instance(self) -> str:
+        """It changes with each restart, failover or restore, after any of which commits may be missing."""
+        return self.origin.partition(".")[2]
+
+
+def database_state(rows: Rows, consumer: str) -> DatabaseState:
+    return DatabaseState(*rows(_DATABASE, consumer=consumer)[0])
+
+
+def load(rows: Rows, consumer: str, topics: list[str]) -> dict[PartitionName, Position]:
+    return {(row.topic, row.kafka_partition): _position(row) for row in rows(_LOAD, consumer=consumer, topics=topics)}
+
+
+def highest_partition(rows: Rows, consumer: str, topic: str) -> int:
+    """That the consumer has ever read, in this topic or in an earlier one of the same name."""
+    return int(rows(_HIGHEST_PARTITION, consumer=consumer, topic=topic)[0][0])
+
+
+def take(rows: Rows, consumer: str, owner: str, positions: dict[PartitionName, Position]) -> None:
+    """Store them, whatever was there. From now on only `owner` can advance them."""
+    rows(_TAKE, consumer=consumer, given=as_json([_columns(name, owner, it) for name, it in positions.items()]))
+
+
+def advance(rows: Rows, consumer: str, advances: list[Advance]) -> set[PartitionName]:
+    """Returns the partitions whose rows are still their owners', and as those left them."""
+    given = [_columns(it.partition, it.owner, it.position) | {"last_stored": it.last_stored} for it in advances]
+    return {(topic, number) for topic, number in rows(_ADVANCE, consumer=consumer, given=as_json(given))}
+
+
+def lost_events(rows: Rows, recorded_at: dict[str, datetime]) -> set[str]:
+    """Of some ids that this database published before it last restarted, those whose transactions it has lost."""
+    return {found for (found,) in rows(_LOST_EVENTS, ids=list(recorded_at), times=list(recorded_at.values()))}
+
+
+def _position(row: Any) -> Position:
+    samples = tuple(map(Sample, row.sample_offsets, row.sample_fingerprints))
+    return Position(row.next_offset, row.first_offset, row.reread_until, row.group_offset, row.topic_id, samples)
+
+
+def _columns(partition: PartitionName, owner: str, position: Position) -> dict[str, object]:
+    return position._replace(samples=())._asdict() | {
+        "topic": partition[0],
+        "kafka_partition": partition[1],
+        "sample_offsets": [sample.offset for sample in position.samples],
+        "sample_fingerprints": [sample.fingerprint for sample in position.samples],
+        "owner": owner,
+    }

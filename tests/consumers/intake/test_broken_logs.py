@@ -1,0 +1,153 @@
+"""When Kafka loses messages, or gives their offsets to others, the consumer handles all that is there, and says so."""
+
+import os
+import threading
+
+import pytest
+from confluent_kafka import Producer
+
+from outbox.consumers import dead_letters
+from outbox.consumers.tuning import Tuning
+from tests.consumers.rig import ONCE, message, writer
+from tests.support.running import running
+from tests.support.topics import last_segment
+from tests.support.waiting import wait_until
+
+
+def numbered(first, end, key="a"):
+    return [f"{key}{n}" for n in range(first, end)]
+
+
+def kinds(rig):
+    return [kind for kind, *_ in rig.incidents()]
+
+
+def lose_the_end(kafka, segment, size):
+    kafka.stop(kill=True)
+    os.truncate(segment, size)
+    kafka.start()
+
+
+class Frozen:
+    """A clock that can keep its caller waiting. The consumer then stands still, as under SIGSTOP."""
+
+    def __init__(self):
+        self.going, self.waiting = threading.Event(), threading.Event()
+        self.going.set()
+
+    def __call__(self):
+        if threading.current_thread().name == "outbox-poller" and not self.going.is_set():
+            self.waiting.set()
+            self.going.wait(120)
+        return Tuning.clock()
+
+    def __enter__(self):
+        self.going.clear()
+        assert self.waiting.wait(30)
+
+    def __exit__(self, *_):
+        self.going.set()
+
+
+def test_after_a_lost_end_every_new_message_is_handled_in_order_whether_the_consumer_ran_or_not(rig, kafka):
+    rig.send(*numbered(0, 4))
+    segment, clock = last_segment(kafka, rig.topic, 0), Frozen()
+    size = segment.stat().st_size
+    rig.send(*numbered(4, 10))
+    calls, other = [], rig.consumer(name=f"{rig.name}-stopped")
+    other.external(rig.topic)(lambda event: calls.append(event.data))
+    with running(writer(rig), tuning=Tuning(clock=clock)):
+        with running(other):
+            rig.wait_for_offset(10, other.name)
+        rig.wait_for_offset(10)
+        with clock:
+            lose_the_end(kafka, segment, size)
+            rig.send(*numbered(10, 19))
+        rig.wait_for_offset(13)
+    with running(other):
+        rig.wait_for_offset(13, other.name)
+    assert rig.effects() == calls == numbered(0, 19)
+    assert kinds(rig) == ["log truncated"] * 2
+
+
+@pytest.mark.parametrize("count", [2, 5, 9], ids=["shorter", "as long", "longer"])
+def test_a_topic_that_is_made_again_under_a_running_consumer_is_read_from_its_start(rig, count):
+    clock = Frozen()
+    with running(writer(rig), tuning=Tuning(clock=clock, quiet_check_seconds=2)):
+        rig.send(*numbered(0, 5))
+        rig.wait_for_offset(5)
+        with clock:
+            rig.topics.recreate(rig.topic)
+            rig.send(*numbered(5, 5 + count))
+        assert rig.wait_for_effects(5 + count) == numbered(0, 5 + count)
+        rig.wait_for_offset(count)
+    assert rig.incidents() == [("topic recreated", 0, 4)]
+
+
+def test_events_that_were_parked_in_a_partition_that_the_new_topic_lacks_still_run(rig):
+    def fail(event):
+        raise ValueError
+
+    rig.topic = rig.topics.create(3)
+    rig.send_raw(*(message(name, "a") | {"partition": 2} for name in ("a1", "a2")))
+    with running(writer(rig, fail, retry=ONCE)):
+        rig.wait_for_offset(2)
+    rig.topics.recreate(rig.topic)
+    rig.send("a3")
+    with running(writer(rig)):
+        rig.wait_for_offset(1)
+        dead_letters.replay(all=True)
+        assert rig.wait_for_effects(3) == ["a1", "a2", "a3"]
+
+
+@pytest.mark.parametrize("left", [2, 0])
+def test_what_retention_removed_from_a_stopped_consumer_is_reported_and_the_rest_is_handled(rig, left):
+    rig.send(*numbered(0, 2))
+    with running(writer(rig)):
+        rig.wait_for_offset(2)
+    rig.send(*numbered(2, 7))
+    rig.topics.remove_below(rig.topic, 7 - left)
+    with running(writer(rig)):
+        rig.wait_for_offset(7)
+    assert rig.effects() == numbered(0, 2) + numbered(7 - left, 7)
+    assert rig.incidents() == [("removed", 2, 6 - left)]
+
+
+def test_what_retention_removes_while_a_partition_is_paused_is_reported_exactly(rig):
+    release, started = threading.Event(), threading.Event()
+    rig.send(*numbered(0, 900))
+    consumer = rig.consumer()
+    seen = []
+    consumer.batch(rig.topic)(
+        lambda events, _: (started.set(), release.wait(60), seen.extend(it.offset for it in events))
+    )
+    with running(consumer, tuning=Tuning(buffer_bytes=10_000)):
+        assert started.wait(60)
+        wait_until(lambda: rig.sql("SELECT cardinality(sample_offsets) FROM outbox.positions") != [(0,)])
+        rig.topics.remove_below(rig.topic, 800)
+        release.set()
+        rig.wait_for_offset(900)
+    [(kind, first, last)] = rig.incidents()
+    assert (kind, last, seen) == ("removed", 799, [*range(first), *range(800, 900)])
+
+
+def test_transaction_markers_and_aborted_messages_are_no_loss_even_once_retention_has_removed_them(rig):
+    producer = Producer({"bootstrap.servers": rig.topics.bootstrap_servers, "transactional.id": rig.name})
+    producer.init_transactions(30)
+
+    def send(name, end):
+        producer.begin_transaction()
+        producer.produce(rig.topic, **message(name, "a"))
+        producer.flush(30)
+        end(30)
+
+    with running(writer(rig), tuning=Tuning(verified_for=0)):
+        send("a1", producer.commit_transaction)
+        send("aborted", producer.abort_transaction)
+        send("a2", producer.commit_transaction)
+        rig.wait_for_offset(6)
+    rig.topics.remove_below(rig.topic, 6)
+    with running(writer(rig)):
+        send("a3", producer.commit_transaction)
+        rig.wait_for_offset(8)
+    assert (rig.effects(), rig.incidents()) == (["a1", "a2", "a3"], [])
