@@ -9,7 +9,8 @@ import time
 from datetime import UTC, datetime, timedelta
 
 import psycopg
-from sqlalchemy import text
+from sqlalchemy import create_engine, make_url, text
+from sqlalchemy.orm import sessionmaker
 
 import outbox
 from outbox.consumers import Consumer, PermanentError, RetryPolicy
@@ -18,7 +19,9 @@ TOPIC, SMALL_TOPIC = os.environ["TOPIC"], os.environ["SMALL_TOPIC"]
 IS_MENDED = "MENDED" in os.environ
 MOST_TRAFFIC = 20_000
 
-consumer = Consumer(os.environ["NAME"])
+# An application's own engine prepares statements, and a new column makes those fail that return all of a table's.
+engine = create_engine(make_url(os.environ["OUTBOX_DATABASE_URL"]).set(drivername="postgresql+psycopg"))
+consumer = Consumer(os.environ["NAME"], session_factory=sessionmaker(engine))
 
 
 def record(bind, name, topic=TOPIC, **options):

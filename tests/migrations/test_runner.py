@@ -14,6 +14,7 @@ import outbox
 from outbox import SchemaError, migrations
 from outbox.db import database
 from outbox.migrations import catalog, steps
+from tests.support import released
 from tests.support.running import outbox_command
 from tests.support.waiting import wait_until
 
@@ -73,6 +74,12 @@ def test_the_files_are_numbered_from_one_without_a_gap():
 def test_what_has_been_released_never_changes():
     found = {each.name: hashlib.sha256(each.body.encode()).hexdigest() for each in SHIPPED}
     assert found.items() >= RELEASED.items()
+
+
+def test_a_change_to_a_function_comes_with_a_new_version():
+    """Or no database that has the last release would ever get it."""
+    theirs = {file.stem: file.read_text() for file in released.unpacked().glob("outbox/migrations/functions/*.sql")}
+    assert theirs == FUNCTIONS or NEWEST > released.SCHEMA_VERSION
 
 
 def test_every_function_has_one_file_and_is_declared_by_a_numbered_one(settings, sql):

@@ -27,7 +27,7 @@ SUB_PACKAGES = ["console", "consumers", "migrations", "relay"]  # top-level fold
 def variables():
     """The environment variables under which `import outbox` finds the release, and `import tests` still finds us."""
     # Without PYTHONSAFEPATH the working directory would come first, and it has the current `outbox`.
-    return {"PYTHONPATH": os.pathsep.join([str(_unpacked()), str(ROOT)]), "PYTHONSAFEPATH": "1"}
+    return {"PYTHONPATH": os.pathsep.join([str(unpacked()), str(ROOT)]), "PYTHONSAFEPATH": "1"}
 
 
 def python(settings, *arguments):
@@ -44,7 +44,8 @@ def command(settings, *arguments):
 
 
 @cache
-def _unpacked():
+def unpacked():
+    """The folder that has the release's package."""
     if not (ROOT / ".git").exists() and os.environ.get("CI") != "true":
         pytest.skip("needs the last release from git, and this copy of the source has no history")
     archive = subprocess.run(["git", "archive", COMMIT, "outbox", *SUB_PACKAGES], cwd=ROOT, capture_output=True)
