@@ -40,6 +40,7 @@ def test_a_migration_goes_on_from_the_version_that_is_installed(settings, sql, v
 
 
 def test_the_relay_and_a_consumer_work_with_no_migration_at_all(settings, rig, ledger):
+    """The consumer has lost its position along with its effects, as in a restore, so it reads its topic again."""
     migrations.migrate(settings)
     for count, name in enumerate(["before", "after"], 1):
         consumer = rig.consumer()
@@ -47,5 +48,6 @@ def test_the_relay_and_a_consumer_work_with_no_migration_at_all(settings, rig, l
         ledger.record(rig.topic, "a", name)
         with running(Relay(settings)), running(consumer):
             rig.wait_for_offset(count)
+        assert rig.effects() == ["before", "after"][:count]
         empty(rig.sql)
-    assert rig.effects() == ["before", "after"]
+        rig.sql("TRUNCATE effects")
