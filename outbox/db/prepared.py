@@ -1,26 +1,42 @@
 """A prepared statement that is sent and received in one call to libpq.
 
-psycopg's own `execute` takes the interpreter's lock again for every few kilobytes of an answer, and has to wait for the
-publisher each time.
+psycopg's own `execute` gives up the interpreter's lock and takes it again for every few kilobytes of an answer. The
+relay's publisher keeps that lock busy, so a page of events would wait for it again and again.
+
+psycopg has no documented way to avoid that. So this file, and no other, uses names that it exports without documenting
+them: `PGconn.prepare` and `exec_prepared`, `error_from_result`, and `Transformer.set_pgresult` and `load_rows`.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from psycopg.pq import Format
-
-from outbox.db import libpq
+import psycopg
+from psycopg.adapt import Transformer
+from psycopg.pq import DiagnosticField, ExecStatus, Format
+from psycopg.pq.abc import PGresult
 
 
 class Prepared:
     """Values, which cannot be None, travel as their text and take their types from the statement."""
 
-    def __init__(self, connection: libpq.Driver, name: str, statement: str) -> None:
-        self._connection, self._name = connection, name.encode()
-        numbered, self._names = libpq.numbered(statement)
-        libpq.checked(connection, connection.pgconn.prepare(self._name, numbered.encode()))
+    def __init__(self, driver: psycopg.Connection[Any], name: str, statement: str) -> None:
+        self._driver, self._name = driver, name.encode()
+        self._names = list(dict.fromkeys(re.findall(r"%\((\w+)\)s", statement)))
+        numbered = statement % {each: f"${number}" for number, each in enumerate(self._names, 1)}
+        self._checked(driver.pgconn.prepare(self._name, numbered.encode()))
 
     def rows(self, values: Mapping[str, object]) -> list[Any]:
-        connection, texts = self._connection, [str(values[each]).encode() for each in self._names]
-        result = connection.pgconn.exec_prepared(self._name, texts, result_format=Format.BINARY)
-        return libpq.rows(connection, libpq.checked(connection, result))
+        texts = [str(values[each]).encode() for each in self._names]
+        result = self._checked(self._driver.pgconn.exec_prepared(self._name, texts, result_format=Format.BINARY))
+        loader = Transformer(self._driver)
+        loader.set_pgresult(result)
+        return loader.load_rows(0, result.ntuples, tuple)
+
+    def _checked(self, result: PGresult) -> PGresult:
+        if result.status in (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK):
+            return result
+        # libpq's own errors have no SQLSTATE to choose a class by. A lost connection is an outage whatever its code.
+        if self._driver.closed or not result.error_field(DiagnosticField.SQLSTATE):
+            raise psycopg.OperationalError(result.get_error_message())
+        raise psycopg.errors.error_from_result(result, self._driver.info.encoding)
