@@ -1,5 +1,6 @@
 """A schedule as `outbox.toml` defines it, and which of its instants to fire. No I/O."""
 
+import heapq
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
@@ -15,7 +16,7 @@ from outbox.message import EventRow, Message, is_topic, prepare
 from outbox.settings import Settings, suggestion
 
 INSTANTS_PER_STEP = 1000
-_SECOND, _MINUTE, _HOUR = timedelta(seconds=1), timedelta(minutes=1), timedelta(hours=1)
+_SECOND, _MINUTE, _HOUR, _DAY = timedelta(seconds=1), timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
 
 Span = Annotated[timedelta, BeforeValidator(timing.span_of), Field(ge=timedelta(0), le=timedelta(days=366))]
 
@@ -67,8 +68,7 @@ class Schedule(BaseModel):
     def instants(self, after: datetime) -> Iterator[datetime]:
         """In UTC. A fixed time in an hour that repeats comes once, and one in a missing hour comes as that ends."""
         seconds = [second * _SECOND for second in sorted(CronSim(self.cron, after).seconds)]
-        # cronsim keeps that rule only for five fields. With six, it would skip or double a nightly run once a year.
-        for minute in CronSim(" ".join(self.cron.split()[-5:]), (after - _MINUTE).astimezone(self.timezone)):
+        for minute in self._minutes(after - _MINUTE):
             for instant in (minute.astimezone(UTC) + second for second in seconds):
                 if instant > after:
                     yield (after := instant)
@@ -85,6 +85,25 @@ class Schedule(BaseModel):
             fires = self._fires(instant, following, now - self.offset)
             (step.runs if fires else step.skipped).append(self._run(instant, following))
         return step
+
+    def _minutes(self, after: datetime) -> Iterator[datetime]:
+        """In order, but they may start before `after`, and repeat."""
+        fields = self.cron.split()[-5:]
+        if not any(field.startswith("*") for field in fields[:2]):
+            # cronsim keeps the rule for fixed times only with five fields, which is why the seconds are added apart.
+            return CronSim(" ".join(fields), after.astimezone(self.timezone))
+        # For an interval, cronsim steps over hours as if clocks always changed by a whole one, and loses runs where
+        # they do not. So it is given plain local times, from the earliest that the clock can still show.
+        today, tomorrow = ((after + days * _DAY).astimezone(self.timezone).replace(tzinfo=None) for days in (0, 1))
+        start = min(today, tomorrow - _DAY)
+        return heapq.merge(*(self._when_shown(CronSim(" ".join(fields), start), fold) for fold in (0, 1)))
+
+    def _when_shown(self, local_times: Iterator[datetime], fold: int) -> Iterator[datetime]:
+        """When the clock shows each for the first time, or with `fold` the last. One that it skips is left out."""
+        for local in local_times:
+            instant = local.replace(tzinfo=self.timezone, fold=fold).astimezone(UTC)
+            if instant.astimezone(self.timezone).replace(tzinfo=None) == local:
+                yield instant
 
     def _fires(self, instant: datetime, following: datetime, now: datetime) -> bool:
         # A takeover or a short restart does not make a run missed.

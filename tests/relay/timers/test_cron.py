@@ -46,6 +46,23 @@ def test_an_interval_has_no_gap_and_no_double(change, cron, interval):
     assert {later - earlier for earlier, later in pairwise(instants)} == {interval}
 
 
+@pytest.mark.parametrize("zone", ["Australia/Lord_Howe", "America/Santiago", "Europe/Amsterdam"])
+@pytest.mark.parametrize(
+    ("cron", "matches"),
+    [
+        ("*/15 3-5 * * *", lambda time: time.hour in (3, 4, 5)),
+        ("45 * * * *", lambda time: time.minute == 45),
+        ("*/30 0,2,23 * * *", lambda time: time.hour in (0, 2, 23) and time.minute in (0, 30)),
+    ],
+)
+def test_an_interval_fires_whenever_the_local_clock_matches_however_that_changes(zone, cron, matches):
+    start, schedule = datetime(2027, 3, 1, tzinfo=UTC), Schedule(cron=cron, topic="t", timezone=zone)
+    quarters = [start + n * 15 * MINUTE for n in range(1, 96 * 250)]
+    for expected in (each for each in quarters if matches(each.astimezone(schedule.timezone))):
+        assert next(schedule.instants(start)) == expected
+        start = expected
+
+
 def test_the_default_zone_is_utc_whatever_the_hosts(monkeypatch):
     monkeypatch.setenv("TZ", "Asia/Tokyo")
     time.tzset()
