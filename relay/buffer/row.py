@@ -33,7 +33,7 @@ class Row(msgspec.Struct, gc=False):
     # As the publisher fills them in.
     sent_at: float = 0  # 0 unless it is in flight
     isolated: bool = False  # sent by the producer that puts one event in each request
-    partition: int = -1
+    partition: int = -1  # until Kafka has confirmed it, -1 lets the producer choose
     offset: int = -1
 
     def ready_at(self) -> float:

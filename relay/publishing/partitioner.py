@@ -1,12 +1,14 @@
 """Which partition a key goes to, as librdkafka decides it.
 
-The producer places keys itself. This only lets the relay skip the keys of a partition that is stuck, and a
+The producer places keys itself. The hashes here only let the relay skip the keys of a partition that is stuck, and a
 wrong answer would cost time, not order.
 """
 
 import struct
 import zlib
 from collections.abc import Callable
+
+from outbox.settings import Settings
 
 DEFAULT = "murmur2_random"
 _MASK = 0xFFFFFFFF
@@ -34,6 +36,11 @@ def _fnv1a(key: bytes) -> int:
 _HASHES: dict[str, Callable[[bytes], int]] = {"murmur2": _murmur2, "consistent": zlib.crc32, "fnv1a": _fnv1a}
 
 
+def chosen(settings: Settings) -> str:
+    """librdkafka takes the property under either name."""
+    return str(settings.kafka.get("topic.partitioner") or settings.kafka.get("partitioner", DEFAULT))
+
+
 def for_topic(partitioner: str, partitions: int) -> Callable[[bytes], int]:
-    hashed = _HASHES[partitioner.lower().removesuffix("_random")]
+    hashed = _HASHES[partitioner.removesuffix("_random")]
     return lambda key: hashed(key) % partitions

@@ -49,6 +49,7 @@ class Producer:
         self._client = clients.client(confluent_kafka.Producer, settings, defaults=DEFAULTS, fixed=fixed)
         self.isolated = isolated
         self._with_debezium_id = settings.debezium_id_header
+        self._scatters_empty_key = partitioner.chosen(settings) == "consistent_random"
         self._starting_until: float | None = 0 if isolated else None
         self._delivered: dict[str, list[Row]] = {}
         self._failed: list[tuple[str, Row, KafkaError]] = []
@@ -60,13 +61,16 @@ class Producer:
         self._serve(self._client.poll, 0)  # these rows may follow one that has failed since the last reports
         produce, report = self._client.produce, self._reporter(topic)
         with_id = self._with_debezium_id
+        if self._scatters_empty_key:  # as if it were no key, which would lose its order. Its hash is 0
+            for row in rows:
+                row.partition = 0 if row.key == b"" else -1
         for row in rows:
             if self.broken:
                 return
             try:
                 headers = row.headers(with_id, origin)
                 # Positional, because naming the arguments costs a tenth of the relay's time.
-                produce(topic, row.payload, row.key, -1, MethodType(report, row), None, 0, headers)
+                produce(topic, row.payload, row.key, row.partition, MethodType(report, row), None, 0, headers)
                 row.drop_content()
             except KafkaException as error:
                 self._fail(topic, row, error.args[0])

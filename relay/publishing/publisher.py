@@ -47,7 +47,7 @@ class Publisher:
         self._warnings = LogThrottle(WARN_EVERY, self._clock)
         self._fast = Producer(state.settings, isolated=False)
         self._isolated: Producer | None = None
-        self._partitioner = str(state.settings.kafka.get("partitioner", partitioner.DEFAULT))
+        self._partitioner = partitioner.chosen(state.settings)
         self._checked_at = self._active_at = self._clock()
         self._recalled_at = float("-inf")
 

@@ -85,6 +85,18 @@ def test_the_relay_knows_where_each_partitioner_puts_a_key(settings, ledger, top
     assert all(place(message.key()) == message.partition() for message in ledger.check(topics, topic))
 
 
+@pytest.mark.parametrize(
+    "properties", [{}, {"partitioner": "consistent_random"}, {"topic.partitioner": "consistent_random"}]
+)
+def test_the_empty_key_keeps_to_one_partition_like_any_other(settings, ledger, topics, properties):
+    topic = topics.create(7)
+    with running(Relay(changed(settings, kafka=properties | {"sticky.partitioning.linger.ms": 0}))):
+        for _ in range(12):
+            ledger.record(topic, "")
+        ledger.drained()
+    assert ledger.sql("SELECT count(*), count(DISTINCT kafka_partition) FROM outbox.sent") == [(12, 1)]
+
+
 def producer(properties):
     return Producer(Settings(bootstrap_servers=",", kafka=properties), isolated=False)
 
