@@ -15,8 +15,8 @@ from confluent_kafka.admin import (
 
 from outbox.console.sandbox import KafkaUnavailableError, LocalKafka
 from outbox.relay import Relay
-from outbox.relay.buffer import buffer
 from outbox.relay.publishing import partitioner
+from outbox.relay.tuning import Tuning
 from tests.relay.ledger import changed, warnings
 from tests.support.running import running
 from tests.support.topics import Topics
@@ -73,7 +73,7 @@ def test_keys_land_where_kafkas_java_producer_puts_them(relay, ledger, brokers, 
 
 def test_a_missing_topic_waits_and_then_drains_while_others_flow(relay, ledger, topics, caplog):
     healthy = topics.create()
-    ledger.fill("missing", 2 * buffer.BUFFER_ROWS, keys=100)
+    ledger.fill("missing", 2 * Tuning.buffer_rows, keys=100)
     with running(relay):
 
         def others_flow():
@@ -82,7 +82,7 @@ def test_a_missing_topic_waits_and_then_drains_while_others_flow(relay, ledger, 
 
         wait_until(lambda: others_flow() and "UNKNOWN_TOPIC" in ledger.stuck().get("missing", ""))
         others_flow()
-        assert (ledger.count("pending"), ledger.held()) == (2 * buffer.BUFFER_ROWS, {})
+        assert (ledger.count("pending"), ledger.held()) == (2 * Tuning.buffer_rows, {})
         topics.create(3, name="missing")
         ledger.drained()
         wait_until(lambda: not ledger.stuck())
