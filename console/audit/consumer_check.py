@@ -17,6 +17,7 @@ from outbox.db.connection import array
 from outbox.incidents import IncidentKind
 from outbox.monitoring.incidents import Incident
 from outbox.monitoring.incidents import read as read_incidents
+from outbox.monitoring.offsets import ConsumerOffsets, consumer_offsets
 from outbox.monitoring.subscriptions import matches
 
 PRUNED = "the consumer has pruned its record of events so old"
@@ -66,11 +67,9 @@ class ConsumerCheck:
     ) -> None:
         self._audit, self._kafka, self._consumer, self._topic = audit, kafka, consumer, topic
         before = self._handlers()
-        stored, committed = self._offsets(partitions)
-        # The database has the effects, so its position says what is unread. But the consumer resumes from the lower of
-        # the two offsets, and so has passed for good only what lies below both.
-        self._reached = committed | stored
-        self._passed = {number: min(at, committed.get(number, at)) for number, at in self._reached.items()}
+        offsets = self._offsets(partitions)
+        self._reached = {number: it.reached for number, it in offsets.items()}
+        self._passed = {number: it.passed for number, it in offsets.items()}
         # A consumer records a gap no later than it moves its position past it, so these are read after the positions.
         self._incidents = [
             it
@@ -123,14 +122,13 @@ class ConsumerCheck:
 
     def check_gaps(self, log: TopicLog) -> None:
         """The consumer's incidents, and what it has yet to find gone between its position and the log's start."""
-        behind = [number for number, offset in self._reached.items() if offset < log.start_of(number)]
-        stored, committed = self._offsets(behind)  # a running consumer may have read them since the audit began
+        behind = [number for number, offset in self._reached.items() if offset < log.partitions[number].start]
         recorded = {(it.partition, it.first_offset) for it in self._incidents if it.kind == IncidentKind.REMOVED}
-        unrecorded = []
-        for number in behind:
-            first, start = (committed | stored).get(number, self._reached[number]), log.start_of(number)
-            if first < start and (number, first) not in recorded:
-                unrecorded.append(Incident(self._consumer, self._topic, number, IncidentKind.REMOVED, first, start - 1))
+        unrecorded = [
+            Incident(self._consumer, self._topic, number, IncidentKind.REMOVED, it.reached, start - 1)
+            for number, it in self._offsets(behind).items()  # a running consumer may have read them since
+            if it.reached < (start := log.partitions[number].start) and (number, it.reached) not in recorded
+        ]
         self._accounts.judge(self._incidents + unrecorded)
 
     def _judge(self, envelope: Envelope, handler: str, evidence: Evidence) -> None:
@@ -165,10 +163,10 @@ class ConsumerCheck:
         """The type as the subscription gives it, which may be a pattern."""
         return next((pattern for pattern in self._since if matches(pattern, type)), None)
 
-    def _offsets(self, partitions: list[int]) -> tuple[dict[int, int], dict[int, int]]:
-        """The stored positions and the group's offsets, by partition."""
-        stored = self._audit.connection.read(_POSITIONS, consumer=self._consumer, topic=self._topic)
-        return dict(stored), self._kafka.committed(self._consumer, self._topic, partitions)
+    def _offsets(self, partitions: list[int]) -> dict[int, ConsumerOffsets]:
+        stored = dict(self._audit.connection.read(_POSITIONS, consumer=self._consumer, topic=self._topic))
+        committed = self._kafka.committed(self._consumer, self._topic, partitions)
+        return {it.partition: found for it in committed if (found := consumer_offsets(stored.get(it.partition), it))}
 
     def _handlers(self) -> set[tuple[str, int]]:
         return set(self._audit.connection.read(_HANDLERS, consumer=self._consumer, topic=self._topic))

@@ -19,6 +19,7 @@ INSERT OR IGNORE INTO accounted
 SELECT :consumer, part, place FROM sent WHERE topic = :topic AND id NOT IN (SELECT id FROM absent)"""
 _ACCOUNTED = """
 SELECT count(*) FROM accounted WHERE consumer = :consumer AND part = :part AND place BETWEEN :first AND :last"""
+_FIRST_ABSENT = "SELECT min(place) FROM absent WHERE part = :part"
 _NOT_IN_SENT = "SELECT id FROM messages WHERE NOT EXISTS (SELECT 1 FROM sent WHERE topic = :topic AND id = messages.id)"
 _UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"  # another producer's id can be any text, which the cast refuses
 _ANY_UNKNOWN = """
@@ -65,9 +66,13 @@ class Accounts:
                 report.cannot_check(it.topic, reason, consumer=it.consumer)
 
     def _unaccounted(self, it: Incident) -> int:
-        span = {"part": it.partition, "first": it.first_offset, "last": it.last_offset}
-        accounted: int = self._audit.scratch.scalar(_ACCOUNTED, consumer=self._consumer, **span)
-        return it.last_offset - it.first_offset + 1 - accounted
+        first, last = it.first_offset, it.last_offset
+        if it.kind == IncidentKind.TOPIC_RECREATED:
+            # The consumer had read these, so the oldest may be pruned. If the last is not, neither is any unread one.
+            oldest = self._audit.scratch.scalar(_FIRST_ABSENT, part=it.partition)
+            first = max(first, min(oldest or 0, last))
+        span = {"consumer": self._consumer, "part": it.partition, "first": first, "last": last}
+        return last - first + 1 - int(self._audit.scratch.scalar(_ACCOUNTED, **span))
 
     def _is_topic_accounted_for(self) -> bool:
         """A log that was truncated or replaced may also have lost messages past those that the consumer had read.

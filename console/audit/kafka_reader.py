@@ -86,10 +86,9 @@ class KafkaReader:
             answers = self._admin.list_offsets(asked, isolation_level=level, request_timeout=self._timeout)
             return {each.partition: answer.result().offset for each, answer in answers.items()}
 
-    def committed(self, group: str, topic: str, partitions: Iterable[int]) -> dict[int, int]:
-        """Partitions in which the group has no offset are left out."""
+    def committed(self, group: str, topic: str, partitions: Iterable[int]) -> list[TopicPartition]:
         if not (asked := [TopicPartition(topic, number) for number in partitions]):
-            return {}
+            return []
         with (
             _asking("Kafka does not tell the group's offsets"),
             closing(clients.offset_reader(self._settings, group)) as it,
@@ -97,7 +96,7 @@ class KafkaReader:
             found = it.committed(asked, timeout=self._timeout)
             if errors := [each.error for each in found if each.error]:
                 raise KafkaException(errors[0])
-        return {each.partition: each.offset for each in found if each.offset >= 0}
+        return found
 
     def read(self, topic: str, spans: dict[int, range]) -> Iterator[list[Envelope]]:
         """Every message at those offsets that a consumer would get, each partition's in order."""

@@ -69,10 +69,6 @@ class TopicLog:
             return False
         return sum(map(len, self.read(self.unread_since(max(0, time - CLOCK_SKEW))))) > 0
 
-    def start_of(self, number: int) -> int:
-        """0 for a partition that the topic no longer has."""
-        return self.partitions[number].start if number in self.partitions else 0
-
     def has_grown(self, number: int) -> bool:
         return number in self._grown
 

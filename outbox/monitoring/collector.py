@@ -80,7 +80,7 @@ SELECT consumer, count(*) FILTER (WHERE state = 'retrying') AS retrying,
        )), 0) AS seconds
 FROM {schema}.parked WHERE state IN ('waiting', 'retrying', 'dead') GROUP BY consumer"""
 _POSITIONS = """
-SELECT consumer, topic, kafka_partition, next_offset FROM {schema}.positions
+SELECT consumer, topic, kafka_partition, next_offset, topic_id FROM {schema}.positions
 ORDER BY consumer, topic, kafka_partition"""
 _UNHANDLED_TYPES = """
 SELECT consumer, topic, type, sum(events)::bigint AS events, max(last_seen_at) AS last_seen_at

@@ -36,7 +36,7 @@ _WORDS: dict[str, tuple[str, str]] = {
         _REPAIR,
     ),
     IncidentKind.TOPIC_RECREATED: (
-        "The topic was made again after {who} had read {place}. Whatever the old one had after them is gone unread.",
+        "The topic was made again after {who} had read {place}. Whatever the old one had beyond that is gone unread.",
         _REPAIR,
     ),
     IncidentKind.NOT_REREAD: (
@@ -102,12 +102,13 @@ class Incident:
 
     def _filled(self, template: str) -> str:
         partition = f"partition {self.partition} of {self.topic}"
+        offsets = f"offsets {self.first_offset} to {self.last_offset}" if self.last_offset >= 0 else "nothing"
         return template.format(
             who=f"consumer {self.consumer}",
             kind=self.kind,
             subject=self.subject,
             partition=partition,
-            place=f"offsets {self.first_offset} to {self.last_offset} in {partition}",
+            place=f"{offsets} in {partition}",
             events="events" if self.events is None else counted(self.events, "event"),
             times=counted(self.events or 1, "time"),
             rewind=f"`{rewind_command(self.consumer, self.topic, self.partition, self.first_offset)}`",

@@ -3,16 +3,16 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 
 import confluent_kafka
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka.admin import AdminClient
 
-from outbox.incidents import IncidentKind
 from outbox.kafka import clients
 from outbox.monitoring.incidents import Incident
-from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, Snapshot
+from outbox.monitoring.offsets import ConsumerOffsets, PartitionOffsets, consumer_offsets
+from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, Position, Snapshot
 from outbox.settings import Settings
 
 PATIENCE_SECONDS = 3.0
@@ -46,7 +46,7 @@ def unreachable(settings: Settings, patience: float = PATIENCE_SECONDS) -> str |
 
 def _measure(settings: Settings, patience: float, now: float, consumer: ConsumerState) -> None:
     with closing(clients.offset_reader(settings, consumer.name, **_FETCH_LITTLE)) as client:
-        group = _Group(client, patience)
+        group = _Group(client, settings, patience)
         try:
             partitions = group.offsets(consumer)
             lag, oldest = group.backlog(partitions)
@@ -61,50 +61,31 @@ def _measure(settings: Settings, patience: float, now: float, consumer: Consumer
             consumer.incidents.append(Incident(consumer.name, topic, number, *loss))
 
 
-@dataclass(frozen=True)
-class PartitionOffsets:
-    """What Kafka has of a partition, and how far a consumer has come in it."""
-
-    start: int
-    end: int
-    stored: int | None  # the consumer's position, in its database
-    committed: int | None  # the group's offset, in Kafka
-
-    @property
-    def reached(self) -> int | None:
-        """The database is what has the effects, so the group's offset counts only if no position is stored."""
-        return self.committed if self.stored is None else self.stored
-
-    @property
-    def resumes_at(self) -> int:
-        """If the log ends below what was read, it has been truncated or replaced, and any of it may be new."""
-        if self.reached is None or self.reached > self.end:
-            return self.start
-        return max(self.start, min(it for it in (self.stored, self.committed) if it is not None))
-
-    def loss(self) -> tuple[IncidentKind, int, int] | None:
-        """The kind, first offset and last offset of the incident that the consumer will find when it next reads."""
-        if self.reached is None or self.start <= self.reached <= self.end:
-            return None
-        if self.reached < self.start:
-            return IncidentKind.REMOVED, self.reached, self.start - 1
-        return IncidentKind.LOG_TRUNCATED, self.end, self.reached - 1
-
-
 class _Group:
-    def __init__(self, client: confluent_kafka.Consumer, patience: float) -> None:
-        self._client, self._deadline = client, time.monotonic() + patience
+    def __init__(self, client: confluent_kafka.Consumer, settings: Settings, patience: float) -> None:
+        self._client, self._settings, self._deadline = client, settings, time.monotonic() + patience
         self.shortfall: str | None = None  # why the answer is only a lower bound
 
     def offsets(self, consumer: ConsumerState) -> dict[Place, PartitionOffsets]:
-        places = [(topic, number) for topic in consumer.topics for number in self._partitions(topic)]
-        if not places:
-            return {}
+        numbers = {topic: self._partitions(topic) for topic in consumer.topics}
+        places = [(topic, number) for topic in numbers for number in numbers[topic] or ()]
         stored = {(it.topic, it.partition): it.next_offset for it in consumer.positions}
-        committed = _offsets(self._client.committed([TopicPartition(*place) for place in places], self._left()))
+        deleted = {
+            place: PartitionOffsets(0, 0, ConsumerOffsets(offset, offset))
+            for place, offset in stored.items()
+            if numbers[place[0]] == []
+        }
+        if not places:
+            return deleted
+        committed = _by_place(self._client.committed([TopicPartition(*place) for place in places], self._left()))
         starts, ends = self._bounds(places, OFFSET_BEGINNING), self._bounds(places, OFFSET_END)
-        return {
-            it: PartitionOffsets(starts[it], ends[it], stored.get(it), committed[it] if committed[it] >= 0 else None)
+        # Kafka deletes a group's offsets with their topic, so a topic that still has them is the same one.
+        in_doubt = [
+            it for it in consumer.positions if (at := committed.get((it.topic, it.partition))) and at.offset < 0
+        ]
+        recreated = self._recreated([it for it in in_doubt if it.topic_id])
+        return deleted | {
+            it: PartitionOffsets(starts[it], ends[it], consumer_offsets(stored.get(it), committed[it]), it in recreated)
             for it in places
         }
 
@@ -115,15 +96,25 @@ class _Group:
         lag = sum(partitions[place].end - starts[place] for place in times)
         return lag, min(filter(None, times.values()), default=None)
 
-    def _partitions(self, topic: str) -> list[int]:
+    def _partitions(self, topic: str) -> list[int] | None:
+        """Empty if there is no such topic, and None if Kafka does not say."""
         found = self._client.list_topics(topic, timeout=self._left()).topics[topic]
         if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
             self.shortfall = f"topic {topic}: {found.error.str()}"
+            return list(found.partitions) or None
         return list(found.partitions)
 
+    def _recreated(self, positions: list[Position]) -> set[Place]:
+        if not positions:
+            return set()
+        admin = clients.client(AdminClient, self._settings, defaults={"client.id": "outbox-lag"}, fixed={})
+        topics = TopicCollection(list({it.topic for it in positions}))
+        found = admin.describe_topics(topics, request_timeout=self._left())
+        return {(it.topic, it.partition) for it in positions if str(found[it.topic].result().topic_id) != it.topic_id}
+
     def _bounds(self, places: list[Place], end: int) -> dict[Place, int]:
-        asked = [TopicPartition(*place, end) for place in places]
-        return _offsets(self._client.offsets_for_times(asked, self._left()))
+        answers = self._client.offsets_for_times([TopicPartition(*place, end) for place in places], self._left())
+        return {place: it.offset for place, it in _by_place(answers).items()}
 
     def _first_times(self, starts: dict[Place, int]) -> dict[Place, float]:
         """A partition is left out if all that it has above the offset is transaction markers, which nobody handles."""
@@ -149,8 +140,8 @@ class _Group:
         return max(self._deadline - time.monotonic(), 0.001)
 
 
-def _offsets(partitions: list[TopicPartition]) -> dict[Place, int]:
+def _by_place(partitions: list[TopicPartition]) -> dict[Place, TopicPartition]:
     for partition in partitions:
         if partition.error:
             raise KafkaException(partition.error)
-    return {(partition.topic, partition.partition): partition.offset for partition in partitions}
+    return {(partition.topic, partition.partition): partition for partition in partitions}

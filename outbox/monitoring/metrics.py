@@ -142,8 +142,8 @@ def _incident_gauge(snapshot: Snapshot) -> Metric:
     what = "Incidents that wait to be repaired or dismissed. `offsets` spans all that share the other labels."
     family = GaugeMetricFamily("outbox_incidents", what, labels=["consumer", "topic", "partition", "kind", "offsets"])
     for labels, found in alike.items():
-        offsets = f"{min(it.first_offset for it in found)}-{max(it.last_offset for it in found)}"
-        family.add_metric([*labels, offsets], len(found))
+        first, last = min(it.first_offset for it in found), max(it.last_offset for it in found)
+        family.add_metric([*labels, f"{first}-{last}" if last >= 0 else "none"], len(found))
     return family
 
 

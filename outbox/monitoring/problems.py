@@ -1,9 +1,10 @@
-"""What in the snapshot an operator must act on, the gravest first."""
+"""What in the snapshot an operator must act on. What is going wrong now comes before what has gone wrong."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from outbox.monitoring.incidents import counted
+from outbox.incidents import IncidentKind
+from outbox.monitoring.incidents import Incident, counted
 from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, OldTransaction, Snapshot, TopicState
 from outbox.timing import duration
 
@@ -22,9 +23,9 @@ class Problem(NamedTuple):
 def problems(snapshot: Snapshot) -> list[Problem]:
     return [
         *_of_services(snapshot),
-        *(Problem(it.kind, it.consumer, it.text, it.fix, it.id) for it in snapshot.incidents if it.is_problem),
         *(problem for topic in snapshot.topics for problem in _of_topic(topic)),
         *(problem for consumer in snapshot.consumers for problem in _of_consumer(consumer)),
+        *_of_incidents(snapshot.incidents),
         *(
             Problem(
                 "schedule overdue", it.name, f"Schedule {it.name} is overdue.", f"See `outbox schedules {it.name}`."
@@ -81,6 +82,14 @@ def _of_consumer(it: ConsumerState) -> Iterator[Problem]:
         if handler.is_slow:
             text = f"{which} is slow: a call has taken {duration(handler.longest_seconds)}, over half its timeout."
             yield Problem("slow handler", it.name, text, "Find what it waits for, or raise its timeout.")
+
+
+def _of_incidents(incidents: list[Incident]) -> Iterator[Problem]:
+    """Those that mean missing events come first."""
+    milder = (IncidentKind.TYPE_READ_BACK, IncidentKind.LISTENER_FAILED)
+    for it in sorted(incidents, key=lambda it: it.kind in milder):
+        if it.is_problem:
+            yield Problem(it.kind, it.consumer, it.text, it.fix, it.id)
 
 
 def _of_transaction(it: OldTransaction | None) -> Iterator[Problem]:

@@ -42,6 +42,7 @@ class Position:
     topic: str
     partition: int
     next_offset: int
+    topic_id: str | None
 
 
 @dataclass

@@ -99,7 +99,7 @@ def test_what_kafka_no_longer_has_is_a_problem_before_the_consumer_has_met_it(ri
     assert losses(rig) == (4, [("log truncated", 10, 11, None)])
     place(rig, 2)
     assert losses(rig) == (4, [("removed", 2, 5, None)])
-    assert "Start the consumer" in problems(take_snapshot(rig.settings))[0].fix
+    assert "Start the consumer" in problems(take_snapshot(rig.settings))[-1].fix
 
     recorded = add_incident(rig.sql, "removed", 2, 5, consumer=rig.name, topic=rig.topic)
     assert losses(rig) == (4, [("removed", 2, 5, recorded)])
