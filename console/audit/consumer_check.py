@@ -21,6 +21,7 @@ from outbox.monitoring.offsets import ConsumerOffsets, consumer_offsets
 from outbox.monitoring.subscriptions import matches
 
 PRUNED = "the consumer has pruned its record of events so old"
+BY_ID = "they are not processed under their offsets, and may have been under their id header, before it was ignored"
 OLDER_THAN_HANDLER = "they are not processed, and may have been passed before their handler was added"
 
 SUBSCRIBERS = "SELECT DISTINCT topic, consumer FROM {schema}.subscriptions ORDER BY topic, consumer"
@@ -94,10 +95,15 @@ class ConsumerCheck:
             (it.id, it.source, None if (it.partition, handler) in self._has_processed else self._since[handler])
             for it, handler in passed
         ]
-        for evidence in self._evidence(asked):
+        found = list(self._evidence(asked))
+        known_otherwise = self._known_otherwise([passed[it.n][0] for it in found if not it.is_processed])
+        for evidence in found:
             envelope, handler = passed[evidence.n]
             if evidence.is_processed:
                 self._has_processed.add((envelope.partition, handler))
+            elif (envelope.partition, envelope.offset) in known_otherwise:
+                if envelope.ignore_id_header:  # another message may have had that id
+                    self._cannot_check(BY_ID)
             elif envelope.deadline is None or envelope.deadline.timestamp() * SECOND > self._audit.began:
                 self._judge(envelope, handler, evidence)
 
@@ -145,6 +151,20 @@ class ConsumerCheck:
             if partition not in self._rewinds:
                 self._rewinds[partition] = Rewind(self._consumer, self._topic, partition, offset)
                 self._audit.report.rewinds.append(self._rewinds[partition])
+
+    def _known_otherwise(self, envelopes: list[Envelope]) -> set[tuple[int, int]]:
+        """The partitions and offsets of those that the consumer knows by their other identity.
+
+        A message with an `id` header is identified by that or by its offset, as `ignore_id_header` was set when it was
+        read. Taking it for passed would bring advice to rewind, and the consumer would then handle it a second time.
+        """
+        others = [
+            Envelope(it.topic, it.partition, it.offset, it.key, it.timestamp, it.headers, None, not it.ignore_id_header)
+            for it in envelopes
+            if it.is_from_debezium
+        ]
+        unknown = {evidence.n for evidence in self._evidence([(it.id, it.source, None) for it in others])}
+        return {(it.partition, it.offset) for n, it in enumerate(others) if n not in unknown}
 
     def _is_unread(self, event: Absent) -> bool:
         return event.offset >= self._reached.get(event.partition, math.inf) or any(

@@ -106,7 +106,7 @@ class KafkaReader:
             positions, heard_at = {number: span.start for number, span in left.items()}, time.monotonic()
             while left:
                 if (first := self._reader.poll(POLL_SECONDS)) is not None:
-                    yield self._page(first, left, positions)
+                    yield self._page(first, left, positions, topic in self._settings.ignore_id_header)
                     if finished := [number for number, span in left.items() if positions[number] >= span.stop]:
                         self._reader.incremental_unassign([TopicPartition(topic, number) for number in finished])
                         left = {number: span for number, span in left.items() if number not in finished}
@@ -118,13 +118,15 @@ class KafkaReader:
                         f"{left[number].stop}. Its broker is down, or a producer has left a transaction open"
                     )
 
-    def _page(self, first: Any, spans: dict[int, range], positions: dict[int, int]) -> list[Envelope]:
+    def _page(
+        self, first: Any, spans: dict[int, range], positions: dict[int, int], ignore_id_header: bool
+    ) -> list[Envelope]:
         """It never waits, so what has arrived is checked even if the rest cannot be read."""
-        page, size = _within([first], spans, positions), 0
+        page, size = _within([first], spans, positions, ignore_id_header), 0
         per_poll = self._tuning.poll_messages
         for _ in range(self._tuning.page_messages // per_poll):
             messages = self._reader.consume(per_poll, 0)
-            found = _within(messages, spans, positions)
+            found = _within(messages, spans, positions, ignore_id_header)
             page += found
             size += sum(it.size for it in found)
             if len(messages) < per_poll or size > self._tuning.page_bytes:
@@ -132,7 +134,9 @@ class KafkaReader:
         return page
 
 
-def _within(messages: list[Any], spans: dict[int, range], positions: dict[int, int]) -> list[Envelope]:
+def _within(
+    messages: list[Any], spans: dict[int, range], positions: dict[int, int], ignore_id_header: bool
+) -> list[Envelope]:
     found = []
     for message in messages:
         error, number, offset = message.error(), message.partition(), message.offset()
@@ -144,7 +148,7 @@ def _within(messages: list[Any], spans: dict[int, range], positions: dict[int, i
             raise Unreadable(f"Partition {number} was truncated or replaced during the audit. Run it again")
         positions[number] = offset if error else offset + 1
         if not error and offset < spans[number].stop:
-            found.append(opened(message))
+            found.append(opened(message, ignore_id_header=ignore_id_header))
     return found
 
 
