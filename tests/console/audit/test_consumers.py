@@ -16,7 +16,7 @@ from outbox.maintenance import pruner, retention
 from outbox.relay import Relay
 from tests.console.audit.test_audit import assert_clean, backdate, delete_records, found, publish
 from tests.consumers.rig import QUICK, message
-from tests.support.operating import move_group, set_position
+from tests.support.operating import consumer_snapshot, move_group, set_position
 from tests.support.running import outbox_command, running
 from tests.support.waiting import wait_until
 
@@ -120,6 +120,9 @@ def test_retention_ahead_of_a_consumer_is_a_finding_that_a_repair_mends(settings
     assert (report.counts["removed_unhandled"], report.removed["retention"], report.repair.queued) == (3, 3, 1)
     publish(ledger)
     consume(rig, 2, "wanted")
+    assert found(audit(settings, repair=True), "removed_unhandled") == [None]  # the other producer's are still gone
+    [incident] = consumer_snapshot(rig).incidents
+    assert outbox_command(settings, "status", "--dismiss", incident.id).returncode == 0
     assert_clean(audit(settings))
 
 

@@ -19,7 +19,7 @@ from outbox.relay import Relay
 from tests.consumers.rig import NEVER_SOON, message
 from tests.relay.ledger import changed, unreachable_kafka
 from tests.relay.reading.test_plans import rows
-from tests.support.operating import age, consumer_snapshot, status, subscribe
+from tests.support.operating import age, consumer_snapshot, move_group, status, subscribe
 from tests.support.running import outbox_command, running
 from tests.support.waiting import wait_until
 
@@ -95,9 +95,11 @@ def test_transaction_markers_are_no_lag_and_a_running_consumer_cannot_be_forgott
     consumer = rig.consumer()
     consumer.handler(rig.topic)(lambda event, session: None)
     with running(consumer):
-        rig.wait_for_offset(1)
-        wait_until(lambda: consumer_snapshot(rig).lag == 0)
+        rig.wait_for_offset(2)
+        wait_until(lambda: consumer_snapshot(rig).processes)
         assert "Stop it first" in outbox_command(rig.settings, "status", "--forget", rig.name).stderr
+    move_group(rig, 1)
+    assert consumer_snapshot(rig).lag == 0
 
 
 def test_a_lag_that_kafka_does_not_give_is_unknown_and_fails_a_probe(rig):
