@@ -19,7 +19,13 @@ from outbox.kafka import clients
 from outbox.settings import Settings
 
 PATIENCE_SECONDS = 3.0
-_ONE_MESSAGE = {"queued.min.messages": 1, "max.partition.fetch.bytes": 65_536}
+# Only one message is wanted, and new events wait for the answer.
+_ONE_MESSAGE = {
+    "queued.min.messages": 1,
+    "max.partition.fetch.bytes": 65_536,
+    "fetch.queue.backoff.ms": 1,
+    "fetch.wait.max.ms": 1,
+}
 
 
 class LogState(NamedTuple):

@@ -13,7 +13,10 @@ SELECT {schema}.current_origin() AS origin, now(),
        (SELECT min(began_at) FROM {schema}.positions WHERE consumer = %(consumer)s) AS began_at,
        (SELECT max(since) FROM {schema}.subscriptions WHERE consumer = %(consumer)s) AS subscribed_at"""
 
-_LOAD = "SELECT * FROM {schema}.positions WHERE consumer = %(consumer)s AND topic = ANY (%(topics)s::text[])"
+_LOAD = """
+SELECT topic, kafka_partition, next_offset, first_offset, reread_until, group_offset, topic_id, sample_offsets,
+       sample_fingerprints
+FROM {schema}.positions WHERE consumer = %(consumer)s AND topic = ANY (%(topics)s::text[])"""
 
 _HIGHEST_PARTITION = """
 SELECT greatest(
