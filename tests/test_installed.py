@@ -88,3 +88,8 @@ def test_the_readmes_steps_end_in_an_invoice(empty_settings, tmp_path):
         finally:
             consumer.terminate()
     assert consumer.returncode == 0
+
+
+def test_a_type_checker_in_another_project_finds_every_sub_package_of_an_editable_install(tmp_path):
+    (tmp_path / "app.py").write_text("import outbox.console, outbox.consumers, outbox.migrations, outbox.relay\n")
+    assert "Success" in run(sys.executable, "-m", "mypy", "--follow-imports=skip", "app.py", cwd=tmp_path)
