@@ -14,5 +14,6 @@ from outbox.consumers import dead_letters
 from outbox.consumers.consumer import Consumer
 from outbox.consumers.event import Event
 from outbox.consumers.retry import PermanentError, RetryLater, RetryPolicy
+from outbox.consumers.transactions.scope import independent
 
-__all__ = ["Consumer", "Event", "PermanentError", "RetryLater", "RetryPolicy", "dead_letters"]
+__all__ = ["Consumer", "Event", "PermanentError", "RetryLater", "RetryPolicy", "dead_letters", "independent"]

@@ -13,6 +13,7 @@ from sqlalchemy import Connection, Engine, exc
 from outbox import migrations
 from outbox.consumers.transactions.checkout import READ_ONLY, driver_of, dropped_if_read_only, end_autocommit
 from outbox.consumers.transactions.interface import HandlerTransaction
+from outbox.consumers.transactions.scope import independent
 from outbox.db import transactions
 from outbox.db.database import Rows
 from outbox.errors import ConfigurationError, sqlstate
@@ -61,7 +62,7 @@ class Store:
     @contextmanager
     def connection(self) -> Iterator[Connection]:
         """Whatever is done on it is rolled back."""
-        with self._connections, self.engine.connect() as connection, dropped_if_read_only(connection):
+        with independent(), self._connections, self.engine.connect() as connection, dropped_if_read_only(connection):
             end_autocommit(connection)
             yield connection
 

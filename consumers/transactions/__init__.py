@@ -1,1 +1,10 @@
-"""The transaction in which a handler's writes commit together with the claim on its event."""
+"""The transaction in which a handler's writes commit together with the claim on its event.
+
+The rest of the consumer sees only `interface`. `sqlalchemy_sync` implements it, and is the place to start reading:
+
+- `commands` sends the claim and the COMMIT, and `guard` keeps the handler from ending the transaction in between.
+- `sessions` gives the handler its session, and `joining` brings in the sessions that its code opens. Each has its own
+  `connection` object, and their commits and rollbacks are `savepoints`.
+- `other_connections` refuses writes that would commit apart. Like `joining`, it acts only within a handler's `scope`.
+- `commit_listeners` keeps the application's `after_commit` listeners waiting for the real COMMIT.
+"""

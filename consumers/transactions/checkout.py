@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import psycopg
 from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, exc
 
@@ -16,10 +17,16 @@ def driver_of(connection: Connection) -> Any:
     return connection.connection.dbapi_connection
 
 
+def status_of(driver: Any) -> int:
+    """The transaction's status. psycopg 3's `info` makes two objects to give it, and we ask several times an event."""
+    status: int = (driver.pgconn if type(driver) is psycopg.Connection else driver.info).transaction_status
+    return status
+
+
 def end_autocommit(connection: Connection) -> None:
-    """The pool does not undo what the application has set on a driver's connection, as it might for a VACUUM."""
+    """The application may have put the driver's connection in autocommit, say for a VACUUM, and the pool leaves it."""
     driver = driver_of(connection)
-    if driver.info.transaction_status == TransactionStatus.IDLE:
+    if connection.dialect.driver == "psycopg2" and status_of(driver) == TransactionStatus.IDLE:
         driver.rollback()  # after a COMMIT as text, psycopg2 believes that it is in a transaction, and sends no BEGIN
     if driver.autocommit:
         driver.autocommit = False
@@ -27,7 +34,7 @@ def end_autocommit(connection: Connection) -> None:
 
 @contextmanager
 def dropped_if_read_only(connection: Connection) -> Iterator[None]:
-    """After a failover a connection can stay open to a server that takes no more writes."""
+    """After a failover, a connection can stay open to a server that takes no more writes. Have the pool replace it."""
     try:
         yield
     except exc.DBAPIError as error:

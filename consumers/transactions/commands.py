@@ -10,16 +10,16 @@ transaction, and in one that an error has aborted, where a bare COMMIT would rol
 """
 
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import psycopg
-from psycopg.pq import TransactionStatus
+from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.rows import tuple_row
 from sqlalchemy import Connection, exc
 
-from outbox.consumers.transactions.checkout import driver_of
+from outbox.consumers.transactions.checkout import driver_of, status_of
 
 FIRST_SAVEPOINT = "outbox_first"
 
@@ -33,57 +33,65 @@ _AFTER_CLAIM = (_BLOCK_COMMITS, f"SAVEPOINT {FIRST_SAVEPOINT}")
 class Commands:
     def __init__(self, connection: Connection) -> None:
         self._connection, self.driver = connection, driver_of(connection)
-        # This cursor writes values into the SQL as quoted literals and prepares nothing, so it can send several
-        # statements at once. A subclass or wrapper of psycopg's connection may count on making every cursor itself.
-        is_plain = type(self.driver) is psycopg.Connection
-        self._scripts = psycopg.ClientCursor(self.driver, row_factory=tuple_row) if is_plain else None
+        # psycopg's ClientCursor writes values into the SQL as quoted literals and prepares nothing, so it can send
+        # several statements at once. A subclass or wrapper of the connection may count on making every cursor itself.
+        self._is_plain = type(self.driver) is psycopg.Connection
+        # It is made before the guard, which therefore does not see what it sends.
+        self._cursor: Any = (
+            psycopg.ClientCursor(self.driver, row_factory=tuple_row) if self._is_plain else self.driver.cursor()
+        )
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether a transaction is open, and no error has aborted it."""
+        return status_of(self.driver) == TransactionStatus.INTRANS
 
     def claim(self, statement: str, values: Mapping[str, object], confidential: bool) -> list[Any]:
         """Begin, run the statement, block commits and set `FIRST_SAVEPOINT`. Returns the statement's rows."""
-        if self._scripts is None or confidential:
+        if not self._is_plain or confidential:
             rows = list(self._connection.exec_driver_sql(statement, values))
             self.send(*_AFTER_CLAIM)
             return rows
         driver, begin = self.driver, []
-        if driver.pgconn.transaction_status == TransactionStatus.IDLE:  # unless a "begin" listener has run SQL
+        if status_of(driver) == TransactionStatus.IDLE:  # unless a "begin" listener has run SQL
             # Otherwise psycopg sends a BEGIN of its own, and waits for the answer. `restore` turns it off again.
             driver.autocommit = True
             begin = [_begin(driver.isolation_level, driver.read_only, driver.deferrable)]
-        self._execute(self._scripts, "; ".join([*begin, statement, *_AFTER_CLAIM]), values)
+        self._execute("; ".join([*begin, statement, *_AFTER_CLAIM]), values)
         if begin:
-            self._scripts.nextset()
-        return self._scripts.fetchall()
+            self._cursor.nextset()
+        return list(self._cursor.fetchall())
 
     def send(self, *commands: str) -> None:
         """None of the commands runs after one that fails."""
-        if self._scripts is not None:
-            self._execute(self._scripts, "; ".join(commands))
-            return
-        with closing(self._connection.connection.cursor()) as cursor:
-            for each in ["; ".join(commands)] if self._connection.dialect.driver == "psycopg2" else commands:
-                self._execute(cursor, each)
+        together = self._is_plain or self._connection.dialect.driver == "psycopg2"
+        for each in ["; ".join(commands)] if together else commands:
+            self._execute(each)
+
+    def value(self, query: str) -> Any:
+        self._execute(query)
+        return self._cursor.fetchone()[0]
 
     def commit(self) -> None:
         """The real COMMIT."""
-        if self._scripts is not None:
-            self.send(_ALLOW_COMMIT, "COMMIT")
-            return
-        self.send(_ALLOW_COMMIT)
+        if not self._is_plain:
+            self.send(_ALLOW_COMMIT)
         try:
-            self.driver.commit()  # psycopg2 would not notice a COMMIT that was sent as text
-        except Exception as error:
+            if self._is_plain:
+                _execute_in_libpq(self.driver, f"{_ALLOW_COMMIT}; COMMIT")
+            else:
+                self.driver.commit()  # psycopg2 would not notice a COMMIT that was sent as text
+        except self._connection.dialect.loaded_dbapi.Error as error:
             raise self._as_sqlalchemys(error) from error
 
     def restore(self) -> None:
-        """Roll back whatever is open, and leave the driver's connection as the pool expects it."""
-        if not self.driver.closed:
-            self.driver.rollback()
-            if self._scripts is not None:
-                self.driver.autocommit = False
+        """Leave the driver's connection as the pool expects it. Call it once the transaction has ended."""
+        if self._is_plain and not self.driver.closed:
+            self.driver.autocommit = False
 
-    def _execute(self, cursor: Any, *arguments: Any) -> None:
+    def _execute(self, *arguments: Any) -> None:
         try:
-            cursor.execute(*arguments)
+            self._cursor.execute(*arguments)
         except self._connection.dialect.loaded_dbapi.Error as error:
             raise self._as_sqlalchemys(error) from error
 
@@ -95,6 +103,18 @@ class Commands:
         kinds: list[Any] = [getattr(exc, base.__name__, object) for base in type(error).__mro__]
         kind: type[exc.DBAPIError] = next((each for each in kinds if issubclass(each, exc.DBAPIError)), exc.DBAPIError)
         return kind(None, None, error, connection_invalidated=self._connection.invalidated)
+
+
+def _execute_in_libpq(driver: psycopg.Connection[Any], commands: str) -> None:
+    """One blocking call, for commands that return no rows. A cursor would add a tenth to a small handler's CPU time."""
+    result = driver.pgconn.exec_(commands.encode())
+    if result.status == ExecStatus.COMMAND_OK:
+        return
+    # libpq's own errors have no SQLSTATE to choose a class by, and a lost connection is an outage whatever its code.
+    if driver.closed or not result.error_field(DiagnosticField.SQLSTATE):
+        raise psycopg.OperationalError(result.get_error_message())
+    # Undocumented, but nothing else makes an error with the server's details, such as a deferred constraint's name.
+    raise psycopg.errors.error_from_result(result, driver.info.encoding)
 
 
 @cache

@@ -1,71 +1,35 @@
-"""The connection of a handler's transaction, which only we can end.
+"""What a session has as its connection while it works in a handler's transaction."""
 
-The session's first savepoint is set together with the claim, and released only if more statements follow.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn, cast
 
-from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, PoolProxiedConnection
 from sqlalchemy.sql.expression import ReleaseSavepointClause, RollbackToSavepointClause, SavepointClause
 
 from outbox.consumers.transactions import internals
-from outbox.consumers.transactions.checkout import end_autocommit
-from outbox.consumers.transactions.commands import FIRST_SAVEPOINT, Commands
 from outbox.consumers.transactions.guard import TransactionGuard
+from outbox.consumers.transactions.savepoints import Savepoint, Savepoints
 from outbox.errors import TransactionError
 
-_SAVEPOINT_VERBS: dict[type, str] = {
-    SavepointClause: "SAVEPOINT",
-    ReleaseSavepointClause: "RELEASE SAVEPOINT",
-    RollbackToSavepointClause: "ROLLBACK TO SAVEPOINT",
-}
+_SAVEPOINT_CLAUSES = frozenset({SavepointClause, ReleaseSavepointClause, RollbackToSavepointClause})
 
 
-class HandlerConnection(Connection):
-    _guard: TransactionGuard | None = None
-    _first_is_free = False  # our savepoint is set, and nothing can have run since
-    _first_stands_for: str | None = None  # the savepoint of SQLAlchemy's that it serves as
-    _owes_release = False
+class SessionConnection(Connection):
+    """It runs on the claim's connection, and cannot end that connection's transaction.
 
-    def start(self) -> None:
-        end_autocommit(self)
-        self._commands, self._root = Commands(self), self.begin()
-        self.driver = self._commands.driver
+    Each session has its own, so that we know whose a statement is, and so that execution options, such as a tenant's
+    `schema_translate_map`, stay with the session that set them.
+    """
 
-    def is_sound(self) -> bool:
-        """Whether the claim's transaction is open, and neither an error nor a refusal has spoilt it."""
-        return self.driver.info.transaction_status == TransactionStatus.INTRANS and not self._is_shut()
+    def __init__(self, claimed: Connection, guard: TransactionGuard, savepoints: Savepoints) -> None:
+        internals.copy_connection(claimed, self)
+        self._claimed, self._guard, self._savepoints = claimed, guard, savepoints
+        self._named: dict[str, Savepoint] = {}  # by the names that SQLAlchemy has given them
+        self.is_used = False
 
-    def claim(self, statement: str, values: Mapping[str, object], confidential: bool) -> list[Any]:
-        rows = self._commands.claim(statement, values, confidential)
-        self._first_is_free, self._guard = True, TransactionGuard(self.driver)
-        return rows
-
-    def commit_claim(self) -> None:
-        internals.announce_commit(self)
-        if self._guard and self._guard.is_shut:
-            self._guard.refuse()
-        self._owes_release = False
-        self._remove_guard()
-        self._commands.commit()
-        self._root.commit()  # which only tells SQLAlchemy, since the driver has nothing left to commit
-
-    def abandon(self) -> None:
-        self._owes_release = False
-        self._remove_guard()
-        try:
-            super().rollback()
-            if not self.closed:
-                self._commands.restore()
-        except Exception:
-            self.invalidate()
-
-    def close(self) -> None:
-        if hasattr(self, "driver"):
-            self.abandon()
-        super().close()
+    def has_uncommitted_writes(self) -> bool:
+        return any(each.is_open and self._savepoints.has_written(each) for each in self._named.values())
 
     def commit(self) -> NoReturn:
         raise TransactionError("A handler's connection commits when it returns. Use session.commit(), or nothing.")
@@ -73,61 +37,63 @@ class HandlerConnection(Connection):
     def rollback(self) -> NoReturn:
         raise TransactionError("A handler's connection rolls back if it raises. Use session.rollback(), or raise.")
 
-    # The ways to the server. What takes one before the session's savepoint must survive a rollback to it.
+    def close(self) -> None:
+        """Closing a connection would roll its transaction back, so it fails the attempt."""
+        self._guard.shut()
+
+    def invalidate(self, exception: BaseException | None = None) -> None:
+        if not self._claimed.closed:
+            self._claimed.invalidate(exception)
+        super().invalidate(exception)
+
+    # Every way to the server follows. Each first has this session's savepoints set.
 
     def execute(self, statement: Any, *arguments: Any, **keywords: Any) -> Any:
-        if type(statement) in _SAVEPOINT_VERBS:
+        if type(statement) in _SAVEPOINT_CLAUSES:
             return self._savepoint_command(type(statement), statement.ident)
-        self._before_statement()
-        return super().execute(statement, *arguments, **keywords)
+        return self._run(super().execute, statement, *arguments, **keywords)
 
     def scalar(self, *arguments: Any, **keywords: Any) -> Any:
-        self._before_statement()
-        return super().scalar(*arguments, **keywords)
+        return self._run(super().scalar, *arguments, **keywords)
 
     def exec_driver_sql(self, *arguments: Any, **keywords: Any) -> Any:
-        self._before_statement()
-        return super().exec_driver_sql(*arguments, **keywords)
+        return self._run(super().exec_driver_sql, *arguments, **keywords)
 
     @property
     def connection(self) -> PoolProxiedConnection:
-        self._before_statement()
-        pooled = super().connection
-        return cast(PoolProxiedConnection, _Lent(pooled, self, self._guard)) if self._guard else pooled
+        if not self._has_ended():
+            self._savepoints.lend_driver(self)
+        return cast(PoolProxiedConnection, _PooledConnection(super().connection, self, self._guard))
 
-    def _is_shut(self) -> bool:
-        return self._guard is not None and self._guard.is_shut
-
-    def _remove_guard(self) -> None:
-        if self._guard:
-            self._guard.remove()
-            self._guard = None
-
-    def _before_statement(self) -> None:
-        if self._guard and self.get_transaction() is None:  # SQLAlchemy would replace a lost connection, with no guard
+    def _run(self, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if self._has_ended():
             self._guard.refuse()
-        self._first_is_free = False
-        if self._owes_release:
-            self._owes_release = False
-            self._commands.send(f"RELEASE SAVEPOINT {FIRST_SAVEPOINT}")
+        savepoints = self._savepoints
+        savepoints.prepare(self)
+        outer, savepoints.executing = savepoints.executing, self
+        try:
+            return method(*arguments, **keywords)
+        finally:
+            savepoints.executing = outer
 
     def _savepoint_command(self, kind: type, name: str) -> None:
-        is_first = name == self._first_stands_for
-        if kind is SavepointClause and self._first_is_free:
-            self._first_is_free, self._first_stands_for = False, name
-        elif kind is ReleaseSavepointClause and is_first and self.is_sound():  # otherwise it must fail now
-            self._owes_release = True
-        elif not (kind is RollbackToSavepointClause and self._is_shut()):  # so that the session can still close
-            self._before_statement()
-            quoted = FIRST_SAVEPOINT if is_first else self.dialect.identifier_preparer.quote(name)
-            self._commands.send(f"{_SAVEPOINT_VERBS[kind]} {quoted}")
+        if kind is SavepointClause:
+            self._named[name], self.is_used = self._savepoints.open(self), True
+        elif not self._has_ended():
+            end = self._savepoints.commit if kind is ReleaseSavepointClause else self._savepoints.roll_back
+            end(self._named.pop(name))
+        elif kind is ReleaseSavepointClause:  # a rollback is let pass, so that the session can still close
+            self._guard.refuse()
+
+    def _has_ended(self) -> bool:
+        return self._guard.is_shut or self._claimed.invalidated
 
 
-class _Lent:
-    """The pooled connection, while the guard stands."""
+class _PooledConnection:
+    """`connection.connection`, which can neither commit nor go back to the pool."""
 
-    def __init__(self, pooled: PoolProxiedConnection, lender: HandlerConnection, guard: TransactionGuard) -> None:
-        self._pooled, self._lender, self._guard = pooled, lender, guard
+    def __init__(self, pooled: PoolProxiedConnection, owner: SessionConnection, guard: TransactionGuard) -> None:
+        self._pooled, self._owner, self._guard = pooled, owner, guard
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pooled, name)
@@ -135,7 +101,13 @@ class _Lent:
     def cursor(self, *arguments: Any, **keywords: Any) -> Any:
         if kind := keywords.get("cursor_factory"):  # psycopg2's way to ask for rows of another shape
             keywords["cursor_factory"] = self._guard.around(kind)
-        return self._pooled.cursor(*arguments, **keywords)
+        cursor: Any = self._pooled.cursor(*arguments, **keywords)
+        with suppress(AttributeError):  # psycopg 3's named cursors, which only read, take no attributes
+            cursor.outbox_owner = self._owner
+        return cursor
+
+    def commit(self) -> NoReturn:
+        self._guard.refuse()
 
     def close(self) -> None:
-        self._lender.close()
+        self._owner.close()

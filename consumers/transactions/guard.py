@@ -4,64 +4,59 @@ PostgreSQL cannot refuse a ROLLBACK, and the next transaction would be free to c
 handler has the connection, its cursors send nothing that would end the transaction, and nothing at all once it has
 ended. The server is told nothing of this, so a pooler has nothing to pass on.
 
-It is a guard against mistakes. Code that is set on committing can always open another connection.
+It guards against mistakes, and not against code that is set on getting around it.
 """
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from functools import cache, wraps
 from typing import Any, NoReturn
 
 from psycopg.pq import TransactionStatus
 
+from outbox.consumers.transactions.checkout import status_of
+from outbox.consumers.transactions.sql_text import ends_transaction
 from outbox.errors import TransactionError
 
 _REFUSAL = "The handler ended its transaction, or tried to. Use session.commit() or session.rollback()."
 _SENDING = ("execute", "executemany", "callproc", "stream", "copy", "copy_expert", "copy_from", "copy_to")
 
-_ORDINARY = re.compile(r"\s*(?:SELECT|INSERT|UPDATE|DELETE|WITH)\b", re.IGNORECASE)
-# Where neither a semicolon nor a word starts a statement: comments, strings and quoted names. To PostgreSQL, all that
-# is not ASCII is a letter. Each branch begins with a fixed character, so the search skips quickly to the next.
-_INERT = re.compile(
-    r"""--[^\n\r]* | /(?P<comment>\*) | "[^"]*"
-    | '(?<=[Ee]')(?<![\w$\x80-\U0010ffff].')(?:[^'\\]++|\\.|'\s*+')*+' | '[^']*'
-    | \$(?<![\w$\x80-\U0010ffff]\$)(?P<tag>[\w\x80-\U0010ffff]*+)\$.*?\$(?P=tag)\$""",
-    re.DOTALL | re.VERBOSE,
-)
-_COMMENT_MARK = re.compile(r"/\*|\*/")
-_FUNCTION_BODY = re.compile(r"\bBEGIN\s+ATOMIC\b(?:.*?;)??\s*END\b", re.IGNORECASE | re.DOTALL)
-# In a transaction that an error has aborted, each of these is a ROLLBACK.
-_ENDING = re.compile(
-    r";\s*(?:COMMIT|END|ABORT|PREPARE\s+TRANSACTION|ROLLBACK(?!\s+(?:(?:WORK|TRANSACTION)\s+)?TO\b))\b", re.IGNORECASE
-)
-
 
 class TransactionGuard:
-    """It stands from its making until `remove`, which must come before the pool has the connection again."""
+    """It stands from its making until `remove`, which must come before the pool has the connection again.
+
+    `observer` is told of each cursor and its SQL, just before that is sent.
+    """
 
     def __init__(self, driver: Any) -> None:
         self._driver, self._own_factory = driver, driver.cursor_factory
-        self._is_shut = False  # for good, so that a handler gains nothing by swallowing the refusal
-        with closing(driver.cursor()) as usual:
-            driver.cursor_factory = self.around(usual.__class__)
-        # psycopg2's connection takes no attributes. There the guard stops a commit, and a rollback shuts the guard.
+        self._reason: str | None = None  # once set it stays, so that a handler gains nothing by swallowing the refusal
+        self.observer: Callable[[Any, str], None] | None = None
+        usual = driver.cursor_factory
+        if not isinstance(usual, type):  # psycopg2 has None here, and the application may have put a function
+            with closing(driver.cursor()) as cursor:
+                usual = cursor.__class__
+        driver.cursor_factory = self.around(usual)
+        # psycopg2's connection takes no attributes, so its two methods cannot be replaced. There the server refuses
+        # the commit (see `commands`), and `is_shut` notices that the transaction has ended.
         self._attributes: dict[str, Any] = getattr(driver, "__dict__", {})
         self._attributes.update(commit=self.refuse, rollback=self.refuse)
 
     def remove(self) -> None:
         """Cursors that the handler has kept stay shut, since the connection will be somebody else's."""
-        self._is_shut = True
+        self.shut()
         self._driver.cursor_factory = self._own_factory
         del self._attributes["commit"], self._attributes["rollback"]
 
     @property
     def is_shut(self) -> bool:
-        return self._is_shut or self._driver.info.transaction_status == TransactionStatus.IDLE
+        return self._reason is not None or status_of(self._driver) == TransactionStatus.IDLE
 
-    def check(self, sql: str) -> None:
+    def check(self, cursor: Any, sql: str) -> None:
         if self.is_shut or ends_transaction(sql):
             self.refuse()
+        if self.observer:
+            self.observer(cursor, sql)
 
     def around(self, kind: type) -> Callable[..., Any]:
         """A factory of cursors of that class. They are no proxies, because the drivers' helpers insist on real ones."""
@@ -73,33 +68,13 @@ class TransactionGuard:
 
         return make
 
-    def refuse(self) -> NoReturn:
-        self._is_shut = True
-        raise TransactionError(_REFUSAL)
+    def shut(self, reason: str = _REFUSAL) -> None:
+        """Fail the attempt: every later statement, and the commit, is refused with the first reason given."""
+        self._reason = self._reason or reason
 
-
-def ends_transaction(sql: str) -> bool:
-    if ";" not in sql and _ORDINARY.match(sql):  # which spares nearly every statement the reading
-        return False
-    return bool(_ENDING.search(";" + _FUNCTION_BODY.sub(" ", " ".join(_between_inert(sql)))))
-
-
-def _between_inert(sql: str) -> Iterator[str]:
-    start = 0
-    while inert := _INERT.search(sql, start):
-        yield sql[start : inert.start()]
-        start = _comment_end(sql, inert.start()) if inert["comment"] else inert.end()
-    yield sql[start:]
-
-
-def _comment_end(sql: str, start: int) -> int:
-    """Comments nest."""
-    depth = 0
-    for mark in _COMMENT_MARK.finditer(sql, start):
-        depth += 1 if mark[0] == "/*" else -1
-        if not depth:
-            return mark.end()
-    return len(sql)
+    def refuse(self, reason: str = _REFUSAL) -> NoReturn:
+        self.shut(reason)
+        raise TransactionError(self._reason)
 
 
 @cache
@@ -111,7 +86,7 @@ def _guarded(kind: type) -> type:
 def _checked(send: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(send)
     def checked(cursor: Any, *arguments: Any, **keywords: Any) -> Any:
-        cursor.outbox_guard.check(_text(arguments[0] if arguments else keywords.get("query"), cursor))
+        cursor.outbox_guard.check(cursor, _text(arguments[0] if arguments else keywords.get("query"), cursor))
         return send(cursor, *arguments, **keywords)
 
     return checked

@@ -1,19 +1,29 @@
 """The session that a handler is given, in the transaction of its claim."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, Engine, exc
+from sqlalchemy import Engine, exc
 from sqlalchemy.orm import Session, scoped_session
 
-from outbox.consumers.transactions.connection import HandlerConnection
+from outbox.consumers.transactions import joining
+from outbox.consumers.transactions.commit_listeners import Info
+from outbox.consumers.transactions.connection import SessionConnection
+from outbox.consumers.transactions.replicas import Bind, PrimaryFinder
+from outbox.consumers.transactions.scope import Scope, current, independent
+from outbox.db.transactions import write_bind
 from outbox.errors import ConfigurationError, TransactionError
 from outbox.imports import is_instance
 
 SessionFactory = Callable[[], Session | AbstractContextManager[Session]]
 
 _ALREADY_BEGUN = "session_factory must return a session with no transaction. Set it up in an after_begin listener."
+_OTHER_ENGINE = (
+    "A handler's session can use only its default engine, because work on another "
+    "would not commit together with the event. Open a separate session for that one."
+)
 _NEEDS_FLASK = (
     "Flask-SQLAlchemy's db.session needs an app context. "
     "Pass session_factory=flask_sessions(app), from outbox.consumers.flask."
@@ -21,7 +31,8 @@ _NEEDS_FLASK = (
 
 
 def engine_of(factory: SessionFactory) -> Engine:
-    # Even where this thread has an app context, those of the handlers have none.
+    """The engine that the factory's sessions write to, which is the primary if they read from a replica."""
+    # Flask-SQLAlchemy's own db.session may work on this thread, but a handler's thread has no app context.
     if isinstance(factory, scoped_session) and is_instance(
         getattr(factory.session_factory, "kw", {}).get("db"), "flask_sqlalchemy", "SQLAlchemy"
     ):
@@ -29,66 +40,85 @@ def engine_of(factory: SessionFactory) -> Engine:
     with opened(factory) as session, session:
         if session.in_transaction():
             raise ConfigurationError(_ALREADY_BEGUN)
-        try:
-            bind = session.get_bind()
-        except exc.UnboundExecutionError:
-            bind = None
+        bind = default_bind(session)
     if not isinstance(bind, Engine):
         raise ConfigurationError("session_factory's sessions need a default engine: use sessionmaker(bind=engine).")
     return bind
 
 
-@contextmanager
-def joined(factory: SessionFactory, connection: HandlerConnection) -> Iterator[Session]:
-    """A session whose commits and rollbacks are savepoints in the connection's transaction.
+def default_bind(session: Session) -> Bind | None:
+    was_idle = not session.in_transaction()
+    try:
+        with independent():
+            return write_bind(session)
+    except exc.UnboundExecutionError:
+        return None
+    finally:
+        if was_idle:  # `write_bind` may have had to ask a server which of two is the replica
+            session.rollback()
 
-    If the block ends without an exception, the session's work is in that transaction, and COMMIT cannot fail silently.
-    """
-    with ExitStack() as binding:
-        with opened(factory) as session:  # the factory's own exit code may write too, so it runs while bound
-            binding.enter_context(_bound(session, connection))
-            yield session
+
+@contextmanager
+def handlers_session(factory: SessionFactory, scope: Scope) -> Iterator[Session]:
+    """If the block ends without an exception, the session's work is in the handler's transaction."""
+    with opened(factory) as session:
+        scope.at_end.append(partial(_quietly, session.close))  # and not sooner: the factory's exit code may write too
+        connection = _bind(session, scope)
+        yield session
+        # After the handler's own last commit or rollback, another commit would only run the listeners once too often.
+        if session.in_transaction() or not connection.is_used:
             session.commit()
-        if not connection.is_sound():
-            raise TransactionError("The handler hid an SQL error, or ended its transaction. Let the error be raised.")
+        if len(scope.sessions) > 1:
+            joining.check_none_left_open(scope)
 
 
-@contextmanager
-def opened(factory: SessionFactory) -> Iterator[Session]:
+def opened(factory: SessionFactory) -> AbstractContextManager[Session]:
     """The factory's session, or the one that its context manager gives."""
     made = factory()
+    # Otherwise the thread's next event would get the same session, with this one's `info` and one-off listeners.
+    if isinstance(factory, scoped_session) and (scope := current()):
+        scope.at_end.append(partial(_quietly, factory.remove))
+    return nullcontext(made) if isinstance(made, Session) else _entered(made)
+
+
+@contextmanager
+def _entered(made: object) -> Iterator[Session]:
     with ExitStack() as stack:
-        if isinstance(made, AbstractContextManager) and not isinstance(made, Session):
+        if isinstance(made, AbstractContextManager):
             manager, made = made, made.__enter__()
-            # It sees a handler's error but cannot swallow it, or the claim would commit without the work.
+            # The manager sees a handler's error but cannot swallow it, or the claim would commit without the work.
             stack.push(lambda *error: manager.__exit__(*error) and False)
         if not isinstance(made, Session):
             raise ConfigurationError(f"session_factory must return a Session, not {type(made).__name__}.")
         yield made
 
 
-@contextmanager
-def _bound(session: Session, connection: Connection) -> Iterator[None]:
+def _bind(session: Session, scope: Scope) -> SessionConnection:
     if session.in_transaction():
-        session.close()
         raise TransactionError(_ALREADY_BEGUN)
-    own_get_bind, own_bind, own_mode = session.get_bind, session.bind, session.join_transaction_mode
+    connection, home = scope.connect(), scope.home
+    if home is not None:
+        connection.engine = home.engine
 
-    def get_bind(*arguments: Any, **keywords: Any) -> Connection:
-        bind = own_get_bind(*arguments, **keywords)
-        if bind is not connection and bind is not connection.engine:
-            raise TransactionError(
-                "A handler's session can use only its default engine, because work on another "
-                "would not commit together with the event. Open a separate session for that one."
-            )
+    def is_ours(bind: Bind) -> bool:
+        return bind is connection or bind is home or bind is connection.engine
+
+    def get_bind(*arguments: Any, **keywords: Any) -> Bind:
+        bind = finder(*arguments, **keywords)
+        if finder.is_asking:
+            return bind
+        if not is_ours(bind):
+            raise TransactionError(_OTHER_ENGINE)
         return connection
 
-    # On the instance, so that it also holds for a subclass with its own routing and for a scoped_session.
-    vars(session).update(get_bind=get_bind, bind=connection, join_transaction_mode="create_savepoint")
-    try:
-        yield
-    finally:
-        with suppress(exc.SQLAlchemyError):  # the connection may have been cut
-            session.close()
-        del vars(session)["get_bind"]
-        session.bind, session.join_transaction_mode = own_bind, own_mode
+    finder = PrimaryFinder(session, is_ours)
+    scope.sessions[session] = None
+    scope.replace(session, get_bind=get_bind, bind=connection, join_transaction_mode="create_savepoint")
+    scope.at_end.append(scope.listeners.watch(session, lambda: True))
+    scope.listeners.reset_on_failure(session, Info(session))
+    return connection
+
+
+def _quietly(close: Callable[[], None]) -> None:
+    with suppress(Exception):  # the connection may have been cut, and other sessions have yet to be ended
+        close()

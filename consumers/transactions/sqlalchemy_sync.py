@@ -1,16 +1,21 @@
 """A handler's transaction on a synchronous SQLAlchemy engine."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import Engine
+from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import Session
 
-from outbox.consumers.transactions import sessions
-from outbox.consumers.transactions.checkout import dropped_if_read_only
-from outbox.consumers.transactions.connection import HandlerConnection
+from outbox.consumers.transactions import internals, other_connections, sessions  # noqa: F401 (it listens)
+from outbox.consumers.transactions.checkout import dropped_if_read_only, end_autocommit
+from outbox.consumers.transactions.commands import Commands
+from outbox.consumers.transactions.commit_listeners import CommitListeners
+from outbox.consumers.transactions.guard import TransactionGuard
+from outbox.consumers.transactions.scope import Scope
 from outbox.db import database
+
+_HIDDEN_ERROR = "The handler hid an SQL error, or ended its transaction. Let the error be raised."
 
 
 class SessionTransactions:
@@ -19,35 +24,79 @@ class SessionTransactions:
 
     @contextmanager
     def begin(self) -> Iterator["_Transaction"]:
-        connection = HandlerConnection(self._engine)
-        with connection, dropped_if_read_only(connection):
-            connection.start()
-            yield _Transaction(connection, self._factory)
+        with self._engine.connect() as connection, dropped_if_read_only(connection):
+            end_autocommit(connection)
+            transaction = _Transaction(connection, self._factory)
+            try:
+                yield transaction
+            finally:
+                transaction.abort()
 
 
 class _Transaction:
-    def __init__(self, connection: HandlerConnection, factory: sessions.SessionFactory) -> None:
+    def __init__(self, connection: Connection, factory: sessions.SessionFactory) -> None:
         self._connection, self._factory = connection, factory
+        self._root, self._commands = connection.begin(), Commands(connection)
+        self._listeners = CommitListeners()
+        self._guard: TransactionGuard | None = None
+        self._has_ended = False
 
     def claim(self, statement: str, values: Mapping[str, object], *, confidential: bool = False) -> list[Any]:
-        return self._connection.claim(statement, values, confidential)
+        rows = self._commands.claim(statement, values, confidential)
+        self._guard = TransactionGuard(self._commands.driver)
+        return rows
 
-    def session(self) -> AbstractContextManager[Session]:
-        return sessions.joined(self._factory, self._connection)
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        connection, commands, guard = self._connection, self._commands, self._guard
+        assert guard is not None, "claim() comes first"
+        scope = Scope(connection, commands, guard, self._listeners)
+        guard.observer = scope.savepoints.note
+        with scope, sessions.handlers_session(self._factory, scope) as session:
+            yield session
+        if guard.is_shut or not commands.is_sound:  # COMMIT would roll back, or would commit without the claim
+            guard.refuse(_HIDDEN_ERROR)
+        guard.observer = None
+        scope.savepoints.finish()
 
     def commit(self) -> None:
         try:
-            self._connection.commit_claim()
+            internals.announce_commit(self._connection)
+            if self._guard and self._guard.is_shut:
+                self._guard.refuse()
+            self._remove_guard()
+            self._commands.commit()
+            self._root.commit()  # which only tells SQLAlchemy, since the driver has nothing left to commit
+            self._commands.restore()
         except BaseException:
-            self._connection.abandon()
+            self.abort()
             raise
+        self._has_ended = True
 
     def run_commit_listeners(self) -> list[BaseException]:
-        return []
+        if not self._listeners:
+            return []
+        self._connection.close()  # a listener may need a connection, and the pool may have no other
+        return self._listeners.run()
 
     def abort(self) -> bool:
-        self._connection.abandon()
-        return bool(self._connection.driver.closed)
+        if not self._has_ended:
+            self._has_ended = True
+            self._remove_guard()
+            self._listeners.discard()
+            try:
+                self._connection.rollback()
+                if not self._commands.driver.closed:  # after a commit that failed, SQLAlchemy sends no ROLLBACK
+                    self._commands.driver.rollback()
+                self._commands.restore()
+            except Exception:
+                self._connection.invalidate()
+        return bool(self._commands.driver.closed)
 
     def cut(self) -> None:
-        database.cut(self._connection.driver)
+        database.cut(self._commands.driver)
+
+    def _remove_guard(self) -> None:
+        if self._guard:
+            self._guard.remove()
+            self._guard = None

@@ -53,9 +53,9 @@ def write_bind(session: "Session | scoped_session[Any] | AsyncSession") -> Engin
     # A write reaches `get_bind` in one of two forms: as a statement, or from a flush, as a mapper with no statement.
     for_flush = None
     with suppress(Exception):  # a router may know only the application's own mappers
-        for_flush = _bind_while_flushing(plain, mapper=_A_MAPPER)
+        for_flush = bind_while_flushing(plain, mapper=_A_MAPPER)
     try:
-        for_statement = _bind_while_flushing(plain, clause=_A_WRITE)
+        for_statement = bind_while_flushing(plain, clause=_A_WRITE)
     except (TypeError, AttributeError):  # a router may insist on a mapper
         if for_flush is None:
             raise
@@ -67,7 +67,7 @@ def write_bind(session: "Session | scoped_session[Any] | AsyncSession") -> Engin
     return for_flush if _is_read_only(plain, for_statement) else for_statement
 
 
-def _bind_while_flushing(session: Session, **question: Any) -> Engine | Connection:
+def bind_while_flushing(session: Session, **question: Any) -> Engine | Connection:
     # SQLAlchemy's documented RoutingSession recognises a write by this private flag, which nothing public can set.
     was_flushing, session._flushing = session._flushing, True
     try:

@@ -1,14 +1,13 @@
 """Point the application's sessions at the test's database."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from sqlalchemy import Connection, Engine
-from sqlalchemy.exc import UnboundExecutionError
+from sqlalchemy import Engine
 from sqlalchemy.orm import Session
 
 from outbox.consumers.transactions import sessions
+from outbox.consumers.transactions.scope import current
 
 
 def rebound(factory: sessions.SessionFactory | None, engine: Engine) -> sessions.SessionFactory:
@@ -16,24 +15,14 @@ def rebound(factory: sessions.SessionFactory | None, engine: Engine) -> sessions
 
     @contextmanager
     def opened() -> Iterator[Session]:
+        scope = current()
+        if scope is None:  # no handler is running, so the caller only wants to know the engine
+            yield Session(engine)
+            return
         with sessions.opened(factory or Session) as session:
-            # `sessions.joined` wraps it, and removes it after the call.
-            vars(session)["get_bind"] = _replacing_default(session.get_bind, engine)
+            # The handler's transaction is already on `engine`. This sends it the work that is meant for the
+            # application's engine: that of this session, and of any other that the handler's code opens.
+            scope.home = sessions.default_bind(session)
             yield session
 
     return opened
-
-
-def _replacing_default(own_get_bind: Callable[..., Engine | Connection], engine: Engine) -> Callable[..., Engine]:
-    def own_engine(*arguments: Any, **keywords: Any) -> Engine | None:
-        with suppress(UnboundExecutionError):
-            return own_get_bind(*arguments, **keywords).engine
-        return None
-
-    default = own_engine()
-
-    def get_bind(*arguments: Any, **keywords: Any) -> Engine:
-        chosen = own_engine(*arguments, **keywords)
-        return engine if chosen is None or chosen is default else chosen
-
-    return get_bind

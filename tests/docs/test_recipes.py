@@ -136,26 +136,25 @@ def test_a_flask_view_records_and_a_handler_uses_db_session_once(store, start, s
 
 
 @pytest.mark.sqlalchemy
-def test_db_session_cannot_commit_apart_from_the_event(store, rig):
+def test_db_session_commits_with_the_event_in_any_app_context(store, rig):
     consumer = rig.consumer(session_factory=flask_sessions(store.app))
 
     @consumer.handler(rig.topic, retry=ONCE)
     def handle(event, session):
         assert store.db.session() is session
-        if event.data == "removed":
+        if "removed" in event.data:
             store.db.session.remove()
-        with store.app.app_context() if event.data == "nested" else ExitStack():
+        with store.app.app_context() if "nested" in event.data else ExitStack():
             write(store.db.session, event.data)
             store.db.session.commit()
-        if event.data == "fails":
+        if "fails" in event.data:
             raise ValueError("after its commit")
 
-    rig.send("fails", "nested", "removed", "works")
+    rig.send("fails", "nested fails", "removed fails", "nested", "removed", "works")
     with running(consumer):
-        rig.wait_for_offset(4)
-    assert rig.effects() == ["works"]
-    errors = sorted(error for (error,) in rig.sql("SELECT error FROM outbox.parked"))
-    assert [error[:22] for error in errors] == ["This db.session is not"] * 2 + ["after its commit"]
+        rig.wait_for_offset(6)
+    assert sorted(rig.effects()) == ["nested", "removed", "works"]
+    assert rig.sql("SELECT error FROM outbox.parked") == [("after its commit",)] * 3
     assert store.app.test_client().post("/orders", json={"total": 1}).status_code == 200
 
 

@@ -14,8 +14,8 @@ from psycopg2.extras import RealDictCursor, execute_batch, execute_values
 from sqlalchemy import create_engine, event, exc, make_url, text
 from sqlalchemy.orm import scoped_session, sessionmaker
 
-from outbox.consumers.transactions.connection import HandlerConnection
-from outbox.consumers.transactions.guard import TransactionGuard, ends_transaction
+from outbox.consumers.transactions.guard import TransactionGuard
+from outbox.consumers.transactions.sql_text import ends_transaction
 from outbox.errors import TransactionError
 from outbox.lifecycle import in_background
 from tests.consumers.rig import ONCE, QUICK, write
@@ -382,7 +382,7 @@ def test_a_claim_that_calls_no_handler_moves_no_offset_if_its_commit_would_roll_
 
     @event.listens_for(engine, "commit")
     def swallow_an_error(connection):
-        if isinstance(connection, HandlerConnection):
+        if connection.exec_driver_sql("SELECT count(*) FROM pg_cursors WHERE is_holdable").scalar():  # a claim's
             with suppress(exc.DBAPIError):
                 connection.exec_driver_sql("SELECT 1 / 0")
 

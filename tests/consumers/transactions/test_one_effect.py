@@ -1,9 +1,10 @@
 """The handler's writes and the claim commit together, or not at all."""
 
 import functools
+import itertools
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 from sqlalchemy import create_engine, event, exc, make_url, text
@@ -12,7 +13,6 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scop
 import outbox
 from outbox import migrations
 from outbox.consumers import Consumer
-from outbox.consumers.transactions.connection import HandlerConnection
 from outbox.relay import Relay
 from tests.consumers.rig import ONCE, QUICK, distinct_keys, message, write
 from tests.support.pgbouncer import pgbouncer
@@ -220,20 +220,21 @@ def test_an_engines_isolation_level_and_listeners_apply_to_a_handlers_transactio
 
 @pytest.mark.skipif(sys.platform != "linux", reason="psycopg traces only on Linux")
 def test_a_transaction_costs_two_round_trips_besides_the_handlers_own(rig, engine, tmp_path):
-    consumer, trace = rig.consumer(session_factory=sessionmaker(engine)), tmp_path / "trace"
+    consumer, numbers = rig.consumer(session_factory=sessionmaker(engine)), itertools.count()
     consumer.handler(rig.topic)(lambda event, session: write(session, event.data))
-    with trace.open("w") as file:
 
-        @event.listens_for(engine, "engine_connect")
-        def listen_in(connection):
-            if isinstance(connection, HandlerConnection):
-                connection.connection.driver_connection.pgconn.trace(file.fileno())
+    @event.listens_for(engine, "engine_connect")
+    def trace_to_a_file_of_its_own(connection):
+        pgconn = connection.connection.driver_connection.pgconn
+        pgconn.trace(files.enter_context((tmp_path / f"trace-{next(numbers)}").open("w")).fileno())
 
-        event.listen(engine, "checkin", lambda driver, _: driver.pgconn.untrace())
-        rig.send("a")
-        with running(consumer):
-            rig.wait_for_offset(1)
-    assert (rig.effects(), trace.read_text().count("ReadyForQuery")) == (["a"], 3)
+    event.listen(engine, "checkin", lambda driver, _: driver.pgconn.untrace())
+    rig.send("a")
+    with ExitStack() as files, running(consumer):
+        rig.wait_for_offset(1)
+    traces = [path.read_text(errors="replace") for path in tmp_path.glob("trace-*")]
+    (handlers,) = [trace for trace in traces if "INSERT INTO effects" in trace]
+    assert (rig.effects(), handlers.count("ReadyForQuery")) == (["a"], 3), handlers
 
 
 def test_the_applications_scoped_session_joins_the_claim_and_keeps_its_listeners(rig, engine):

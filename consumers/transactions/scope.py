@@ -1,0 +1,82 @@
+"""Which handler's transaction, if any, the code that is running belongs to."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from sqlalchemy import Connection, Engine, Pool
+from sqlalchemy.orm import Session
+
+from outbox.consumers.transactions.commands import Commands
+from outbox.consumers.transactions.commit_listeners import CommitListeners
+from outbox.consumers.transactions.connection import SessionConnection
+from outbox.consumers.transactions.guard import TransactionGuard
+from outbox.consumers.transactions.savepoints import Savepoints
+
+_current = ContextVar["Scope | None"]("outbox_handler_scope", default=None)
+
+
+class Scope:
+    """One call of a database handler. A thread that the handler starts with a copy of its context sees it too."""
+
+    def __init__(
+        self, claimed: Connection, commands: Commands, guard: TransactionGuard, listeners: CommitListeners
+    ) -> None:
+        self.claimed, self.commands, self.guard, self.listeners = claimed, commands, guard, listeners
+        self.savepoints = Savepoints(commands, guard)
+        # What the application's session factory is bound to. `outbox.testing` runs the handler on another engine.
+        self.home: Engine | Connection | None = claimed.engine
+        self.thread, self.is_running = threading.get_ident(), True
+        self.sessions: dict[Session, Any] = {}  # each that has begun, and what `joining` knows of it
+        self.same_database: dict[Pool, bool] = {}  # what `other_connections` has found out
+        self.at_end: list[Callable[[], None]] = []  # called last first
+
+    def __enter__(self) -> "Scope":
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            while self.at_end:
+                self.at_end.pop()()
+        finally:
+            self.is_running = False
+            _current.reset(self._token)
+
+    def connect(self) -> SessionConnection:
+        return SessionConnection(self.claimed, self.guard, self.savepoints)
+
+    def replace(self, session: Session, **attributes: object) -> None:
+        """Until the call ends. They are set on the instance, so that they also override a subclass's methods."""
+        given = vars(session)
+        own = {name: given[name] for name in attributes if name in given}
+        given.update(attributes)
+
+        def restore() -> None:
+            for name in attributes:
+                del given[name]
+            given.update(own)
+
+        self.at_end.append(restore)
+
+
+def current() -> Scope | None:
+    """A copied context can outlive the call, and code that runs in it then is outside any handler."""
+    scope = _current.get()
+    return scope if scope is not None and scope.is_running else None
+
+
+@contextmanager
+def independent() -> Iterator[None]:
+    """Sessions and connections that are opened in this block commit by themselves, as they do outside a handler.
+
+    Their writes survive the handler's rollback, and are made again on every retry. They cannot see the handler's
+    uncommitted rows, and wait for its locks. The handler's own session stays in its transaction.
+    """
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -1,0 +1,43 @@
+"""The claim's values arrive as they are, and its errors as SQLAlchemy's, whichever way it is sent."""
+
+import pytest
+from sqlalchemy import exc
+from sqlalchemy.orm import sessionmaker
+
+from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
+from outbox.errors import sqlstate
+from tests.consumers.transactions.test_connection import AWKWARD
+
+pytestmark = pytest.mark.sqlalchemy
+
+
+def claim(engine, statement, values, **options):
+    with SessionTransactions(engine, sessionmaker(engine)).begin() as transaction:
+        return [tuple(row) for row in transaction.claim(statement, values, **options)]
+
+
+@pytest.mark.parametrize("encoding", ["UTF8", "LATIN1", "SJIS"])
+@pytest.mark.parametrize("conforming", ["on", "off"])
+def test_any_text_in_a_claim_stays_text(committing_app, encoding, conforming):
+    options = f"-c client_encoding={encoding} -c standard_conforming_strings={conforming}"
+    engine = committing_app.new_engine(connect_args={"options": options})
+    # In SJIS, the second byte of this character is that of a backslash.
+    texts = [each.replace("é", "表") for each in AWKWARD] + ["表'; --"] if encoding == "SJIS" else AWKWARD
+    assert [claim(engine, "SELECT %(text)s::text", {"text": each})[0][0] for each in texts] == texts
+
+
+@pytest.mark.parametrize(("code", "kind"), [("OB001", exc.DBAPIError), ("55P03", exc.OperationalError)])
+def test_a_claims_error_has_its_class_and_code_and_leaves_the_connection_clean(committing_app, code, kind):
+    engine = committing_app.new_engine(pool_size=1, max_overflow=0)
+    with pytest.raises(kind) as raised:
+        claim(engine, f"DO $$ BEGIN RAISE SQLSTATE '{code}'; END $$", {})
+    assert (sqlstate(raised.value), raised.value.connection_invalidated) == (code, False)
+    with engine.connect() as connection:
+        assert not connection.connection.driver_connection.autocommit
+        assert connection.exec_driver_sql("SELECT 1").scalar() == 1
+
+
+def test_confidential_values_stay_out_of_the_sql_where_the_driver_allows(committing_app):
+    engine = committing_app.engine
+    [(_, sql)] = claim(engine, "SELECT %(error)s::text, current_query()", {"error": "a secret"}, confidential=True)
+    assert ("secret" in sql) == (engine.dialect.driver == "psycopg2")
