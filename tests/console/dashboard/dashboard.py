@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import threading
+import time
 import uuid
 from contextlib import contextmanager
 
@@ -101,7 +102,9 @@ class Failures:
         id = str(id or uuid.uuid4())
         given = {"ce_id": id, "ce_source": "outbox", "ce_type": type, "note": text}
         headers = {name: value.encode() for name, value in given.items()}
-        envelope = Envelope("orders", 0, 0, key.encode(), 0, headers, json.dumps({"text": text}).encode())
+        envelope = Envelope(
+            "orders", 0, 0, key.encode(), int(time.time() * 1000), headers, json.dumps({"text": text}).encode()
+        )
         parking = ParkedEvents(self._store, consumer)
         if fail is None:
             parking.park([envelope])
