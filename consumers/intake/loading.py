@@ -7,7 +7,6 @@ import confluent_kafka
 from confluent_kafka import TopicPartition
 
 from outbox.consumers.intake.assignment import OTHER_TYPES, Assignment
-from outbox.consumers.intake.commits import read_commit
 from outbox.consumers.intake.logs import PATIENCE_SECONDS, LogInspector, LogState
 from outbox.consumers.intake.starting import Start, choose_read_back, choose_start
 from outbox.consumers.routes import Routes
@@ -18,6 +17,7 @@ from outbox.consumers.storage.positions import DatabaseState
 from outbox.consumers.storage.store import Store
 from outbox.consumers.storage.unhandled import PassedOver
 from outbox.db.database import Rows
+from outbox.kafka.commits import read_commit
 from outbox.monitoring import subscriptions
 from outbox.pacing import Clock
 

@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from outbox.consumers.messages.envelope import Envelope, opened
 from outbox.consumers.scheduling.offsets import PartitionName
 from outbox.consumers.storage.positions import Sample
-from outbox.kafka import clients
+from outbox.kafka import clients, topics
 from outbox.settings import Settings
 
 PATIENCE_SECONDS = 3.0
@@ -106,19 +106,10 @@ class LogInspector:
         partitions = cluster.topics[topic].partitions
         led = [name for name in names if name[1] in partitions and partitions[name[1]].leader >= 0]
         # Only a controller is asked for a topic's id, and a cluster that names none would never answer.
-        topic_id = self._topic_id(topic) if led and cluster.controller_id in cluster.brokers else None
+        has_controller = cluster.controller_id in cluster.brokers
+        topic_id = topics.topic_id(self._admin, topic, PATIENCE_SECONDS) if led and has_controller else None
         starts, ends = self._bounds(led, OFFSET_BEGINNING), self._bounds(led, OFFSET_END)
         return {name: LogState(starts[name], ends[name], len(partitions), topic_id) for name in starts.keys() & ends}
-
-    def _topic_id(self, topic: str) -> str | None:
-        try:
-            answer = self._admin.describe_topics(TopicCollection([topic]), request_timeout=PATIENCE_SECONDS)[topic]
-            topic_id = answer.result().topic_id
-            return str(topic_id) if topic_id.get_least_significant_bits() else None  # it is zero before Kafka 2.8
-        except KafkaException:
-            return None
-        finally:
-            self._admin.poll(0)  # which writes its log
 
     def _bounds(self, names: Collection[PartitionName], which: int) -> dict[PartitionName, int]:
         asked = [TopicPartition(*name, which) for name in names]

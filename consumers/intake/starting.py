@@ -6,12 +6,12 @@ The rule is to miss nothing that Kafka still has, and to report as an incident w
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from outbox.consumers.intake.commits import Commit
 from outbox.consumers.intake.logs import LogState
 from outbox.consumers.storage.incidents import Incident
 from outbox.consumers.storage.positions import DatabaseState, Position
 from outbox.consumers.storage.unhandled import LONGEST_DEPLOY, PassedOver
 from outbox.incidents import IncidentKind
+from outbox.kafka.commits import Commit
 
 
 @dataclass

@@ -6,10 +6,11 @@ from contextlib import closing
 from functools import partial
 
 import confluent_kafka
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from outbox.kafka import clients
+from outbox.kafka.topics import topic_id
 from outbox.monitoring.incidents import Incident
 from outbox.monitoring.offsets import ConsumerOffsets, PartitionOffsets, consumer_offsets
 from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, Position, Snapshot
@@ -108,9 +109,8 @@ class _Group:
         if not positions:
             return set()
         admin = clients.client(AdminClient, self._settings, defaults={"client.id": "outbox-lag"}, fixed={})
-        topics = TopicCollection(list({it.topic for it in positions}))
-        found = admin.describe_topics(topics, request_timeout=self._left())
-        return {(it.topic, it.partition) for it in positions if str(found[it.topic].result().topic_id) != it.topic_id}
+        ids = {topic: topic_id(admin, topic, self._left()) for topic in {it.topic for it in positions}}
+        return {(it.topic, it.partition) for it in positions if ids[it.topic] not in (None, it.topic_id)}
 
     def _bounds(self, places: list[Place], end: int) -> dict[Place, int]:
         answers = self._client.offsets_for_times([TopicPartition(*place, end) for place in places], self._left())

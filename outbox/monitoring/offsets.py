@@ -1,13 +1,11 @@
 """How far a consumer has come in a partition, judged from its stored position, its group's offset and the log."""
 
-import re
 from dataclasses import dataclass
 
 from confluent_kafka import TopicPartition
 
 from outbox.incidents import IncidentKind
-
-_METADATA = re.compile(r"outbox first=(\d{1,19}) next=(\d{1,19})")
+from outbox.kafka.commits import read_commit
 
 
 @dataclass(frozen=True)
@@ -22,9 +20,8 @@ def consumer_offsets(stored: int | None, committed: TopicPartition) -> ConsumerO
     A consumer's commits carry the offset at which it began. If they do and it has no stored position, the database
     has lost that, and the effects with it.
     """
-    ours = _METADATA.match(committed.metadata or "")
-    if stored is None and ours and int(ours[2]) == committed.offset:
-        stored = int(ours[1])
+    if stored is None and (commit := read_commit(committed)):
+        stored = commit.first_offset
     known = [it for it in (stored, committed.offset) if it is not None and it >= 0]
     return ConsumerOffsets(known[0], min(known)) if known else None
 

@@ -3,11 +3,11 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outbox.consumers.intake.commits import Commit, commit_of, read_commit
 from outbox.consumers.intake.logs import LogState, with_sample
 from outbox.consumers.intake.starting import choose_start
 from outbox.consumers.storage.positions import Position, Sample
 from outbox.incidents import IncidentKind
+from outbox.kafka.commits import Commit, commit_of, read_commit
 
 OFFSETS = st.integers(0, 30)
 COMMITS = st.none() | st.builds(Commit, OFFSETS, st.none() | st.just(0))
@@ -58,7 +58,7 @@ def test_few_samples_are_kept_and_one_is_never_far_below_a_loss(steps, share):
 
 
 def test_an_offset_that_was_moved_with_its_metadata_kept_is_not_taken_for_ours():
-    ours = commit_of(("t", 0), Position(7, 2))
+    ours = commit_of("t", 0, 7, 2)
     assert read_commit(ours) == Commit(7, 2)
     ours.offset = 3
     assert read_commit(ours) == Commit(3, None)

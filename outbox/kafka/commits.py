@@ -1,12 +1,9 @@
-"""The offsets that we commit to Kafka. The database has the real position, and these serve lag tools and rewinds."""
+"""The offsets that consumers commit to Kafka, for lag tools and rewinds. The real position is in the database."""
 
 import re
 from typing import NamedTuple
 
 from confluent_kafka import TopicPartition
-
-from outbox.consumers.scheduling.offsets import PartitionName
-from outbox.consumers.storage.positions import Position
 
 _METADATA = re.compile(r"outbox first=(\d{1,19}) next=(\d{1,19})")
 
@@ -16,9 +13,8 @@ class Commit(NamedTuple):
     first_offset: int | None  # where the consumer began. None if something else than a consumer of ours set the offset
 
 
-def commit_of(partition: PartitionName, position: Position) -> TopicPartition:
-    metadata = f"outbox first={position.first_offset} next={position.next_offset}"
-    return TopicPartition(*partition, position.next_offset, metadata)
+def commit_of(topic: str, partition: int, offset: int, first_offset: int) -> TopicPartition:
+    return TopicPartition(topic, partition, offset, f"outbox first={first_offset} next={offset}")
 
 
 def read_commit(committed: TopicPartition) -> Commit | None:
