@@ -15,6 +15,7 @@ from outbox.pacing import LogThrottle
 log = logging.getLogger("outbox.consumers")
 
 IDEMPOTENCY_LASTS = timedelta(hours=1)  # providers forget an idempotency key, and the strictest do so this soon
+CLOCKS_DIFFER = timedelta(minutes=5)
 
 _LOST_TRANSACTION = Reason(
     "LostTransaction",
@@ -35,6 +36,7 @@ class Screening:
 
     def screen(self, assignment: Assignment, deliveries: list[Delivery]) -> tuple[list[Delivery], int]:
         """Returns those that go on to their handlers, and how many of the others have become dead letters."""
+        deliveries = self._without_known_by_header(assignment, deliveries)
         lost = self._lost(assignment, deliveries)
         position = assignment.stored
         is_rereading = position.next_offset < max(position.reread_until, position.group_offset)
@@ -57,6 +59,15 @@ class Screening:
         dead = sum(self._set_aside(assignment, envelopes, reason) for reason, envelopes in letters.items() if envelopes)
         assignment.leave_out(forgotten)
         return kept, dead
+
+    def _without_known_by_header(self, assignment: Assignment, deliveries: list[Delivery]) -> list[Delivery]:
+        """ignore_id_header gives a message another identity, under which a rewind would handle it a second time."""
+        if not (deliveries and deliveries[0].envelope.ignore_id_header):
+            return deliveries
+        taken_over = assignment.database.now + CLOCKS_DIFFER  # no other process has read a later message
+        earlier = [it for each in deliveries if (it := each.envelope).is_from_debezium and it.time < taken_over]
+        known = self._parked.known_by_header(earlier) if earlier else ()
+        return [each for each in deliveries if each.envelope.offset not in known]
 
     def _lost(self, assignment: Assignment, deliveries: list[Delivery]) -> set[str]:
         """Only what this database published before its last restart can be lost, so usually nothing is asked."""

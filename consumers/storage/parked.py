@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from outbox.consumers.messages.envelope import Envelope
+from outbox.consumers.messages.envelope import Envelope, unpack
 from outbox.consumers.scheduling.offsets import PartitionName
 from outbox.consumers.storage.failures import Failure
 from outbox.consumers.storage.store import Store
@@ -71,6 +71,23 @@ WHERE EXISTS (
     OFFSET 0
 )
 ORDER BY n"""
+
+# Which of the given messages are themselves processed or parked, under their `id` header or as a conflict with it.
+_KNOWN_BY_HEADER = """
+SELECT n - 1 FROM unnest(%(sources)s::text[], %(ids)s::text[], %(digests)s::bigint[], %(times)s::timestamptz[])
+    WITH ORDINALITY AS given (source, id, digest, at, n)
+WHERE EXISTS (
+    SELECT FROM (
+        SELECT digest, event_time FROM {schema}.processed_events
+        WHERE event_id = given.id AND consumer = %(consumer)s
+          AND source IN (given.source, given.source || ':' || given.digest)
+        UNION ALL
+        SELECT digest, event_time FROM {schema}.parked
+        WHERE event_id = given.id AND consumer = %(consumer)s
+          AND source IN (given.source, given.source || ':' || given.digest)
+    ) AS known
+    WHERE event_time = at AND (known.digest = given.digest) IS NOT FALSE OFFSET 0
+)"""
 
 _REMOVE_PROCESSED = """
 DELETE FROM {schema}.parked USING unnest(%(sources)s::text[], %(ids)s::text[]) AS given (source, id)
@@ -219,6 +236,12 @@ class ParkedEvents:
                 traceback=text(failure.traceback, LONGEST_TRACEBACK),
             )
         return True
+
+    def known_by_header(self, envelopes: list[Envelope]) -> set[int]:
+        """The offsets of those that were handled or parked while their topic's `id` header was not yet ignored."""
+        named = [unpack(it.topic, it.partition, it.offset, it.key, it.pack()) for it in envelopes]
+        values = {"digests": [it.digest for it in named], "times": [it.event_time for it in named]}
+        return {named[n].offset for (n,) in self._store.rows(_KNOWN_BY_HEADER, **self._identities(named), **values)}
 
     def postpone(self, envelopes: list[Envelope], seconds: float) -> None:
         with self.changing(envelope.lane for envelope in envelopes) as connection:

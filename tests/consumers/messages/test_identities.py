@@ -79,3 +79,17 @@ def test_an_implausible_time_gives_way_to_kafkas_timestamp_and_that_to_the_arriv
     before = datetime.now(UTC)
     assert time_of(1_700_000_000_000) == datetime.fromtimestamp(1_700_000_000, UTC)
     assert all(before <= time_of(timestamp) < before + timedelta(hours=1) for timestamp in (-1, 0, 1_700_000_000))
+
+
+def test_a_rewind_after_ignoring_the_header_repeats_nothing_that_was_handled_under_it(rig):
+    rig.send_raw(*(about("c-1", data) for data in ("a1", "a2", "a3")))
+    with running(writer(rig)):
+        rig.wait_for_offset(3)
+        dead_letters.replay(all=True, validate=lambda letter: letter.data == "a2")
+        rig.wait_for_effects(2)
+    outbox.configure(**rig.settings.model_dump() | {"ignore_id_header": [rig.topic]})
+    rig.send_raw(about("c-1", "a1"))
+    rig.move_offset(0)
+    with running(writer(rig)):
+        rig.wait_for_offset(4)
+    assert (rig.effects(), [letter.data for letter in rig.letters()]) == (["a1", "a2", "a1"], ["a3"])
