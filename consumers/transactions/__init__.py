@@ -4,7 +4,7 @@ The rest of the consumer sees only `interface`. `sqlalchemy_sync` implements it,
 
 - `commands` sends the claim and the COMMIT, and `guard` keeps the handler from ending the transaction in between.
 - `sessions` gives the handler its session, and `joining` brings in the sessions that its code opens. Each has its own
-  `connection` object, and their commits and rollbacks are `savepoints`.
+  `connection` object, its own `local_settings`, and `savepoints` for its commits and rollbacks.
 - `other_connections` refuses writes that would commit apart. Like `joining`, it acts only within a handler's `scope`.
 - `commit_listeners` keeps the application's `after_commit` listeners waiting for the real COMMIT.
 """

@@ -27,6 +27,7 @@ class SessionConnection(Connection):
         self._claimed, self._guard, self._savepoints = claimed, guard, savepoints
         self._named: dict[str, Savepoint] = {}  # by the names that SQLAlchemy has given them
         self.is_used = False
+        savepoints.add_owner(self)
 
     def has_uncommitted_writes(self) -> bool:
         return any(each.is_open and self._savepoints.has_written(each) for each in self._named.values())

@@ -13,6 +13,7 @@ from uuid import uuid4
 
 from outbox.consumers.transactions.commands import FIRST_SAVEPOINT, Commands
 from outbox.consumers.transactions.guard import TransactionGuard
+from outbox.consumers.transactions.local_settings import LocalSettings
 from outbox.consumers.transactions.sql_text import Effect, calls_volatile, effect_of, is_plain_write
 
 _ENTANGLED = (
@@ -53,8 +54,18 @@ class Savepoints:
         self._ready_for: object = None  # the owner whose turn it is, while its savepoints are all set
         self._numbers = count(1)
         self._token: str | None = None
+        self._handlers_own: object = None
+        self._settings: LocalSettings | None = None
         self._with_driver: list[object] = []  # the owners that have handed out the driver's connection, oldest first
         self.executing: object = None  # the owner on which SQLAlchemy is running a statement
+
+    def add_owner(self, owner: object) -> None:
+        """The first is the handler's own session."""
+        if self._handlers_own is None:
+            self._handlers_own = owner
+        elif self._settings is None:
+            self._settings = LocalSettings(self._commands)
+            self._settings.owner = self._handlers_own
 
     def open(self, owner: object) -> Savepoint:
         self._open.append(Savepoint(owner))
@@ -67,6 +78,8 @@ class Savepoints:
             return
         if self._turns and self._turns[-1].owner is not owner:
             self._effect(self._turns[-1])  # now, since it may need a query, and later the transaction may be aborted
+        if self._settings:
+            self._settings.switch_to(owner)
         own = [each for each in self._open if each.owner is owner]
         if own and not self._turns and self._on_server and self._on_server[-1].owner is None:
             own[0].name, self._on_server = FIRST_SAVEPOINT, [own[0]]  # it was set in the claim's round trip
@@ -91,6 +104,8 @@ class Savepoints:
         """The guard's observer, so it sees the statements of raw cursors as well as SQLAlchemy's."""
         owner = getattr(cursor, "outbox_owner", None) or self.executing or self._likely_owner(sql)
         self.prepare(owner)
+        if self._settings and self._ready_for is owner:
+            self._settings.note(sql)
         if self._ready_for is owner and (turn := self._turns[-1]).effect is not Effect.WRITE:
             if is_plain_write(sql):
                 turn.effect = Effect.WRITE
@@ -117,6 +132,8 @@ class Savepoints:
         elif savepoint.name:
             self._commands.send(f"ROLLBACK TO {savepoint.name}")
             del self._turns[savepoint.first_turn :]
+            if self._settings:  # the server is back at the values that this owner had
+                self._settings.owner = savepoint.owner
             while self._on_server[-1] is not savepoint:
                 self._on_server.pop().name = None
 
@@ -131,8 +148,11 @@ class Savepoints:
         """Call it when the handler has returned. Raises if a session's committed writes have been undone."""
         if self._token:
             self._swap_token()
+        if self._settings:  # for deferred triggers, which run at COMMIT
+            self._settings.switch_to(self._handlers_own)
         # The owners refer to us in turn, and such cycles would be left to the garbage collector after every event.
         self._on_server, self._turns, self._with_driver, self._ready_for = [], [], [], None
+        self._handlers_own = self._settings = None
 
     def _swap_token(self) -> None:
         """Raw SQL, or psycopg's `transaction()` block, can roll back to a savepoint that we know nothing of.
@@ -155,11 +175,12 @@ class Savepoints:
         return [f"RELEASE {lowest}"] if lowest else []
 
     def _close(self, savepoint: Savepoint) -> None:
-        if savepoint.is_open:
-            for each in self._open[self._open.index(savepoint) :]:
-                if each.owner is savepoint.owner:  # those that are nested in it end with it
-                    each.is_open = False
-                    self._open.remove(each)
+        """The owner's savepoints that are nested in it end with it."""
+        while savepoint.is_open:
+            index = -1
+            while self._open[index].owner is not savepoint.owner:
+                index -= 1
+            self._open.pop(index).is_open = False
         self._ready_for = None
 
     def _has_open(self, owner: object) -> bool:

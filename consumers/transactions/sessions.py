@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from sqlalchemy import Engine, exc
-from sqlalchemy.orm import Session, scoped_session
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from outbox.consumers.transactions import joining
 from outbox.consumers.transactions.commit_listeners import Info
@@ -64,6 +64,8 @@ def handlers_session(factory: SessionFactory, scope: Scope) -> Iterator[Session]
     with opened(factory) as session:
         scope.at_end.append(partial(_quietly, session.close))  # and not sooner: the factory's exit code may write too
         connection = _bind(session, scope)
+        if not isinstance(factory, sessionmaker):  # any other factory may give the same session again
+            scope.listeners.reset_on_failure(session, Info(session))
         yield session
         # After the handler's own last commit or rollback, another commit would only run the listeners once too often.
         if session.in_transaction() or not connection.is_used:
@@ -115,7 +117,6 @@ def _bind(session: Session, scope: Scope) -> SessionConnection:
     scope.sessions[session] = None
     scope.replace(session, get_bind=get_bind, bind=connection, join_transaction_mode="create_savepoint")
     scope.at_end.append(scope.listeners.watch(session, lambda: True))
-    scope.listeners.reset_on_failure(session, Info(session))
     return connection
 
 

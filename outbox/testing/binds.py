@@ -1,4 +1,4 @@
-"""Find where a test's events are: in a transaction that it holds open, or committed."""
+"""Find where a test's events are: in a transaction that it keeps open, or committed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,14 +45,15 @@ def session_of(bind: Bind) -> Session | None:
 
 
 def locate(bind: Bind) -> Connection | Engine:
-    """The connection whose open transaction holds the test's work, or the engine if all of that is committed."""
+    """The connection whose open transaction has the test's work, or the engine if all of that is committed."""
     session = session_of(bind)
     found = bind if isinstance(bind, Connection | Engine) else _default_bind(bind)
     if found.dialect.name != "postgresql":
         raise TransactionError(f"The outbox needs PostgreSQL in tests too, and this database is {found.dialect.name}.")
     if isinstance(found, Connection):
         return found if found.in_transaction() else _apart(found.engine)
-    # A session begins again at its first read after a commit. Handlers' work must not vanish into that transaction.
+    # After a commit, a session begins another transaction at its first read, and nobody will commit that one. So only
+    # a transaction that has written counts as the test's.
     if session and session.in_transaction() and session.connection().exec_driver_sql(_HAS_WRITTEN).scalar():
         return session.connection()
     return _apart(found)
@@ -65,7 +66,7 @@ def undone(place: Connection | Engine) -> Iterator[Connection]:
         with place.connect() as connection:
             yield connection
         return
-    # As plain SQL, so that the test's own listeners for savepoints hear nothing.
+    # Not begin_nested(), which would call the test's own listeners for savepoints.
     place.exec_driver_sql("SAVEPOINT outbox_look")
     try:
         yield place

@@ -55,7 +55,7 @@ class BorrowedStore(Store):
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
-        """The test's transaction has already chosen its isolation level."""
+        """Without Store's settings, which begin with an isolation level. The test's transaction already has one."""
         with self.connection() as connection, connection.begin():
             yield connection
 
@@ -75,7 +75,7 @@ class _Loan:
     """A driver's connection, as SQLAlchemy sees it. Its transaction is a savepoint, and closing it closes nothing."""
 
     closed = False
-    cursor_factory = None  # the guard's, which the test's connection has only while it makes a cursor for us
+    cursor_factory = None  # the guard sets it here, and the test's connection has it only while making us a cursor
 
     def __init__(self, driver: Any, savepoint: str, before_commit: list[str]) -> None:
         self._driver, self._savepoint, self._before_commit = driver, savepoint, before_commit

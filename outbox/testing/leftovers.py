@@ -23,7 +23,7 @@ WHERE (consumer, lane) IN (SELECT consumer, lane FROM gone) AND NOT EXISTS (
     SELECT FROM {schema}.parked
     WHERE consumer = keys.consumer AND lane = keys.lane AND holds AND place NOT IN (SELECT place FROM gone)
 )"""
-# A business id's row was written in one transaction with its event's.
+# A business id's row does not name its event, but was written in the same transaction, so both have one processed_at.
 _BUSINESS_IDS = """
 DELETE FROM {schema}.processed_events
 WHERE event_time IS NULL AND (consumer, processed_at) IN (
@@ -34,24 +34,25 @@ WHERE event_time IS NULL AND (consumer, processed_at) IN (
 class Leftovers:
     """Notes which events this process records, because the tables do not say whose a dedup_key is.
 
-    `record` reports its own, on any connection. The SQL function's are known by the time when their transaction began.
+    `record` tells us of its events, on any connection. The SQL function cannot, so we note when each transaction that
+    SQLAlchemy commits began, which is the `recorded_at` of its events.
     """
 
     def __init__(self) -> None:
-        self._guarded: list[UUID] = []
+        self._with_dedup_key: list[UUID] = []
         self.transactions: list[str] = []
 
     def start(self) -> None:
-        recording.dedup_observers.append(self._guarded.append)
+        recording.dedup_observers.append(self._with_dedup_key.append)
         _noting.append(self)
 
     def stop(self) -> None:
-        recording.dedup_observers.remove(self._guarded.append)
+        recording.dedup_observers.remove(self._with_dedup_key.append)
         _noting.remove(self)
 
     def remove(self, engine: Engine, sent: dict[str, list[str]]) -> None:
         """`sent` has the ids of the events that each consumer was sent."""
-        keys = _DEDUP_KEYS, (list(map(str, self._guarded)), self.transactions)
+        keys = _DEDUP_KEYS, (list(map(str, self._with_dedup_key)), self.transactions)
         theirs = [(statement, each) for each in sent.items() for statement in (_PARKED, _BUSINESS_IDS)]
         with engine.begin() as connection:
             statements.run(connection, [(_PATIENCE, ()), keys, *theirs])
@@ -60,7 +61,7 @@ class Leftovers:
 _noting: list[Leftovers] = []
 
 
-# It is never removed, which would not be safe while another thread commits.
+# The listener stays for good, because SQLAlchemy cannot safely remove one while another thread commits.
 @event.listens_for(Engine, "commit")
 def _note_transaction(connection: Connection) -> None:
     if not _noting or connection.dialect.name != "postgresql":

@@ -218,6 +218,26 @@ def test_a_tenants_schema_stays_with_the_session_that_chose_it(app):
     assert (app.effects(), app.effects("tenant.effects")) == (["handler"], ["by its connection", "by its engine"])
 
 
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+def test_a_local_setting_stays_with_the_session_that_made_it(app, ending):
+    show, seen = text("SELECT current_setting('shop.tenant', true) || ' ' || current_setting('search_path')"), []
+
+    def handle(event, session):
+        session.execute(text("SELECT set_config('shop.tenant', :tenant, true)"), {"tenant": "it's é"})
+        session.execute(text("SET LOCAL search_path = public"))
+        with app.sessions() as own:
+            own.execute(text("SELECT set_config('shop.tenant', 'other', true)"))
+            own.execute(text("SET LOCAL search_path TO tenant"))
+            seen.extend(each.scalar(show) for each in (own, session, own))
+            write(own, "theirs")
+            getattr(own, ending)()
+        seen.append(session.scalar(show))
+        write(session, "ours")
+
+    assert (app.handle(handle), seen) == ([], ["other tenant", "it's é public"] * 2)
+    assert (app.effects(), app.effects("tenant.effects")) == (["ours"], ["theirs"] * (ending == "commit"))
+
+
 def test_an_independent_write_survives_the_handlers_rollback(app):
     def handle(event, session):
         write(session, "undone")
