@@ -4,8 +4,10 @@ An event's path, by sub-package:
 
 1. `intake` reads it from Kafka, as an envelope (see `messages`).
 2. `dispatch` keeps it until `scheduling` says that its key may run, and gives it to a worker thread in a job.
-3. `processing` claims it and calls its handler, in one of the `transactions`. After a failure, see `retry.decide`.
-4. `storage` has the claim, or parks the event. The retry loader in `dispatch` brings it back when it is due.
+3. `processing` opens one of the `transactions`, claims the event in it, calls the handler, and commits.
+4. After a failure, `retry.decide` says what comes next. Usually the event is parked, and the retry loader in `dispatch`
+   brings it back when it is due. All of the SQL for claims, parking and positions is in `storage`.
+5. `intake` stores the partition's position once everything below it is processed or parked.
 
 `service` puts these together and starts their threads.
 """

@@ -8,11 +8,12 @@ CREATE TABLE {schema}.positions (
     next_offset bigint NOT NULL,  -- every message below it is processed, parked or passed over
     first_offset bigint NOT NULL,  -- where the consumer began. It never goes below this by itself
     reread_until bigint NOT NULL,  -- offsets below this are being read again, after the consumer went back by itself
-    group_offset bigint NOT NULL,  -- how far Kafka's offset for the group was, when it was last found ahead of this row
+    group_offset bigint NOT NULL,  -- the furthest that the group's offset in Kafka has been found ahead of this row
+    revision bigint NOT NULL DEFAULT 0,  -- rises with work that moves no offset, such as a retry of an @external call
     topic_id text,  -- Kafka's, which changes when the topic is made again
     sample_offsets bigint[] NOT NULL,  -- a few messages that were read, by which to tell that Kafka still has them
     sample_fingerprints bigint[] NOT NULL,
-    owner text NOT NULL,  -- the process that may write the row
+    owner text NOT NULL,  -- a token of the assignment that may write the row
     began_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (consumer, topic, kafka_partition)
 ) WITH (fillfactor = 50);
@@ -54,6 +55,8 @@ CREATE TABLE {schema}.origin (
     database_id text NOT NULL DEFAULT left(encode(uuid_send(gen_random_uuid()), 'base64'), 7),
     instance text NOT NULL,  -- what instance() said when a service last asked
     instance_since timestamptz NOT NULL DEFAULT now(),
+    earlier_instances text[] NOT NULL DEFAULT '{}',
+    has_copy boolean NOT NULL DEFAULT false,  -- another database with this id has been seen publishing
     pruned_up_to timestamptz NOT NULL DEFAULT '-infinity'  -- no event that was recorded after this has been pruned
 );
 
@@ -68,7 +71,7 @@ CREATE FUNCTION {schema}.require_instance(text) RETURNS void
 LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
 CREATE FUNCTION {schema}.current_origin() RETURNS text
 LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
-CREATE FUNCTION {schema}.lost_events(uuid[], timestamptz[]) RETURNS SETOF uuid
+CREATE FUNCTION {schema}.lost_events(uuid[], timestamptz[], text[]) RETURNS SETOF uuid
 LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
 CREATE FUNCTION {schema}.unmark_batch(timestamptz, uuid, uuid[]) RETURNS SETOF uuid
 LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
@@ -88,7 +91,7 @@ LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
 CREATE FUNCTION {schema}.claim_undo_expired(text, json, text[]) RETURNS void
 LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
 REVOKE ALL ON FUNCTION {schema}.current_origin() FROM PUBLIC;
-REVOKE ALL ON FUNCTION {schema}.lost_events(uuid[], timestamptz[]) FROM PUBLIC;
+REVOKE ALL ON FUNCTION {schema}.lost_events(uuid[], timestamptz[], text[]) FROM PUBLIC;
 
 -- Roles that were set up for version 2 must go on working. Each kind of role is known by a privilege that it has on an
 -- older table, and whoever has that privilege is given what that kind of role needs now.

@@ -14,10 +14,9 @@ from outbox.consumers.dispatch.quota import Bytes, Quota
 from outbox.consumers.dispatch.timings import Timing, Timings
 from outbox.consumers.handlers import Handler
 from outbox.consumers.routes import Routes
-from outbox.consumers.scheduling import offsets
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Job, Outcome
-from outbox.consumers.scheduling.offsets import Partition, PartitionName
+from outbox.consumers.scheduling.partitions import Partition, PartitionName, drained, overfull
 from outbox.consumers.scheduling.scheduler import Scheduler
 from outbox.consumers.storage.parked import ParkedSize
 from outbox.consumers.tuning import Tuning
@@ -112,11 +111,11 @@ class Dispatcher:
 
     def to_pause(self, *, fill: float = 1) -> list[Partition]:
         with self._lock:
-            return offsets.overfull(self._partitions.values(), self._tuning.buffer_bytes * fill)
+            return overfull(self._partitions.values(), self._tuning.buffer_bytes * fill)
 
     def to_resume(self) -> list[Partition]:
         with self._lock:
-            return offsets.drained(self._partitions.values(), self._tuning.buffer_bytes)
+            return drained(self._partitions.values(), self._tuning.buffer_bytes)
 
     # For the retry loader.
 

@@ -6,7 +6,7 @@ still park up to that share, so the table stays under about twice the cap.
 
 from collections import Counter
 
-from outbox.consumers.scheduling.offsets import PartitionName
+from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.consumers.storage.parked import ParkedSize
 
 Bytes = Counter[PartitionName]

@@ -9,13 +9,13 @@ from typing import Any
 
 from outbox import backoff
 from outbox.consumers.dispatch.dispatcher import Dispatcher, LoadedRetries
-from outbox.consumers.dispatch.unrouted import UnroutedEvents
+from outbox.consumers.dispatch.no_handler import UnroutedEvents
 from outbox.consumers.handlers import Handler
 from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.retry import History
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.delivery import Delivery
-from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.scheduling.partitions import Partition
 from outbox.consumers.storage import unhandled
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.due import DueEvents, Wanted, envelope_of
@@ -96,7 +96,7 @@ class RetryLoader:
         if passed_over := self._unrouted.settle(unrouted):
             self._dispatcher.add([], unmatched=passed_over)
         if outdated := [lane for lane, deliveries in lanes.items() if not deliveries]:
-            self._parked.park([], lanes=outdated)  # which works out again when each is due
+            self._parked.reschedule(outdated)
         return max(0, min([LONGEST_WAIT, *(wait.seconds for wait in waits)]))
 
     def _with_room(self, types: list[Wanted], loaded: LoadedRetries) -> list[Wanted]:

@@ -1,1 +1,10 @@
-"""Step 1: read messages from Kafka, and decide where in each partition to read from."""
+"""Step 1: read messages from Kafka, and keep each partition's position.
+
+The `poller` runs all of this on one thread.
+
+- For a partition that it is given, `loading` reads the stored position, `starting` compares that with Kafka, and the
+  result is an `assignment`.
+- Messages come from the `client`. `verifying` checks them against the `logs`, `routing` finds each one's handler, and
+  `screening` takes out those that a restore has made unsafe. The rest go to the dispatcher.
+- `saving` stores the position as the dispatcher finishes them.
+"""

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from outbox.consumers.intake.logs import sample_of, with_sample
 from outbox.consumers.intake.starting import Start
 from outbox.consumers.messages.envelope import Envelope
-from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.scheduling.partitions import Partition
 from outbox.consumers.storage.incidents import Incident
 from outbox.consumers.storage.positions import DatabaseState, Position, Sample
 from outbox.consumers.storage.unhandled import PassedOver
 from outbox.incidents import IncidentKind
+from outbox.kafka.commits import Commit
 
 MOST_UNHANDLED_TYPES = 200  # a producer can make types from data
 OTHER_TYPES = "(other)"
@@ -51,7 +52,10 @@ class ReadBack:
 
 
 class Assignment:
-    """`storable` turns an event's type into the text that the tables hold for it."""
+    """One partition that the group has given this process. The dispatcher's side of it is its `partition`.
+
+    `storable` turns an event's type into the text that the tables hold for it.
+    """
 
     def __init__(
         self,
@@ -64,7 +68,9 @@ class Assignment:
     ) -> None:
         self.partition, self.name, self.owner, self.database = partition, partition.name, owner, database
         self.stored = start.position
-        self.committed: int | None = None  # the offset that Kafka has confirmed for the group
+        self.committed: Commit | None = None  # what Kafka has confirmed for the group
+        self.leader_epoch: int | None = None  # of the last message
+        self._first_revision, self._is_precaution = start.position.revision, start.is_precaution
         self.read_offset = min([start.position.next_offset, *(it.first_offset for it in start.read_back)])
         self.verified_at = now  # when Kafka last showed that the log is the one that we have been reading
         self.asked_at = now  # when it was last checked for being quiet, even if Kafka did not answer
@@ -83,10 +89,15 @@ class Assignment:
         return self._samples
 
     def advance(self, last_read: Envelope | None, read_offset: int) -> None:
-        self._last_read, self.read_offset = last_read or self._last_read, read_offset
+        self.read_offset = read_offset
+        if last_read:
+            self._last_read, self.leader_epoch = last_read, last_read.leader_epoch
 
-    def is_due(self, envelope: Envelope, *, has_handler: bool) -> bool:
-        """False for a message that was fetched only on the way to the events that are being read back."""
+    def wants(self, envelope: Envelope, *, has_handler: bool) -> bool:
+        """False for a message that was fetched only on the way to the events that are being read back.
+
+        Call it for each message in order, since it also notes which keys were overtaken.
+        """
         if envelope.offset >= self.stored.next_offset or self.read_back is None:
             return True
         return self.read_back.wants(envelope, self._storable(envelope.type), has_handler)
@@ -106,7 +117,7 @@ class Assignment:
 
     def leave_out(self, envelopes: list[Envelope]) -> None:
         """They were met on the way back, and may or may not have been handled. One incident covers them all."""
-        if envelopes:
+        if envelopes and not self._is_precaution:
             first = envelopes[0].offset
             known = self._left_out or Incident(IncidentKind.NOT_REREAD, first, first, events=0)
             self._incidents = [each for each in self._incidents if each is not known]
@@ -119,7 +130,9 @@ class Assignment:
         """It stays to be stored, and is part of each later update, until `confirm`."""
         finished_below = self.read_offset if first_unfinished is None else first_unfinished
         position = self.stored._replace(
-            next_offset=max(self.stored.next_offset, finished_below), samples=self.samples()
+            next_offset=max(self.stored.next_offset, finished_below),
+            revision=self._first_revision + self.partition.external_retries,
+            samples=self.samples(),
         )
         read_back = self.read_back if finished_below >= self.stored.next_offset else None
         return Update(

@@ -9,7 +9,7 @@ import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from outbox.consumers.messages.envelope import Envelope, opened
-from outbox.consumers.scheduling.offsets import PartitionName
+from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.kafka import clients
 from outbox.pacing import LogThrottle
 from outbox.settings import Settings
@@ -64,6 +64,7 @@ class MessageReader:
                 time.sleep(0)  # a worker needs the GIL several times for each statement, and would wait 5 ms each time
             if (error := message.error()) is None:
                 it = opened(message, ignore_id_header=message.topic() in self._ignore_id_header)
+                it.leader_epoch = message.leader_epoch()
                 envelopes[name := (it.topic, it.partition)].append(it)
                 ends[name] = it.offset + 1
             elif error.code() == KafkaError._PARTITION_EOF:

@@ -8,9 +8,10 @@ from confluent_kafka import TopicPartition
 
 from outbox.consumers.intake.assignment import OTHER_TYPES, Assignment
 from outbox.consumers.intake.logs import PATIENCE_SECONDS, LogInspector, LogState
+from outbox.consumers.intake.screening import Screening
 from outbox.consumers.intake.starting import Start, choose_read_back, choose_start
 from outbox.consumers.routes import Routes
-from outbox.consumers.scheduling.offsets import Partition, PartitionName
+from outbox.consumers.scheduling.partitions import Partition, PartitionName
 from outbox.consumers.storage import incidents, positions, unhandled
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.positions import DatabaseState
@@ -31,23 +32,28 @@ class PositionLoader:
         crashes: CrashDetector,
         client: confluent_kafka.Consumer,
         inspector: LogInspector,
+        screening: Screening,
         clock: Clock,
     ) -> None:
         self._consumer, self._routes, self._store, self._crashes = consumer, routes, store, crashes
-        self._client, self._inspector, self._clock = client, inspector, clock
+        self._client, self._inspector, self._screening, self._clock = client, inspector, screening, clock
+        self._partitions: dict[PartitionName, Partition] = {}  # taken over, and not yet loaded
 
     def load(self, names: list[PartitionName]) -> list[Assignment]:
         """A partition that Kafka does not answer for is left out. It is safe to try again after any error."""
-        partitions, topics = {name: Partition(*name) for name in names}, list({topic for topic, _ in names})
-        # First, because from then on the last owner cannot pass over a parked event without our seeing it below.
+        # Before the positions, since a commit that is newer than they are would look as if the database had gone back.
+        committed = self._client.committed([TopicPartition(*name) for name in names], PATIENCE_SECONDS)
+        commits = {(it.topic, it.partition): read_commit(it) for it in committed if not it.error}
+        # A second try would find this process to be the last owner, so it keeps what the first has learnt of a crash.
+        partitions = self._partitions = {name: self._partitions.get(name) or Partition(*name) for name in names}
+        # From here on, the last owner cannot pass over a parked event without our seeing it below.
         self._crashes.take_over(list(partitions.values()), self._clock())
+        topics = list({topic for topic, _ in names})
         with self._store.statements() as rows:
             database = positions.database_state(rows, self._consumer)
             stored = positions.load(rows, self._consumer, topics)
             passed_over = unhandled.load(rows, self._consumer, topics)
 
-        committed = self._client.committed([TopicPartition(*name) for name in names], PATIENCE_SECONDS)
-        commits = {(it.topic, it.partition): read_commit(it) for it in committed if not it.error}
         now = self._clock()
         logs = self._inspector.inspect({name: stored[name].samples if name in stored else () for name in commits})
         starts = {name: choose_start(stored.get(name), commits[name], log) for name, log in logs.items()}
@@ -55,6 +61,9 @@ class PositionLoader:
             handles = partial(self._handles, name[0], database)
             choose_read_back(start, passed_over.get(name, []), handles, logs[name], database)
         self._add_first_samples(starts, logs)
+
+        for name in (name for name, start in starts.items() if start.has_lost_revision):
+            self._screening.screen_parked(name, logs[name].partitions, database.instance)
 
         owner = secrets.token_hex(8)  # new each time, so that a write that is late from an earlier assignment fails
         with self._store.statements(database.instance) as rows:
@@ -64,6 +73,7 @@ class PositionLoader:
         for name, start in starts.items():
             partitions[name].instance = database.instance
             incidents.log(self._consumer, name, start.incidents)
+        self._partitions = {name: it for name, it in partitions.items() if name not in starts}
         return [Assignment(partitions[name], owner, it, database, self._store.name, now) for name, it in starts.items()]
 
     def _handles(self, topic: str, database: DatabaseState, it: PassedOver) -> bool:

@@ -7,13 +7,13 @@ other messages. So we keep a few samples of what we have read, and fetch them ag
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from outbox.consumers.messages.envelope import Envelope, opened
-from outbox.consumers.scheduling.offsets import PartitionName
+from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.consumers.storage.positions import Sample
 from outbox.kafka import clients, topics
 from outbox.settings import Settings
@@ -25,6 +25,7 @@ _ONE_MESSAGE = {
     "max.partition.fetch.bytes": 65_536,
     "fetch.queue.backoff.ms": 1,
     "fetch.wait.max.ms": 1,
+    "fetch.min.bytes": 1,
 }
 
 
@@ -34,6 +35,7 @@ class LogState(NamedTuple):
     partitions: int = 1  # of its topic
     topic_id: str | None = None  # None if Kafka does not say
     has_lost_sample: bool = False
+    has_absent_sample: bool = False  # its offset is in the log, with no message
     intact_through: int | None = None  # the offset of the newest sample that is still there
 
 
@@ -52,7 +54,10 @@ class LogInspector:
     """A partition that does not answer is left out of each result, so that it holds up no other."""
 
     def __init__(self, consumer: str, settings: Settings) -> None:
-        self._reader = clients.offset_reader(settings, consumer, **_ONE_MESSAGE)
+        # The user's own tuning of fetches is for the group's member, and here could outlast our patience.
+        self._reader = clients.offset_reader(
+            settings.model_copy(update={"kafka": settings.kafka | _ONE_MESSAGE}), consumer
+        )
         self._admin = clients.client(AdminClient, settings, defaults={"client.id": "outbox-consumer"}, fixed={})
 
     def close(self) -> None:
@@ -62,8 +67,12 @@ class LogInspector:
     def inspect(self, samples: Mapping[PartitionName, Sequence[Sample]]) -> dict[PartitionName, LogState]:
         logs: dict[PartitionName, LogState] = {}
         for topic in {topic for topic, _ in samples}:
+            try:
+                cluster = self._reader.list_topics(topic, timeout=PATIENCE_SECONDS)
+            except KafkaException:  # no broker answers, and asking for each other topic would take as long
+                break
             with suppress(KafkaException):
-                logs |= self._describe(topic, [name for name in samples if name[0] == topic])
+                logs |= self._describe(cluster, topic, [name for name in samples if name[0] == topic])
         unchecked = {name: [it for it in samples[name] if it.offset >= logs[name].start] for name in logs}
         for name, log in logs.items():
             if unchecked[name] and unchecked[name][-1].offset >= log.end:
@@ -76,7 +85,9 @@ class LogInspector:
                     del logs[name], unchecked[name]
                 elif found[name] == sample:
                     logs[name], unchecked[name] = logs[name]._replace(intact_through=sample.offset), []
-                elif found[name] is not None:  # an offset with no message is no loss, since compaction leaves those
+                elif found[name] is None:
+                    logs[name] = logs[name]._replace(has_absent_sample=True)
+                else:
                     logs[name] = logs[name]._replace(has_lost_sample=True)
         return logs
 
@@ -101,8 +112,7 @@ class LogInspector:
             return self._bounds(names, OFFSET_BEGINNING)
         return {}
 
-    def _describe(self, topic: str, names: list[PartitionName]) -> dict[PartitionName, LogState]:
-        cluster = self._reader.list_topics(topic, timeout=PATIENCE_SECONDS)
+    def _describe(self, cluster: Any, topic: str, names: list[PartitionName]) -> dict[PartitionName, LogState]:
         partitions = cluster.topics[topic].partitions
         led = [name for name in names if name[1] in partitions and partitions[name[1]].leader >= 0]
         # Only a controller is asked for a topic's id, and a cluster that names none would never answer.

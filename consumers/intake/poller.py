@@ -20,14 +20,15 @@ from outbox.consumers.intake.logs import LogInspector
 from outbox.consumers.intake.routing import Router
 from outbox.consumers.intake.saving import PositionSaver
 from outbox.consumers.intake.screening import Screening
-from outbox.consumers.intake.verifying import Batch, Verifier
+from outbox.consumers.intake.verifying import Fetched, Verifier
 from outbox.consumers.routes import Routes
-from outbox.consumers.scheduling.offsets import PartitionName
+from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.store import Store, is_another_instance, is_outage
 from outbox.consumers.tuning import Tuning
 from outbox.db import database
 from outbox.errors import OutboxError
+from outbox.kafka.commits import read_commit
 from outbox.monitoring.liveness import Liveness
 from outbox.pacing import LogThrottle
 from outbox.settings import Settings
@@ -55,10 +56,13 @@ class Poller:
         self._crashes, self._liveness, self._clock = crashes, liveness, tuning.clock
         client = self._client = group_member(consumer, settings, self._committed)
         self._inspector = LogInspector(consumer, settings)
-        self._loader = PositionLoader(consumer, routes, store, crashes, client, self._inspector, tuning.clock)
+        screening = Screening(consumer, routes, store)
+        self._loader = PositionLoader(
+            consumer, routes, store, crashes, client, self._inspector, screening, tuning.clock
+        )
         self._reader = MessageReader(consumer, settings.ignore_id_header)
         self._verifier = Verifier(consumer, self._inspector, tuning)
-        self._router = Router(routes, Screening(consumer, store), dispatcher)
+        self._router = Router(routes, screening, dispatcher)
         self._saver = PositionSaver(consumer, store, dispatcher, client, tuning)
         self._throttle = LogThrottle(3, tuning.clock)
 
@@ -94,19 +98,20 @@ class Poller:
 
     def _take(self, messages: list[Message]) -> None:
         envelopes, ends = self._reader.read(messages)
-        batches = [
-            Batch(self._assignments[name], envelopes[name], ends[name]) for name in ends if name in self._fetching
+        fetches = [
+            Fetched(self._assignments[name], envelopes[name], ends[name]) for name in ends if name in self._fetching
         ]
-        batches = [batch for batch in batches if batch.envelopes or batch.end != batch.assignment.read_offset]
-        self._fetching -= {batch.assignment.name for batch in batches}  # a batch that is not routed is fetched again
-        for batch in self._verifier.sound(batches):
+        fetches = [fetched for fetched in fetches if fetched.envelopes or fetched.end != fetched.assignment.read_offset]
+        self._fetching -= {fetched.assignment.name for fetched in fetches}  # unless all is routed, we seek again
+        for fetched in self._verifier.accept(fetches):
             try:
-                self._router.route(batch)
-                self._fetching.add(batch.assignment.name)
+                self._router.route(fetched)
+                if not fetched.is_cut_short:
+                    self._fetching.add(fetched.assignment.name)
             except exc.SQLAlchemyError as error:
                 if not (is_outage(error) or is_another_instance(error)):
                     raise
-                self._dispatcher.drop([batch.assignment.partition])  # to be loaded again, once the database is back
+                self._dispatcher.drop([fetched.assignment.partition])  # to be loaded again, once the database is back
 
     def _unload_outdated(self) -> None:
         """The events in memory from a broken log are finished first: Kafka may no longer have them."""
@@ -131,6 +136,8 @@ class Poller:
         loaded: list[Assignment] = []
         with self._through_outage():
             loaded = self._loader.load(sorted(self._to_load))
+            if (unanswered := len(self._to_load) - len(loaded)) and self._throttle.allows():
+                log.warning("Consumer %r is waiting for Kafka to answer for %d partitions.", self._consumer, unanswered)
         if loaded:
             instance = loaded[0].partition.instance
             if stale := [it for it in self._assignments.values() if it.partition.instance != instance]:
@@ -201,4 +208,4 @@ class Poller:
     def _committed(self, error: KafkaError | None, partitions: list[TopicPartition]) -> None:
         for each in partitions if error is None else ():
             if not each.error and (it := self._assignments.get((each.topic, each.partition))):
-                it.committed = each.offset
+                it.committed = read_commit(each)

@@ -4,7 +4,7 @@ import logging
 
 from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.intake.screening import Screening
-from outbox.consumers.intake.verifying import Batch
+from outbox.consumers.intake.verifying import Fetched
 from outbox.consumers.routes import AWAITED, Routes
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.pacing import LogThrottle
@@ -17,12 +17,12 @@ class Router:
         self._routes, self._screening, self._dispatcher = routes, screening, dispatcher
         self._throttle = LogThrottle(3600)
 
-    def route(self, batch: Batch) -> None:
+    def route(self, fetched: Fetched) -> None:
         """If it raises, the partition has not moved on."""
-        assignment, deliveries, unmatched = batch.assignment, [], []
-        for envelope in batch.envelopes:
+        assignment, deliveries, unmatched = fetched.assignment, [], []
+        for envelope in fetched.envelopes:
             handler = self._routes.find(envelope)
-            if assignment.read_back and not assignment.is_due(envelope, has_handler=handler is not None):
+            if assignment.read_back and not assignment.wants(envelope, has_handler=handler is not None):
                 continue
             if handler or self._routes.is_handled_later(envelope):
                 deliveries.append(Delivery.of(envelope, handler or AWAITED, assignment.partition))
@@ -32,7 +32,7 @@ class Router:
         self._dispatcher.add(deliveries, unmatched=len(unmatched), dead=dead)
         for envelope in unmatched:
             assignment.pass_over(envelope)
-        assignment.advance(batch.envelopes[-1] if batch.envelopes else None, batch.end)
+        assignment.advance(fetched.envelopes[-1] if fetched.envelopes else None, fetched.end)
         for kind in {envelope.type[:100] for envelope in unmatched}:
             if self._throttle.allows((topic := assignment.name[0], kind)):
                 log.info("No handler matches type %r in topic %r. Such events are counted as unmatched.", kind, topic)

@@ -9,12 +9,11 @@ from confluent_kafka import KafkaException
 
 from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.intake.assignment import Assignment, Update
-from outbox.consumers.scheduling.offsets import PartitionName
+from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.consumers.storage import incidents, positions, unhandled
 from outbox.consumers.storage.positions import Advance
 from outbox.consumers.storage.store import Store, is_another_instance, is_outage
 from outbox.consumers.tuning import Tuning
-from outbox.kafka.commits import commit_of
 from outbox.lifecycle import in_background
 
 QUIET_SECONDS = 5.0  # between writes that have nothing new, which only look for a restore
@@ -88,7 +87,8 @@ class PositionSaver:
         return True
 
     def _commit(self, assignments: Collection[Assignment]) -> None:
-        behind = [it for it in assignments if it.committed != it.stored.next_offset]
-        if commits := [commit_of(*it.name, it.stored.next_offset, it.stored.first_offset) for it in behind]:
+        if commits := [
+            it.stored.commit().for_kafka(*it.name) for it in assignments if it.committed != it.stored.commit()
+        ]:
             with suppress(KafkaException):
                 self._client.commit(offsets=commits, asynchronous=True)

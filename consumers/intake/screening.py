@@ -6,7 +6,9 @@ from uuid import UUID
 
 from outbox.consumers.intake.assignment import Assignment
 from outbox.consumers.messages.envelope import Envelope
+from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.consumers.storage import positions
 from outbox.consumers.storage.parked import POSSIBLE_DUPLICATE, ParkedEvents, Reason
 from outbox.consumers.storage.store import Store
@@ -30,7 +32,8 @@ _CALL_MAY_BE_LOST = Reason(
 
 
 class Screening:
-    def __init__(self, consumer: str, store: Store) -> None:
+    def __init__(self, consumer: str, routes: Routes, store: Store) -> None:
+        self._routes = routes
         self._consumer, self._store, self._parked = consumer, store, ParkedEvents(store, consumer)
         self._throttle = LogThrottle(3)
 
@@ -40,14 +43,14 @@ class Screening:
         lost = self._lost(assignment, deliveries)
         position = assignment.stored
         is_rereading = position.next_offset < max(position.reread_until, position.group_offset)
-        if not (lost or is_rereading):
+        if not (lost or is_rereading or assignment.read_back):
             return deliveries, 0
         kept, too_old = [], datetime.now(UTC) - IDEMPOTENCY_LASTS
         letters: dict[Reason, list[Envelope]] = {_LOST_TRANSACTION: [], _CALL_MAY_BE_LOST: []}
         forgotten = []
         for delivery in deliveries:
             it, pruned_up_to = delivery.envelope, assignment.database.pruned_up_to
-            was_passed = position.next_offset <= it.offset < position.group_offset
+            was_passed = it.offset < position.group_offset
             if it.id in lost:
                 letters[_LOST_TRANSACTION].append(it)
             elif it.offset < position.reread_until and pruned_up_to and it.event_time <= pruned_up_to:
@@ -59,6 +62,14 @@ class Screening:
         dead = sum(self._set_aside(assignment, envelopes, reason) for reason, envelopes in letters.items() if envelopes)
         assignment.leave_out(forgotten)
         return kept, dead
+
+    def screen_parked(self, partition: PartitionName, partitions_in_topic: int, instance: str) -> None:
+        """A restore has brought back parked events, and any of them may have had its external call since."""
+        old = self._parked.to_be_called(partition, partitions_in_topic, datetime.now(UTC) - IDEMPOTENCY_LASTS)
+        handlers = {kind: self._routes.for_type(partition[0], kind) for kind in {row.type for row in old}}
+        if rows := [row for row in old if (handler := handlers[row.type]) and not handler.is_transactional]:
+            self._parked.give_up(rows, _CALL_MAY_BE_LOST, instance)
+            self._log(_CALL_MAY_BE_LOST)
 
     def _without_known_by_header(self, assignment: Assignment, deliveries: list[Delivery]) -> list[Delivery]:
         """ignore_id_header gives a message another identity, under which a rewind would handle it a second time."""
@@ -73,11 +84,8 @@ class Screening:
         """Only what this database published before its last restart can be lost, so usually nothing is asked."""
         current = assignment.database.origin.encode()
         ours = current[: current.index(b".") + 1]
-        earlier = {
-            it.id: it.time
-            for each in deliveries
-            if (it := each.envelope).origin != current and it.origin.startswith(ours) and _is_uuid(it.id)
-        }
+        envelopes = [each.envelope for each in deliveries]
+        earlier = [it for it in envelopes if it.origin != current and it.origin.startswith(ours) and _is_uuid(it.id)]
         if not earlier:
             return set()
         with self._store.statements(assignment.partition.instance) as rows:
@@ -85,10 +93,14 @@ class Screening:
 
     def _set_aside(self, assignment: Assignment, envelopes: list[Envelope], reason: Reason) -> int:
         dead = self._parked.set_aside(envelopes, reason, assignment.partition.instance)
-        if dead and self._throttle.allows(reason):
+        if dead:
+            self._log(reason)
+        return dead
+
+    def _log(self, reason: Reason) -> None:
+        if self._throttle.allows(reason):
             message = "Consumer %r has gone back, and has set events aside. See `outbox dead list --error %s`."
             log.error(message, self._consumer, reason.error_class)
-        return dead
 
 
 def _is_uuid(text: str) -> bool:

@@ -19,7 +19,9 @@ class Start:
     position: Position
     incidents: list[Incident] = field(default_factory=list)
     is_moved_back: bool = False  # by somebody, on purpose
-    has_new_offsets: bool = False  # from the position on, offsets that we knew now belong to other messages
+    has_new_offsets: bool = False  # from the position on, offsets that we knew may now belong to other messages
+    is_precaution: bool = False  # it has gone back although the log was probably only compacted
+    has_lost_revision: bool = False  # the database has lost work that moved no offset
     unhandled: list[PassedOver] = field(default_factory=list)  # the types that still have no handler
     read_back: list[PassedOver] = field(default_factory=list)  # the types to fetch from below the position
 
@@ -31,21 +33,25 @@ class Start:
 
 def choose_start(stored: Position | None, commit: Commit | None, log: LogState) -> Start:
     start = _without_position(commit, log) if stored is None else Start(stored)
+    # We commit to Kafka only what we have stored, so a higher revision there means that the database has gone back.
+    start.has_lost_revision = commit is not None and commit.revision > start.position.revision
     if is_recreated(start.position, log):
-        last_read = start.position.next_offset - 1
-        return Start(
-            Position(log.start, log.start, topic_id=log.topic_id),
-            [Incident(IncidentKind.TOPIC_RECREATED, min(start.position.first_offset, last_read), last_read)],
-            has_new_offsets=True,
-        )
-    if is_truncated(start.position, log):
+        _begin_new_topic(start, log)
+    elif is_truncated(start.position, log):
         _go_back_before_loss(start, log)
-    elif commit:
+    # After a break, an offset that we committed before it belongs to the old log, and says nothing of this one.
+    is_of_old_log = start.has_new_offsets and commit and commit.first_offset is not None and not start.has_lost_revision
+    if commit and not is_of_old_log:
         _compare_with_group(start, commit, log)
+    if may_be_truncated(log) and not start.has_new_offsets:
+        start.is_precaution = start.position.reread_until <= start.position.next_offset  # no other reason to reread
+        _go_back_to(start, min(start.position.next_offset, (log.intact_through or 0) + 1), log)
     position = start.position
     start.report(IncidentKind.REMOVED, position.next_offset, log.start)
     start.position = position._replace(
-        next_offset=max(position.next_offset, log.start), topic_id=log.topic_id or position.topic_id
+        next_offset=max(position.next_offset, log.start),
+        revision=max(position.revision, commit.revision if commit else 0) + start.has_new_offsets,
+        topic_id=log.topic_id or position.topic_id,
     )
     return start
 
@@ -56,6 +62,14 @@ def is_recreated(position: Position, log: LogState) -> bool:
 
 def is_truncated(position: Position, log: LogState) -> bool:
     return log.has_lost_sample or log.end < position.next_offset
+
+
+def may_be_truncated(log: LogState) -> bool:
+    """Compaction removes a sample, but so does a loss after which a transaction marker lands on its offset.
+
+    The two look alike, so we read again from the newest sample that is left, and report nothing.
+    """
+    return log.has_absent_sample and log.intact_through is not None
 
 
 def _without_position(commit: Commit | None, log: LogState) -> Start:
@@ -69,6 +83,14 @@ def _without_position(commit: Commit | None, log: LogState) -> Start:
     return start
 
 
+def _begin_new_topic(start: Start, log: LogState) -> None:
+    """It may have been filled with the old one's messages, as on a mirrored cluster, so all of it counts as reread."""
+    old = start.position
+    last_read = old.next_offset - 1
+    start.incidents.append(Incident(IncidentKind.TOPIC_RECREATED, min(old.first_offset, last_read), last_read))
+    start.position, start.has_new_offsets = Position(0, 0, reread_until=log.end, revision=old.revision), True
+
+
 def _go_back_before_loss(start: Start, log: LogState) -> None:
     old = start.position
     if log.intact_through is None:
@@ -78,7 +100,11 @@ def _go_back_before_loss(start: Start, log: LogState) -> None:
         offset = min(log.intact_through + 1, old.next_offset)
     read_until = max([old.next_offset, *(sample.offset + 1 for sample in old.samples)])
     start.incidents.append(Incident(IncidentKind.LOG_TRUNCATED, offset, max(offset, read_until - 1)))
-    start.has_new_offsets = True
+    _go_back_to(start, offset, log)
+
+
+def _go_back_to(start: Start, offset: int, log: LogState) -> None:
+    old, start.has_new_offsets = start.position, True
     start.position = old._replace(
         next_offset=offset,
         first_offset=min(old.first_offset, offset),
@@ -89,14 +115,14 @@ def _go_back_before_loss(start: Start, log: LogState) -> None:
 
 
 def _compare_with_group(start: Start, commit: Commit, log: LogState) -> None:
-    """We commit to Kafka only what we have stored, so our own offset is never ahead and may well be behind."""
-    old, offset = start.position, min(commit.offset, log.end)
-    if offset > old.next_offset:
-        start.report(IncidentKind.GROUP_AHEAD, max(old.next_offset, log.start), offset)
+    """Our own commit is never ahead of what we have stored, and may well be behind it."""
+    old, furthest = start.position, min(max(commit.offset, commit.furthest), log.end)
+    if furthest > max(old.next_offset, old.group_offset) or start.has_lost_revision:
+        start.report(IncidentKind.GROUP_AHEAD, max(old.next_offset, log.start), furthest)
         start.position = old._replace(
-            reread_until=max(old.reread_until, offset), group_offset=max(old.group_offset, offset)
+            reread_until=max(old.reread_until, furthest), group_offset=max(old.group_offset, furthest)
         )
-    elif commit.first_offset is None and (offset := max(offset, log.start)) < old.next_offset:
+    elif commit.first_offset is None and (offset := max(commit.offset, log.start)) < old.next_offset:
         start.report(IncidentKind.GROUP_MOVED_BACK, offset, old.next_offset)
         start.is_moved_back = True
         start.position = old._replace(
@@ -126,6 +152,8 @@ def choose_read_back(
         else:
             first, last = it.first_offset, min(it.last_offset, offset - 1)
             start.incidents.append(Incident(IncidentKind.TYPE_MISSED, first, last, it.type, it.events))
+    if start.read_back:
+        start.position = start.position._replace(revision=start.position.revision + 1)
 
 
 def _looks_like_a_deploy(it: PassedOver, database: DatabaseState) -> bool:

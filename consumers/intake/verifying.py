@@ -1,6 +1,7 @@
 """Check, before messages are handled, that they continue the log that the consumer has been reading."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Collection
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,13 +14,32 @@ from outbox.consumers.storage.incidents import Incident
 from outbox.consumers.tuning import Tuning
 from outbox.incidents import IncidentKind
 
+log = logging.getLogger("outbox.consumers")
 
-class Batch(NamedTuple):
+# A process that runs the parked events of missing partitions must stop before a new owner of those numbers begins.
+ADOPTED_CHECK_SECONDS = 1.0
+
+
+class Fetched(NamedTuple):
     """What one poll has brought from one partition."""
 
     assignment: Assignment
     envelopes: list[Envelope]
     end: int  # the offset to read next. It can be further on than the last message's, past transaction markers
+    is_cut_short: bool = False
+
+    def up_to_new_leader(self) -> "Fetched":
+        """Leave out what a new leader wrote, which must wait for a check of the last message before it.
+
+        A log loses its end only when its leader changes, and the client may hold messages of both with no gap between.
+        """
+        for number, (before, after) in enumerate(pairwise(self.envelopes), 1):
+            if before.leader_epoch != after.leader_epoch:
+                return Fetched(self.assignment, self.envelopes[:number], before.offset + 1, is_cut_short=True)
+        return self
+
+    def has_new_leader(self) -> bool:
+        return bool(self.envelopes) and self.envelopes[0].leader_epoch != self.assignment.leader_epoch
 
     def jumps(self) -> list[tuple[int, int]]:
         """Each offset that should have come next and did not, with the one that came."""
@@ -31,15 +51,17 @@ class Verifier:
     def __init__(self, consumer: str, inspector: LogInspector, tuning: Tuning) -> None:
         self._consumer, self._inspector, self._tuning = consumer, inspector, tuning
 
-    def sound(self, batches: list[Batch]) -> list[Batch]:
-        """The batches that may be handled. Each of the others is to be fetched again, unless its log is broken.
+    def accept(self, fetches: list[Fetched]) -> list[Fetched]:
+        """What may be handled. The rest is to be fetched again, unless its log is broken. Reports what is gone.
 
-        A log cannot be replaced and then fetched from in less than `verified_for`, so that is how long a check lasts.
-        The check comes after the fetch, and so also shows that the batch itself is from the same log.
+        A topic cannot be made again and then fetched from in less than `verified_for`, so a check lasts that long.
         """
-        now, jumps = self._tuning.clock(), {batch.assignment: batch.jumps() for batch in batches}
+        fetches = [fetched.up_to_new_leader() for fetched in fetches]
+        now, jumps = self._tuning.clock(), {fetched.assignment: fetched.jumps() for fetched in fetches}
         went_back = {it for it, found in jumps.items() if any(came < expected for expected, came in found)}
-        unverified = {it for it in jumps if now - it.verified_at > self._tuning.verified_for} - went_back
+        unverified = {it for it in jumps if now - it.verified_at > self._tuning.verified_for}
+        unverified |= {fetched.assignment for fetched in fetches if fetched.has_new_leader()}
+        unverified -= went_back
         unverified -= self._with_newest_sample(unverified)
         refused = went_back | (unverified - self._inspect(went_back | unverified))
         skipping = {it: found for it, found in jumps.items() if found and it not in refused}
@@ -49,12 +71,14 @@ class Verifier:
                 self._report_removed(it, found, starts[it.name])
             else:
                 refused.add(it)
-        return [batch for batch in batches if batch.assignment not in refused]
+        return [fetched for fetched in fetches if fetched.assignment not in refused]
 
-    def check_quiet(self, assignments: Iterable[Assignment]) -> None:
+    def check_quiet(self, assignments: Collection[Assignment]) -> None:
         """A new log that happens to end at our offset sends nothing, so partitions with no traffic are checked too."""
         now, every = self._tuning.clock(), self._tuning.quiet_check_seconds
-        due = {it for it in assignments if now - max(it.verified_at, it.asked_at) > every and not it.is_broken}
+        due = {it for it in assignments if now - max(it.verified_at, it.asked_at) > every}
+        due |= {it for it in assignments if it.partition.adopted and now - it.asked_at > ADOPTED_CHECK_SECONDS}
+        due = {it for it in due if not it.is_broken}
         for it in due:
             it.asked_at = now
         self._inspect(due)
@@ -78,8 +102,11 @@ class Verifier:
             it.is_broken = (
                 starting.is_recreated(position, state)
                 or starting.is_truncated(position, state)
+                or starting.may_be_truncated(state)
                 or bool(adopted and adopted.start != state.partitions)  # those numbers have their own partitions again
             )
+            if it.is_broken:
+                log.warning("Partition %d of topic %r has changed, and will be loaded again.", it.name[1], it.name[0])
         return {it for it in assignments if it.name in logs and not it.is_broken}
 
     def _report_removed(self, assignment: Assignment, jumps: list[tuple[int, int]], log_start: int) -> None:

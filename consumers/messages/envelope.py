@@ -49,6 +49,7 @@ class Envelope(msgspec.Struct, gc=False):
     is_json: bool = True  # unless it names another content type
     is_from_debezium: bool = False
     digest: int | None = None  # of its key and value, if only an `id` header identifies it
+    leader_epoch: int | None = None  # of the broker that wrote it to the log
     origin: bytes = b""  # its ce_origin header
     size: int = 0  # the bytes that its producer chose
     fault: str | None = None  # why not even its type can be known

@@ -46,7 +46,7 @@ class ExternalClaims:
             return self._claims.ask(connection, candidates)
 
     def _mark_together(self, calls: list[Ended]) -> list[None]:
-        # The calls have been made, so through an outage only this is repeated.
+        # The calls have been made, so through an outage only this is repeated, even if the database has gone back.
         backoff.until_it_works("Cannot mark events as processed", is_outage, self._ended)(self._write_marks, calls)
         return [None] * len(calls)
 

@@ -92,7 +92,9 @@ class Processor:
             self._crashes.end(job)
 
     def _attempt(self, job: Job) -> Outcome:
-        if job.handler is AWAITED:
+        if (
+            job.handler is AWAITED
+        ):  # only a newer process can handle these, so they are parked as if their key were held
             return Outcome(verdicts=tuple("held" for _ in job.deliveries))
         if job.deliveries[0].crashes >= FATAL_CRASHES:
             return Outcome(error=ProcessCrashed("The process died twice while this was the only event running."))

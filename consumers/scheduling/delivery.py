@@ -9,7 +9,7 @@ from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.retry import History
 
 if TYPE_CHECKING:
-    from outbox.consumers.scheduling.offsets import Partition
+    from outbox.consumers.scheduling.partitions import Partition
 
 OVERHEAD = 1400  # about what its objects take in memory, besides the message's own bytes
 

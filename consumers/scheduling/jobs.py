@@ -38,10 +38,11 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     outage: BaseException | None = None  # what one of our own statements raised, because PostgreSQL is away
     is_another_instance: bool = False  # the database may have gone back, so the job's partitions must be loaded again
 
-    again: bool = False  # the events go back to the head of their lanes, and use no attempt
+    again: bool = False  # the events go back to the head of their lanes in memory, and use no attempt
     split: bool = False  # and come back in batches of half the size
     history: History | None = None  # the first event's, if it has changed
 
-    stale_lanes: frozenset[int] = frozenset()  # blocked in the parked table, so their retries in memory are not due
+    # The lanes whose parked head has failed or is not due. What was loaded behind it is dropped, to be loaded again.
+    stale_lanes: frozenset[int] = frozenset()
     attempts_used: int = 0
     dead_letters: int = 0

@@ -10,7 +10,7 @@ from outbox.consumers.handlers import Handler
 from outbox.consumers.routes import AWAITED
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Job, Outcome
-from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.scheduling.partitions import Partition
 from outbox.consumers.scheduling.queues import Lane, Line, Pool, Queue
 from outbox.consumers.tuning import Tuning
 

@@ -2,6 +2,9 @@
 
 After an unclean stop, a partition's next calls are written down before they are made. An event that is found there
 later runs alone, and is blamed only once it has died alone twice.
+
+An unclean stop shows as a row left in the table of partitions' owners. That table also tells a process that another
+has taken its partition, before Kafka does.
 """
 
 from collections.abc import Collection
@@ -9,7 +12,7 @@ from collections.abc import Collection
 from sqlalchemy import Connection
 
 from outbox.consumers.scheduling.jobs import Job
-from outbox.consumers.scheduling.offsets import Partition, PartitionName
+from outbox.consumers.scheduling.partitions import Partition, PartitionName
 from outbox.consumers.storage.store import Store, as_json
 from outbox.db.database import Rows
 

@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from outbox.consumers.scheduling.offsets import PartitionName
+from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.consumers.storage.store import as_json
 from outbox.db.database import Rows
 from outbox.incidents import IncidentKind

@@ -7,13 +7,14 @@ next due. So an event that is parked just as its predecessor finishes is still w
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from outbox.consumers.messages.envelope import Envelope, unpack
-from outbox.consumers.scheduling.offsets import PartitionName
+from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.consumers.storage.failures import Failure
 from outbox.consumers.storage.store import Store
 
@@ -131,6 +132,20 @@ ON CONFLICT (lane, consumer) DO UPDATE
 SET topic = excluded.topic, type = excluded.type, kafka_partition = excluded.kafka_partition,
     due_at = excluded.due_at"""
 
+# Partition 0 also runs the events of the partitions that its topic no longer has.
+_TO_BE_CALLED = """
+SELECT lane, source, event_id, type FROM {schema}.parked
+WHERE state IN ('waiting', 'retrying') AND consumer = %(consumer)s AND topic = %(topic)s AND event_time < %(before)s
+  AND (kafka_partition = %(number)s OR (%(number)s = 0 AND kafka_partition >= %(partitions)s))"""
+
+_GIVE_UP = """
+UPDATE {schema}.parked
+SET state = 'dead', holds = false, next_attempt_at = NULL, changed_at = now(),
+    error_class = %(error_class)s, error = %(error)s, traceback = NULL
+FROM unnest(%(sources)s::text[], %(ids)s::text[]) AS given (source, id)
+WHERE event_id = given.id AND consumer = %(consumer)s AND parked.source = given.source
+  AND state || '' IN ('waiting', 'retrying')"""
+
 _POSTPONE = """
 UPDATE {schema}.parked SET next_attempt_at = now() + %(seconds)s * interval '1 second'
 FROM unnest(%(sources)s::text[], %(ids)s::text[]) AS given (source, id)
@@ -242,6 +257,22 @@ class ParkedEvents:
         named = [unpack(it.topic, it.partition, it.offset, it.key, it.pack()) for it in envelopes]
         values = {"digests": [it.digest for it in named], "times": [it.event_time for it in named]}
         return {named[n].offset for (n,) in self._store.rows(_KNOWN_BY_HEADER, **self._identities(named), **values)}
+
+    def to_be_called(self, partition: PartitionName, partitions_in_topic: int, before: datetime) -> list[Any]:
+        """The partition's waiting and retrying rows whose events are from before that time."""
+        place = {"topic": partition[0], "number": partition[1], "partitions": partitions_in_topic}
+        return self._store.rows(_TO_BE_CALLED, consumer=self._consumer, **place, before=before)
+
+    def give_up(self, rows: list[Any], reason: Reason, instance: str) -> None:
+        """Make dead letters that hold no key, of some of the rows that `to_be_called` gave."""
+        names = {"sources": [row.source for row in rows], "ids": [row.event_id for row in rows]}
+        with self.changing([row.lane for row in rows], instance) as connection:
+            self._store.run(connection, _GIVE_UP, consumer=self._consumer, **names, **reason._asdict())
+
+    def reschedule(self, lanes: Iterable[int]) -> None:
+        """Work out again when each of these lanes is due."""
+        with self.changing(lanes):
+            pass
 
     def postpone(self, envelopes: list[Envelope], seconds: float) -> None:
         with self.changing(envelope.lane for envelope in envelopes) as connection:

@@ -3,9 +3,11 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from outbox.consumers.scheduling.offsets import PartitionName
+from outbox.consumers.messages.envelope import Envelope, storable
+from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.consumers.storage.store import as_json
 from outbox.db.database import Rows
+from outbox.kafka.commits import Commit
 
 _DATABASE = """
 SELECT {schema}.current_origin() AS origin, now(),
@@ -14,8 +16,8 @@ SELECT {schema}.current_origin() AS origin, now(),
        (SELECT max(since) FROM {schema}.subscriptions WHERE consumer = %(consumer)s) AS subscribed_at"""
 
 _LOAD = """
-SELECT topic, kafka_partition, next_offset, first_offset, reread_until, group_offset, topic_id, sample_offsets,
-       sample_fingerprints
+SELECT topic, kafka_partition, next_offset, first_offset, reread_until, group_offset, revision, topic_id,
+       sample_offsets, sample_fingerprints
 FROM {schema}.positions WHERE consumer = %(consumer)s AND topic = ANY (%(topics)s::text[])"""
 
 _HIGHEST_PARTITION = """
@@ -26,41 +28,44 @@ SELECT greatest(
 )"""
 
 _TAKE = """
-INSERT INTO {schema}.positions (
-    consumer, topic, kafka_partition, next_offset, first_offset, reread_until, group_offset, topic_id,
+INSERT INTO {schema}.positions AS stored (
+    consumer, topic, kafka_partition, next_offset, first_offset, reread_until, group_offset, revision, topic_id,
     sample_offsets, sample_fingerprints, owner
 )
 SELECT %(consumer)s, * FROM json_to_recordset(%(given)s::json) AS given (
     topic text, kafka_partition integer, next_offset bigint, first_offset bigint, reread_until bigint,
-    group_offset bigint, topic_id text, sample_offsets bigint[], sample_fingerprints bigint[], owner text
+    group_offset bigint, revision bigint, topic_id text, sample_offsets bigint[], sample_fingerprints bigint[],
+    owner text
 )
 ORDER BY topic, kafka_partition
 ON CONFLICT (consumer, topic, kafka_partition) DO UPDATE
 SET next_offset = excluded.next_offset, first_offset = excluded.first_offset, reread_until = excluded.reread_until,
     group_offset = excluded.group_offset, topic_id = excluded.topic_id, sample_offsets = excluded.sample_offsets,
-    sample_fingerprints = excluded.sample_fingerprints, owner = excluded.owner"""
+    sample_fingerprints = excluded.sample_fingerprints, owner = excluded.owner,
+    revision = greatest(stored.revision, excluded.revision)"""
 
 # A row that is below what its owner last stored has been put back from a backup.
 _ADVANCE = """
 WITH ours AS MATERIALIZED (
     SELECT given.* FROM json_to_recordset(%(given)s::json) AS given (
         topic text, kafka_partition integer, next_offset bigint, sample_offsets bigint[], sample_fingerprints bigint[],
-        owner text, last_stored bigint
+        revision bigint, owner text, last_stored bigint
     )
     JOIN {schema}.positions AS stored USING (topic, kafka_partition, owner)
     WHERE stored.consumer = %(consumer)s AND stored.next_offset >= given.last_stored
 ), advanced AS (
     UPDATE {schema}.positions AS stored
     SET next_offset = ours.next_offset, sample_offsets = ours.sample_offsets,
-        sample_fingerprints = ours.sample_fingerprints
+        sample_fingerprints = ours.sample_fingerprints, revision = greatest(stored.revision, ours.revision)
     FROM ours
     WHERE (stored.consumer, stored.topic, stored.kafka_partition, stored.owner)
         = (%(consumer)s, ours.topic, ours.kafka_partition, ours.owner)
-      AND (stored.next_offset, stored.sample_offsets) <> (ours.next_offset, ours.sample_offsets)
+      AND (stored.next_offset, stored.revision, stored.sample_offsets)
+        <> (ours.next_offset, ours.revision, ours.sample_offsets)
 )
 SELECT topic, kafka_partition FROM ours"""
 
-_LOST_EVENTS = "SELECT {schema}.lost_events(%(ids)s::uuid[], %(times)s::timestamptz[])::text"
+_LOST_EVENTS = "SELECT {schema}.lost_events(%(ids)s::uuid[], %(times)s::timestamptz[], %(instances)s::text[])::text"
 
 
 class Sample(NamedTuple):
@@ -77,8 +82,12 @@ class Position(NamedTuple):
     first_offset: int
     reread_until: int = 0
     group_offset: int = 0
+    revision: int = 0
     topic_id: str | None = None
     samples: tuple[Sample, ...] = ()  # the oldest first
+
+    def commit(self) -> Commit:
+        return Commit(self.next_offset, self.first_offset, self.group_offset, self.revision)
 
 
 class Advance(NamedTuple):
@@ -125,14 +134,18 @@ def advance(rows: Rows, consumer: str, advances: list[Advance]) -> set[Partition
     return {(topic, number) for topic, number in rows(_ADVANCE, consumer=consumer, given=as_json(given))}
 
 
-def lost_events(rows: Rows, recorded_at: dict[str, datetime]) -> set[str]:
-    """Of some ids that this database published before it last restarted, those whose transactions it has lost."""
-    return {found for (found,) in rows(_LOST_EVENTS, ids=list(recorded_at), times=list(recorded_at.values()))}
+def lost_events(rows: Rows, envelopes: list[Envelope]) -> set[str]:
+    """Of some events that this database published before it last restarted, the ids of those that it has lost."""
+    ids, times = [it.id for it in envelopes], [it.time for it in envelopes]
+    instances = [storable(it.origin.partition(b".")[2]) for it in envelopes]
+    return {found for (found,) in rows(_LOST_EVENTS, ids=ids, times=times, instances=instances)}
 
 
 def _position(row: Any) -> Position:
     samples = tuple(map(Sample, row.sample_offsets, row.sample_fingerprints))
-    return Position(row.next_offset, row.first_offset, row.reread_until, row.group_offset, row.topic_id, samples)
+    return Position(
+        row.next_offset, row.first_offset, row.reread_until, row.group_offset, row.revision, row.topic_id, samples
+    )
 
 
 def _columns(partition: PartitionName, owner: str, position: Position) -> dict[str, object]:

@@ -3,21 +3,27 @@
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from outbox.consumers.scheduling.offsets import PartitionName
+from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.consumers.storage.store import as_json
 from outbox.db.database import Rows
 from outbox.monitoring.heartbeat import SILENT_AFTER
 
 LONGEST_DEPLOY = timedelta(days=1)  # a type that was first passed over longer ago than this is not read back
 
+# Whether a type is new is a matter of its whole topic, so each partition's row takes the earliest time of them all.
 _LOAD = """
-SELECT topic, kafka_partition, type, first_offset, last_offset, events, first_event_at
+SELECT topic, kafka_partition, type, first_offset, last_offset, events,
+       min(first_event_at) OVER (PARTITION BY topic, type)
 FROM {schema}.unhandled_types WHERE consumer = %(consumer)s AND topic = ANY (%(topics)s::text[])"""
 
 _ADD = """
 INSERT INTO {schema}.unhandled_types AS known
     (consumer, topic, kafka_partition, type, first_offset, last_offset, events, first_event_at)
-SELECT %(consumer)s, %(topic)s, %(number)s, * FROM json_to_recordset(%(given)s::json)
+SELECT %(consumer)s, %(topic)s, %(number)s, type, first_offset, last_offset, events, least(first_event_at, (
+    SELECT min(first_event_at) FROM {schema}.unhandled_types
+    WHERE consumer = %(consumer)s AND topic = %(topic)s AND type = given.type
+))
+FROM json_to_recordset(%(given)s::json)
     AS given (type text, first_offset bigint, last_offset bigint, events bigint, first_event_at timestamptz)
 ON CONFLICT (consumer, topic, kafka_partition, type) DO UPDATE
 SET first_offset = least(known.first_offset, excluded.first_offset),

@@ -5,7 +5,9 @@ CREATE OR REPLACE FUNCTION {schema}.current_origin() RETURNS text
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO {schema}.origin AS known (instance)
     SELECT {schema}.instance() WHERE NOT EXISTS (SELECT FROM {schema}.origin WHERE instance = {schema}.instance())
-    ON CONFLICT (only_row) DO UPDATE SET instance = excluded.instance, instance_since = now()
+    ON CONFLICT (only_row) DO UPDATE
+    SET instance = excluded.instance, instance_since = now(),
+        earlier_instances = (known.instance || known.earlier_instances)[:100]
     WHERE known.instance <> excluded.instance;
     SELECT database_id || '.' || instance FROM {schema}.origin
 $$;

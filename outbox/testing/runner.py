@@ -19,7 +19,7 @@ from outbox.consumers.processing.processor import Processor
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Job, Outcome
-from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.scheduling.partitions import Partition
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.parked import ParkedEvents
 from outbox.consumers.storage.store import Store

@@ -59,14 +59,17 @@ class Topics:
         """Every message that the topic has now, each partition's in order."""
         with closing(self._consumer("reader")) as consumer:
             partitions = [TopicPartition(topic, number, OFFSET_BEGINNING) for number in self._partitions(topic)]
-            marks = [consumer.get_watermark_offsets(partition, timeout=30) for partition in partitions]
-            expected, messages = sum(high - low for low, high in marks), []
+            ends = {each.partition: consumer.get_watermark_offsets(each, timeout=30) for each in partitions}
+            unread, messages = {number for number, (low, high) in ends.items() if low < high}, []
             consumer.assign(partitions)
 
             def complete():
                 while batch := consumer.consume(10_000, 0.01):
-                    messages.extend(message for message in batch if not message.error())
-                return len(messages) >= expected
+                    messages.extend(batch := [message for message in batch if not message.error()])
+                    unread.difference_update(
+                        it.partition() for it in batch if it.offset() == ends[it.partition()][1] - 1
+                    )
+                return not unread
 
             wait_until(complete, 300)
             return messages

@@ -5,11 +5,13 @@ import threading
 
 import pytest
 from confluent_kafka import Producer
+from confluent_kafka.admin import NewPartitions
 
 from outbox.consumers import dead_letters
 from outbox.consumers.tuning import Tuning
+from tests.consumers.intake.test_restores import ago
 from tests.consumers.rig import ONCE, message, writer
-from tests.support.running import running
+from tests.support.running import outbox_command, running
 from tests.support.topics import last_segment
 from tests.support.waiting import wait_until
 
@@ -26,6 +28,21 @@ def lose_the_end(kafka, segment, size):
     kafka.stop(kill=True)
     os.truncate(segment, size)
     kafka.start()
+
+
+def transactional(rig):
+    """A function that sends events in one Kafka transaction, which a marker then follows."""
+    producer = Producer({"bootstrap.servers": rig.topics.bootstrap_servers, "transactional.id": rig.name})
+    producer.init_transactions(30)
+
+    def send(*names, abort=False):
+        producer.begin_transaction()
+        for name in names:
+            producer.produce(rig.topic, **message(name, "a"))
+        producer.flush(30)
+        producer.abort_transaction(30) if abort else producer.commit_transaction(30)
+
+    return send
 
 
 class Frozen:
@@ -132,22 +149,86 @@ def test_what_retention_removes_while_a_partition_is_paused_is_reported_exactly(
 
 
 def test_transaction_markers_and_aborted_messages_are_no_loss_even_once_retention_has_removed_them(rig):
-    producer = Producer({"bootstrap.servers": rig.topics.bootstrap_servers, "transactional.id": rig.name})
-    producer.init_transactions(30)
-
-    def send(name, end):
-        producer.begin_transaction()
-        producer.produce(rig.topic, **message(name, "a"))
-        producer.flush(30)
-        end(30)
-
+    send = transactional(rig)
     with running(writer(rig), tuning=Tuning(verified_for=0)):
-        send("a1", producer.commit_transaction)
-        send("aborted", producer.abort_transaction)
-        send("a2", producer.commit_transaction)
+        send("a1")
+        send("aborted", abort=True)
+        send("a2")
         rig.wait_for_offset(6)
     rig.topics.remove_below(rig.topic, 6)
     with running(writer(rig)):
-        send("a3", producer.commit_transaction)
+        send("a3")
         rig.wait_for_offset(8)
     assert (rig.effects(), rig.incidents()) == (["a1", "a2", "a3"], [])
+
+
+def test_a_lost_end_is_read_again_even_if_a_transaction_marker_lands_on_the_last_offset_that_was_read(rig, kafka):
+    with running(writer(rig)):
+        rig.send("a0", "a1")
+        rig.wait_for_offset(2)
+        size = (segment := last_segment(kafka, rig.topic, 0)).stat().st_size
+        rig.send("a2", "a3", "a4")
+        rig.wait_for_offset(5)
+    lose_the_end(kafka, segment, size)
+    transactional(rig)("a5", "a6")
+    rig.send("a7")
+    with running(writer(rig)):
+        assert rig.wait_for_effects(8) == numbered(0, 8)
+
+
+@pytest.mark.long  # the broker's cleaner sleeps for 15 s at a time
+def test_compaction_is_no_incident(rig):
+    policy = {"cleanup.policy": "compact", "segment.ms": "100", "min.cleanable.dirty.ratio": "0"}
+    rig.topic = rig.topics.create(config=policy)
+    with running(writer(rig)):
+        for count, name in enumerate(("kept1", "a1"), 1):
+            rig.send(name)
+            rig.wait_for_offset(count)
+    rig.send("a2")
+    sent = iter(range(10_000))
+
+    def is_compacted():
+        rig.send(f"filler{next(sent)}")  # the cleaner leaves the active segment alone
+        return b'"a1"' not in [it.value() for it in rig.topics.read(rig.topic)]
+
+    wait_until(is_compacted, 120)
+    with running(writer(rig)):
+        wait_until(lambda: "a2" in rig.effects())
+    assert (rig.effects("a"), rig.effects("kept"), rig.incidents()) == (["a1", "a2"], ["kept1"], [])
+
+
+def test_partition_0_lets_go_of_a_missing_partitions_events_once_the_topic_has_that_partition_again(rig, caplog):
+    rig.topic = rig.topics.create(2)
+    with running(writer(rig)):
+        wait_until(lambda: rig.count("positions") == 2)
+    rig.topics.recreate(rig.topic)
+    with running(writer(rig), tuning=Tuning(quiet_check_seconds=3600)):
+        wait_until(rig.incidents)
+        rig.topics.admin.create_partitions([NewPartitions(rig.topic, 2)])[rig.topic].result(30)
+        wait_until(lambda: f"Partition 0 of topic {rig.topic!r} has changed" in caplog.text)
+
+
+def test_a_new_topic_with_the_old_ones_history_holds_no_key_for_what_was_pruned_and_hides_no_retention(rig):
+    old = rig.send("b1", "a1", time=ago(days=40))
+    with running(writer(rig)):
+        rig.wait_for_offset(2)
+    rig.sql("UPDATE outbox.processed_events SET processed_at = event_time")
+    outbox_command(rig.settings, "prune")
+    rig.topics.recreate(rig.topic)
+    rig.send_raw(*old)
+    rig.send("a2")
+    rig.topics.remove_below(rig.topic, 1)
+    with running(writer(rig)):
+        rig.wait_for_offset(3)
+    assert (rig.effects("a"), rig.letters()) == (["a1", "a2"], [])
+    assert sorted(rig.incidents()) == [("not reread", 1, 1), ("removed", 0, 0), ("topic recreated", 0, 1)]
+
+
+def test_a_users_tuning_of_fetches_does_not_slow_the_checks(rig):
+    rig.send("a1")
+    with running(writer(rig)):
+        rig.wait_for_offset(1)
+    rig.with_kafka({"fetch.min.bytes": 100_000, "fetch.wait.max.ms": 3500})
+    rig.send_raw(message("a2" + " " * 200_000, "a"))
+    with running(writer(rig)):
+        rig.wait_for_effects(2)

@@ -138,3 +138,16 @@ def test_patterns_that_overlap_are_refused(types):
     consumer.handler("t", type=types[0])(lambda event, session: None)
     with pytest.raises(ConfigurationError, match="could both match"):
         consumer.handler("t", type=types[1])(lambda event, session: None)
+
+
+def test_a_type_that_one_partition_has_long_ignored_is_read_back_in_no_partition(rig):
+    rig.topic, long_ago = rig.topics.create(2), (datetime.now(UTC) - timedelta(days=20)).isoformat()
+    with running(release(rig, "placed")):
+        has_started(rig)
+        rig.send_raw(message("a1", type="viewed", time=long_ago) | {"partition": 0})
+        rig.send_raw(message("b1", type="viewed") | {"partition": 1})
+        rig.wait_for_offset(2)
+    rig.sql("UPDATE outbox.positions SET began_at = now() - interval '1 year'")
+    with running(release(rig, "placed", "viewed")):
+        wait_until(lambda: len(rig.incidents()) == 2)
+    assert (rig.effects(), rig.incidents()) == ([], [("type missed", 0, 0)] * 2)

@@ -6,14 +6,18 @@ from datetime import UTC, datetime, timedelta
 
 import psycopg
 import pytest
+from sqlalchemy import text
 
 import outbox
 from outbox.console.sandbox import LocalPostgres
 from outbox.consumers import dead_letters
 from outbox.relay import Relay
-from tests.consumers.rig import Rig, by_key, write, writer
+from tests.consumers.processing.test_retries import make_due
+from tests.consumers.rig import NEVER_SOON, Rig, by_key, write, writer
 from tests.support.running import outbox_command, running
 from tests.support.waiting import wait_until
+
+DEADLOCK = text("DO $$ BEGIN RAISE deadlock_detected; END $$")  # which is tried again from memory, and moves no offset
 
 
 @pytest.fixture
@@ -196,3 +200,87 @@ def test_the_position_never_passes_an_event_that_is_still_running(rig):
         assert rig.sql("SELECT next_offset FROM outbox.positions") == [(1,)]
         release.set()
     assert rig.sql("SELECT next_offset FROM outbox.positions") == [(3,)]
+
+
+def caller(rig, calls, **options):
+    def call(event):
+        calls.append(event.data)
+        assert calls != ["shaky1"]
+
+    consumer = rig.consumer()
+    consumer.external(rig.topic, retry=NEVER_SOON, **options)(call)
+    return consumer
+
+
+def set_aside(rig, consumer, count):
+    with running(consumer):
+        return {(it.data, it.error_class, it.holds_key) for it in rig.wait_for_letters(count)}
+
+
+def test_a_restore_that_brings_back_parked_external_calls_repeats_none_even_with_no_traffic_since(rig, backup):
+    consumer = caller(rig, calls := [])
+    rig.send("shaky1", "shaky2", time=ago(hours=2))
+    handle_up_to(rig, 2, consumer)
+    make_due(rig)
+    restore = backup()
+    with running(consumer):
+        wait_until(lambda: rig.count("processed_events") == 2)
+    restore()
+    assert set_aside(rig, consumer, 2) == {(name, "PossibleDuplicate", False) for name in ("shaky1", "shaky2")}
+    assert calls == ["shaky1", "shaky1", "shaky2"]
+
+
+def test_a_restore_repeats_no_external_call_that_was_read_back(rig, backup):
+    rig.send("a1", type="new", time=ago(hours=2))
+    handle_up_to(rig, 1, caller(rig, calls := [], type="old"))
+    rig.sql("UPDATE outbox.positions SET began_at = now() - interval '1 day'")
+    restore = backup()
+    with running(consumer := caller(rig, calls, type="new")):
+        wait_until(lambda: rig.incidents())
+    restore()
+    assert (set_aside(rig, consumer, 1), calls) == ({("a1", "PossibleDuplicate", False)}, ["a1"])
+
+
+def test_a_restore_to_before_the_topic_was_made_again_repeats_no_external_call(rig, backup):
+    consumer = caller(rig, calls := [])
+    rig.send("a1", "a2", "a3")
+    handle_up_to(rig, 3, consumer)
+    restore = backup()
+    rig.topics.recreate(rig.topic)
+    rig.send("b1", time=ago(hours=2))
+    handle_up_to(rig, 1, consumer)
+    restore()
+    assert (set_aside(rig, consumer, 1), calls[3:]) == ({("b1", "PossibleDuplicate", False)}, ["b1"])
+
+
+def test_a_second_restore_before_the_consumer_has_caught_up_repeats_no_external_call(rig, backup):
+    consumer = caller(rig, calls := [], type="call")
+    consumer.handler(rig.topic, type="write")(lambda event, session: None)
+    with running(consumer):
+        wait_until(lambda: rig.count("positions"))
+    restore = backup()
+    rig.send("a1", type="write")
+    rig.send("b1", type="call", time=ago(hours=2))
+    handle_up_to(rig, 2, consumer)
+    restore()
+    stuck = rig.consumer()
+    stuck.handler(rig.topic, type="write")(lambda event, session: session.execute(DEADLOCK))
+    handle_up_to(rig, 0, stuck)
+    restore()
+    assert (set_aside(rig, consumer, 1), calls) == ({("b1", "PossibleDuplicate", False)}, ["b1"])
+
+
+def test_a_copy_that_runs_beside_this_database_is_noticed_and_its_events_are_then_never_taken_for_lost(rig):
+    def lost(instance, at="now() - interval '1 minute'"):
+        return len(rig.sql(f"SELECT outbox.lost_events(ARRAY[gen_random_uuid()], ARRAY[{at}], ARRAY[%s])", instance))
+
+    def restart():
+        before = rig.sql("SELECT split_part(outbox.current_origin(), '.', 2)")[0][0]
+        rig.sql("VACUUM FULL outbox.positions")
+        rig.sql("SELECT outbox.current_origin()")
+        return before
+
+    original = restart()  # this is the copy's first start
+    assert (lost(original), lost("unknown"), lost(original, "now() + interval '1 hour'")) == (1, 1, 0)
+    own = restart()
+    assert (lost(original), lost("unknown"), lost(own)) == (0, 0, 1)

@@ -12,7 +12,7 @@ from outbox.consumers.intake.starting import Start
 from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Outcome
-from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.scheduling.partitions import Partition
 from outbox.consumers.scheduling.scheduler import PATIENCE_SECONDS, Scheduler
 from outbox.consumers.storage.positions import DatabaseState, Position
 from outbox.consumers.tuning import Tuning

@@ -118,7 +118,7 @@ def test_a_pruned_event_is_never_taken_for_a_lost_one(settings, ledger, sql, sta
     assert ledger.count("events") == 0
     lost = UUID(int=1)
     asked = [UUID(event_id), lost], [recorded_at, recorded_at + timedelta(days=2)]
-    assert sql("SELECT outbox.lost_events(%s, %s)", *asked) == [(lost,)]
+    assert sql("SELECT outbox.lost_events(%s, %s, '{}')", *asked) == [(lost,)]
 
 
 def test_only_incidents_that_need_no_action_are_pruned_and_after_seven_days(settings, sql):

@@ -7,7 +7,7 @@ from typing import Any
 from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.retry import PermanentError
 from outbox.consumers.routes import Routes
-from outbox.consumers.scheduling.offsets import Partition
+from outbox.consumers.scheduling.partitions import Partition
 from outbox.consumers.storage import unhandled
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.failures import Failure

@@ -1,4 +1,4 @@
-"""What this process has taken from a partition and not finished. No I/O and no locks."""
+"""Each partition's unfinished events, and how the partitions share the buffer. No I/O and no locks."""
 
 from collections import OrderedDict
 from collections.abc import Collection
@@ -9,7 +9,7 @@ PartitionName = tuple[str, int]  # a topic and a partition's number
 
 
 class Partition:
-    """One assignment of a partition. If it is lost and regained, there is a new object."""
+    """Each time that a partition's position is loaded there is a new object, and the one before is `revoked`."""
 
     def __init__(self, topic: str, number: int) -> None:
         self.topic, self.number = topic, number
@@ -23,6 +23,7 @@ class Partition:
         self.weight = 0  # of `unfinished`
         self.unfinished = OrderedDict[Delivery, None]()  # from Kafka, and neither processed nor parked yet
         self.retries: set[Delivery] = set()  # from the parked table
+        self.external_retries = 0  # how many of those have ended that were for @external handlers
         self.crashes: dict[int, int] = {}  # by offset: the calls that earlier owners began and never ended
         # After an unclean stop, the crash detector writes down this many calls, until this time.
         self.tracked_calls, self.tracked_until = 0, 0.0
@@ -37,6 +38,7 @@ class Partition:
     def finish(self, delivery: Delivery) -> None:
         if delivery.parked:
             self.retries.remove(delivery)
+            self.external_retries += not delivery.handler.is_transactional
         else:
             del self.unfinished[delivery]
             self.weight -= delivery.weight
