@@ -94,7 +94,9 @@ class Claims:
 
     def take(self, transaction: HandlerTransaction, candidates: list[Candidate]) -> list[Verdict]:
         """Ask, and claim the events that may run until the transaction ends."""
-        return self._verdicts(partial(self._store.claim, transaction, take=True), candidates)
+        # A business id comes from the payload, and a last error can quote it, so the server must not log either.
+        confidential = any(each.business_id or each.delivery.error for each in candidates)
+        return self._verdicts(partial(self._store.claim, transaction, confidential, take=True), candidates)
 
     def _verdicts(self, run: Callable[..., list[Any]], candidates: list[Candidate]) -> list[Verdict]:
         handler = candidates[0][0].handler

@@ -103,10 +103,11 @@ class Store:
         result = connection.exec_driver_sql(self._settings.qualify(statement), values)
         return list(result) if result.returns_rows else []
 
-    def claim(self, transaction: HandlerTransaction, statement: str, /, **values: object) -> list[Any]:
+    def claim(
+        self, transaction: HandlerTransaction, confidential: bool, statement: str, /, **values: object
+    ) -> list[Any]:
         """Run the statement that opens a handler's transaction."""
-        # A parked event's claim carries its last error, which can quote the payload.
-        return transaction.claim(self._settings.qualify(statement), values, confidential=bool(values.get("any_parked")))
+        return transaction.claim(self._settings.qualify(statement), values, confidential=confidential)
 
     def rows(self, statement: str, /, **values: object) -> list[Any]:
         with self.transaction() as connection:

@@ -62,8 +62,10 @@ class BorrowedStore(Store):
     def run(self, connection: Connection, statement: str, /, **values: object) -> list[Any]:
         return super().run(connection, statement, **_without_timeout(values))
 
-    def claim(self, transaction: HandlerTransaction, statement: str, /, **values: object) -> list[Any]:
-        return super().claim(transaction, statement, **_without_timeout(values))
+    def claim(
+        self, transaction: HandlerTransaction, confidential: bool, statement: str, /, **values: object
+    ) -> list[Any]:
+        return super().claim(transaction, confidential, statement, **_without_timeout(values))
 
 
 def _without_timeout(values: dict[str, object]) -> dict[str, object]:

@@ -6,7 +6,9 @@ from sqlalchemy.orm import sessionmaker
 
 from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
 from outbox.errors import sqlstate
+from tests.consumers.rig import writer
 from tests.consumers.transactions.test_connection import AWKWARD
+from tests.support.running import running
 
 pytestmark = pytest.mark.sqlalchemy
 
@@ -41,3 +43,13 @@ def test_confidential_values_stay_out_of_the_sql_where_the_driver_allows(committ
     engine = committing_app.engine
     [(_, sql)] = claim(engine, "SELECT %(error)s::text, current_query()", {"error": "a secret"}, confidential=True)
     assert ("secret" in sql) == (engine.dialect.driver == "psycopg2")
+
+
+def test_a_business_id_is_not_in_the_text_of_the_claim(rig):
+    rig.sql("""CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN INSERT INTO effects (name) VALUES (current_query()); RETURN NULL; END $$;
+        CREATE TRIGGER note AFTER INSERT ON outbox.processed_events EXECUTE FUNCTION note()""")
+    rig.send("secret1")
+    with running(writer(rig, dedup_by=lambda event: event.data)):
+        sql, effect = rig.wait_for_effects(2)
+    assert (".claim(" in sql, "secret" in sql, effect) == (True, False, "secret1")
