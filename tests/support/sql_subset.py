@@ -20,6 +20,17 @@ TESTS = {
         "test_a_replayed_dead_letter_is_delivered",
         "test_a_postponed_event_can_be_stepped_and_cancelled",
     ],
+    "consumers/intake/test_restores.py": [
+        "test_a_restore_that_brings_back_parked_external_calls_repeats_none_even_with_no_traffic_since",
+        "test_a_failover_to_a_lagging_replica_makes_the_lost_effects_first_and_acts_on_no_lost_event",
+    ],
+    "consumers/intake/test_new_types.py": ["test_the_wait_for_a_newer_process_ends_and_the_event_is_still_read_back"],
+    "consumers/messages/test_identities.py": [
+        "test_a_rewind_after_ignoring_the_header_repeats_nothing_that_was_handled_under_it"
+    ],
+    "consumers/processing/test_calls.py": [
+        "test_a_call_that_the_servers_own_limit_ends_uses_an_attempt_and_is_not_repeated_for_free"
+    ],
     "consumers/dead_letters/test_dead_letters.py": [
         "test_a_replay_from_the_middle_of_a_key_waits_for_its_head_and_says_so"
     ],

@@ -166,6 +166,16 @@ def test_an_offset_that_somebody_moves_forward_skips_nothing_and_one_moved_back_
     assert rig.incidents() == [("group ahead", 1, 2), ("group moved back", 1, 2)]
 
 
+def test_events_are_skipped_on_purpose_by_moving_the_offset_and_deleting_the_position(rig):
+    rig.send("a1")
+    handle_up_to(rig, 1)
+    rig.send("a2", "a3")
+    rig.move_offset(2)
+    rig.sql("DELETE FROM outbox.positions")
+    handle_up_to(rig, 3)
+    assert (rig.effects(), rig.incidents()) == (["a1", "a3"], [])
+
+
 def test_a_group_whose_offsets_are_deleted_goes_on_from_its_position(rig):
     rig.send("a1")
     handle_up_to(rig, 1)
