@@ -1,4 +1,5 @@
 -- Keep each consumer's place in Kafka beside its effects, so that the two go back together in a restore or a failover.
+-- Stamp an event after the application's deferred constraints, and keep the sequences rising on a new server.
 
 -- Where a consumer goes on reading a partition. A row is written after the effects that it covers.
 CREATE TABLE {schema}.positions (
@@ -60,6 +61,17 @@ CREATE TABLE {schema}.origin (
     pruned_up_to timestamptz NOT NULL DEFAULT '-infinity'  -- no event that was recorded after this has been pruned
 );
 
+-- A row sets off the deferred trigger that queues an event, or withdraws it. That trigger deletes the row, so no other
+-- transaction ever sees one. An unlogged table is in no publication, so its deletes need no primary key.
+CREATE UNLOGGED TABLE {schema}.unstamped (
+    event_id uuid NOT NULL,
+    inserted_at timestamptz NOT NULL DEFAULT statement_timestamp(),
+    due_at timestamptz,
+    size integer,
+    is_withdrawal boolean NOT NULL DEFAULT false,
+    topic text COLLATE "C"
+) WITH (vacuum_truncate = off, autovacuum_vacuum_threshold = 10000);
+
 -- A digest of the key and value of a message that has only an `id` header to identify it.
 ALTER TABLE {schema}.processed_events ADD digest bigint;
 ALTER TABLE {schema}.parked ADD digest bigint;
@@ -90,8 +102,31 @@ CREATE FUNCTION {schema}.claim_insert(text, json, bigint[], bigint[]) RETURNS te
 LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
 CREATE FUNCTION {schema}.claim_undo_expired(text, json, text[]) RETURNS void
 LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.queue_event() RETURNS trigger
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.sequence_floor() RETURNS bigint
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.advance_sequences() RETURNS void
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.next_call_id() RETURNS bigint
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.advance_places() RETURNS trigger
+LANGUAGE plpgsql AS $$ BEGIN RETURN NULL; END $$;  -- running consumers call it before it is replaced
+REVOKE ALL ON FUNCTION {schema}.queue_event() FROM PUBLIC;
+REVOKE ALL ON FUNCTION {schema}.advance_sequences() FROM PUBLIC;
+REVOKE ALL ON FUNCTION {schema}.advance_places() FROM PUBLIC;
 REVOKE ALL ON FUNCTION {schema}.current_origin() FROM PUBLIC;
 REVOKE ALL ON FUNCTION {schema}.lost_events(uuid[], timestamptz[], text[]) FROM PUBLIC;
+
+-- It has the name of the trigger on `events` that leads to it, so that SET CONSTRAINTS always applies to both.
+CREATE CONSTRAINT TRIGGER stamp_at_commit AFTER INSERT ON {schema}.unstamped
+DEFERRABLE INITIALLY DEFERRED
+FOR EACH ROW EXECUTE FUNCTION {schema}.queue_event();
+ALTER TABLE {schema}.unstamped ENABLE ALWAYS TRIGGER stamp_at_commit;
+
+-- Not ALWAYS: on a logical replica, the sequences must not advance until it has taken over.
+CREATE TRIGGER advance_places BEFORE INSERT ON {schema}.parked
+FOR EACH STATEMENT EXECUTE FUNCTION {schema}.advance_places();
 
 -- Roles that were set up for version 2 must go on working. Each kind of role is known by a privilege that it has on an
 -- older table, and whoever has that privilege is given what that kind of role needs now.
@@ -110,6 +145,10 @@ BEGIN
             ('DELETE', 'processed_events', 'SELECT, DELETE ON {schema}.incidents'),
             ('DELETE', 'events', 'SELECT, UPDATE ON {schema}.origin'),
             ('DELETE', 'sent_batches', 'EXECUTE ON FUNCTION {schema}.unmark_batch'),
+            -- Whoever queues events: a relay, or an operator who repairs
+            ('INSERT', 'pending', 'EXECUTE ON FUNCTION {schema}.advance_sequences'),
+            -- An operator
+            ('INSERT', 'scheduled', 'EXECUTE ON FUNCTION {schema}.sequence_floor'),
             -- A relay
             ('INSERT', 'lease', 'EXECUTE ON FUNCTION {schema}.instance, {schema}.current_origin'),
             -- A consumer
@@ -118,7 +157,8 @@ BEGIN
             ('INSERT', 'processed_events',
              'EXECUTE ON FUNCTION {schema}.instance, {schema}.require_instance, {schema}.current_origin,
               {schema}.lost_events, {schema}.claim_set_limits, {schema}.claim_release_parked,
-              {schema}.claim_doubted_lanes, {schema}.claim_judge, {schema}.claim_insert, {schema}.claim_undo_expired')
+              {schema}.claim_doubted_lanes, {schema}.claim_judge, {schema}.claim_insert, {schema}.claim_undo_expired,
+              {schema}.next_call_id, {schema}.sequence_floor, {schema}.advance_sequences')
         ) AS rule (privilege, older_table, what)
         JOIN pg_catalog.pg_class ON pg_class.oid = to_regclass('{schema}.' || older_table)
         JOIN aclexplode(coalesce(relacl, acldefault('r', relowner))) ON privilege_type = privilege

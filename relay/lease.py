@@ -11,9 +11,10 @@ import msgspec
 from outbox.db.connection import DatabaseConnection
 from outbox.errors import OutboxError
 
+# On a new server the stamps may have started again, below those of the stored events, which a relay would not read.
 _ACQUIRE = """
 INSERT INTO {schema}.lease AS lease (holder, term, expires_at)
-SELECT %(holder)s, %(term)s, now() + %(seconds)s * interval '1 second'
+SELECT %(holder)s, %(term)s, now() + %(seconds)s * interval '1 second' FROM {schema}.advance_sequences()
 WHERE NOT EXISTS (SELECT FROM {schema}.lease WHERE holder <> %(holder)s AND expires_at > now())
 ON CONFLICT (only_row) DO UPDATE
 SET holder = excluded.holder, term = excluded.term, expires_at = excluded.expires_at, stuck = DEFAULT

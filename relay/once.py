@@ -58,6 +58,7 @@ class Backlog:
         settings = self._settings = relay.settings
         with DatabaseConnection(settings) as connection:
             connection.check_schema()
+            connection.run(pending.ADVANCE_SEQUENCES)
             Timers(connection, relay.schedules, settings, relay.tuning).catch_up()
             self._last = pending.last_stamp(connection)
             self.total = self.left = pending.count(connection, self._last)

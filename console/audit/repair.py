@@ -8,7 +8,7 @@ from outbox.console.audit import tables
 from outbox.console.audit.context import AuditContext, Progress
 from outbox.console.audit.scratch import shown
 from outbox.db.connection import array
-from outbox.relay.reading.pending import RAISE_READ_UP_TO
+from outbox.relay.reading.pending import ADVANCE_SEQUENCES, RAISE_READ_UP_TO
 
 LONGEST_PAGE = 200_000
 
@@ -100,6 +100,7 @@ def plan(audit: AuditContext) -> int:
 
 def queue(audit: AuditContext, progress: Progress) -> int:
     """Each page commits by itself."""
+    audit.connection.run(ADVANCE_SEQUENCES)
     done = queued = 0
     for rows in _whole_keys(audit.scratch.run(_IN_ORDER), audit.tuning.scratch_rows):
         ids, stamps = array([row[0] for row in rows]), array([row[1] for row in rows])

@@ -70,7 +70,7 @@ _RELAY = _SNAPSHOT.union(
     _on("SEQUENCE", "SELECT USAGE", "stamps"),
     _on("SEQUENCE", "SELECT UPDATE", "read_up_to"),
     _on("SEQUENCE", "UPDATE", "asleep_until"),
-    _on("FUNCTION", "EXECUTE", "instance current_origin"),
+    _on("FUNCTION", "EXECUTE", "instance current_origin advance_sequences"),
 )
 _CONSUMER = _SNAPSHOT.union(
     _HEARTBEAT,
@@ -86,12 +86,13 @@ _CONSUMER = _SNAPSHOT.union(
     _on("FUNCTION", "EXECUTE", "claim claim_set_limits claim_release_parked claim_doubted_lanes claim_judge"),
     _on("FUNCTION", "EXECUTE", "claim_insert claim_undo_expired is_due"),
     _on("FUNCTION", "EXECUTE", "instance require_instance current_origin lost_events"),
+    _on("FUNCTION", "EXECUTE", "next_call_id sequence_floor advance_sequences"),
 )
 _OPERATOR = _SNAPSHOT.union(
     _PRUNE_ALL,
     _on("TABLE", "SELECT", "oldest_unsent"),
     _on("TABLE", "UPDATE", "parked"),
-    _on("FUNCTION", "EXECUTE", "sent_as batch_floor"),
+    _on("FUNCTION", "EXECUTE", "sent_as batch_floor sequence_floor advance_sequences"),
     _on("TABLE", "SELECT INSERT UPDATE DELETE", "parked_keys"),
     _on("TABLE", "DELETE", "schedules subscriptions positions unhandled_types incidents"),
     _on("TABLE", "INSERT", "pending scheduled"),  # audit --repair

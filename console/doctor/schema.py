@@ -21,7 +21,7 @@ _FUNCTIONS = """
 SELECT proname AS name, prosrc AS body FROM pg_proc
 WHERE pronamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s)"""
 _TRIGGERS = """
-SELECT tgname AS name, relname AS table, tgenabled AS state, tginitdeferred AS is_deferred
+SELECT tgname AS name, relname AS table, tgenabled AS state, tginitdeferred AS is_deferred, tgtype & 2 > 0 AS is_before
 FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid
 WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s)"""
 
@@ -29,6 +29,7 @@ _WITHOUT = {
     "stamp_at_commit": "events are stored and never sent",
     "withdraw_at_commit": "an event that its own transaction cancels is still sent",
     "end_at_commit": "handlers' durations are not recorded",
+    "advance_places": "parked events can run out of order after a move to another server",
 }
 _AFTERWARDS = {"stamp_at_commit": " Then `outbox audit --repair` sends what was recorded meanwhile."}
 
@@ -112,9 +113,10 @@ def _trigger_fault(it: Any, name: str, table: str, create: str) -> list[str]:
     enable = f"ALTER TABLE {{schema}}.{table} ENABLE {'ALWAYS ' * always}TRIGGER {name};"
     if it is None:
         return [f"is missing: {harm}", f"BEGIN;\n{create}\n{enable}\nCOMMIT;"]
-    if it.is_deferred != ("INITIALLY DEFERRED" in create):
+    if (it.is_deferred, it.is_before) != ("INITIALLY DEFERRED" in create, " BEFORE " in create):
+        when = "before the insert" if " BEFORE " in create else "at COMMIT"
         drop = f"DROP TRIGGER {name} ON {{schema}}.{table};"
-        return ["does not run at COMMIT, which the order rests on", f"BEGIN;\n{drop}\n{create}\n{enable}\nCOMMIT;"]
+        return [f"does not run {when}, which the order rests on", f"BEGIN;\n{drop}\n{create}\n{enable}\nCOMMIT;"]
     if it.state in ("D", "R"):
         return [f"is {'disabled' if it.state == 'D' else 'enabled only for replicas'}: {harm}", enable]
     if always and it.state != "A":

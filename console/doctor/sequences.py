@@ -1,12 +1,15 @@
-"""Whether each sequence counts in order, and is ahead of the rows. Logical replication copies only the rows."""
+"""Whether each sequence counts in order, and is ahead of the rows.
 
-from collections.abc import Callable
+One that has started again, as after logical replication, jumps to the server's clock when it is next used: see
+migrations/functions/advance_sequences.sql. So it is at fault only if it will not jump, or not far enough.
+"""
+
 from typing import NamedTuple
 
 import psycopg
 
 from outbox.console.doctor import schema
-from outbox.console.doctor.findings import Finding, Findings, failure, ok, unchecked, warning
+from outbox.console.doctor.findings import Findings, failure, ok, unchecked
 from outbox.console.doctor.installation import Installation
 
 
@@ -15,7 +18,7 @@ class Sequence(NamedTuple):
     harm: str  # of being behind
     floor: str  # the least that it may be
     safe: str | None = None  # a value to set it to, if `floor` only samples the rows
-    report: Callable[..., Finding] = failure
+    will_jump: str = "last_value < {schema}.sequence_floor()"
 
 
 def _highest(*tables: str) -> str:
@@ -33,14 +36,7 @@ _SEQUENCES = (
         "cancel() can return True for an event that is in Kafka",
         _highest("{schema}.held", _LATELY_SENT),
         _ANY_STAMP,  # a relay may have read any of them
-    ),
-    Sequence(
-        "pruning_up_to",
-        "the sequences were probably not copied with them",
-        "(SELECT floor(extract(epoch FROM max(pruned_up_to)) * 1000)::bigint FROM {schema}.consumers "
-        "WHERE isfinite(pruned_up_to))",
-        # Nothing can run twice: claims also read consumers.pruned_up_to, and pruning raises this before it deletes.
-        report=warning,
+        will_jump="NOT is_called AND (SELECT last_value FROM {schema}.stamps) < {schema}.sequence_floor()",
     ),
     Sequence("call_ids", "handlers' transactions fail on a duplicate key", "(SELECT max(id) FROM {schema}.calls)"),
     Sequence("parked_place_seq", "parked events can run out of order", "(SELECT max(place) FROM {schema}.parked)"),
@@ -51,6 +47,11 @@ _DISORDERLY = """
 SELECT sequencename AS name, cache_size, increment_by, cycle FROM pg_sequences
 WHERE schemaname = %(schema)s AND sequencename = ANY (%(names)s) AND (cache_size > 1 OR increment_by <> 1 OR cycle)
 ORDER BY 1"""
+_POSITION = """
+SELECT CASE WHEN {will_jump} THEN (date_part('epoch', clock_timestamp()) * 1000000)::bigint
+            ELSE last_value - (NOT is_called)::integer END,
+       {floor}
+FROM {source}"""
 
 
 def check(case: Installation) -> Findings:
@@ -67,16 +68,16 @@ def check(case: Installation) -> Findings:
             yield from _position(case, sequence)
         except (psycopg.ProgrammingError, psycopg.errors.QueryCanceled) as error:
             yield unchecked(error, sequence.name)
-    yield ok("They count in order, and none is behind the stored rows.")
+    yield ok("They count in order, and each goes on from above the stored rows.")
 
 
 def _position(case: Installation, it: Sequence) -> Findings:
     # A sequence is read as it is now, and the rows as they were when the statement began, so traffic cannot mislead.
     source = f"{{schema}}.{it.name}"
-    ((value, floor),) = case.database.rows(f"SELECT last_value - (NOT is_called)::integer, {it.floor} FROM {source}")
+    ((value, floor),) = case.database.rows(_POSITION.format(will_jump=it.will_jump, floor=it.floor, source=source))
     if floor is not None and value < floor:
-        yield it.report(
-            f"{it.name} is at {max(value, 0):,} and the stored rows reach {floor:,}, so {it.harm}.",
+        yield failure(
+            f"{it.name} goes on from {max(value, 0):,} and the stored rows reach {floor:,}, so {it.harm}.",
             "Stop the application, relays and consumers, and run this as its owner.",
             case.settings.qualify(
                 f"SELECT setval('{source}', greatest(last_value, {it.safe or it.floor})) FROM {source};"

@@ -26,7 +26,7 @@ SELECT {schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s, 
 FROM {schema}.require_instance(nullif(%(instance)s, ''))"""
 _MARK = """
 WITH given AS MATERIALIZED (
-    SELECT *, CASE WHEN seconds IS NOT NULL THEN nextval('{schema}.call_ids') END AS call_id
+    SELECT *, CASE WHEN seconds IS NOT NULL THEN {schema}.next_call_id() END AS call_id
     FROM json_to_recordset(%(events)s::json) AS (
         id text, source text, at timestamptz, alias text, alias_source text, attempts integer, error text,
         cancelled boolean, seconds float8, digest bigint

@@ -5,7 +5,7 @@
 CREATE OR REPLACE FUNCTION {schema}.claim_insert(who text, given json, released bigint[], doubted bigint[])
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    this_call bigint := nextval('{schema}.call_ids');
+    this_call bigint := {schema}.next_call_id();
     verdicts text[];
 BEGIN
     WITH judged AS MATERIALIZED (

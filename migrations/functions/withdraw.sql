@@ -14,6 +14,11 @@ BEGIN
         RETURN false;
     END IF;
 
+    -- After a move to another server, read_up_to has started again and says nothing of what was read on the old one.
+    IF pg_sequence_last_value('{schema}.read_up_to') IS NULL THEN
+        PERFORM {schema}.advance_sequences();
+    END IF;
+
     -- read_up_to is the watermark above which no relay has read. We delete the row, and then read the watermark. A
     -- relay raises the watermark, and then reads rows, leaving out any that is being deleted. So either we see that it
     -- has risen, and the exception undoes our deletion, or the relay sees our deletion.

@@ -1,13 +1,9 @@
--- Unqueues an event that its own transaction has cancelled. An event is queued only at COMMIT, by stamp_event(), so
--- this runs at COMMIT too, after that and before any other transaction can see the queued row.
+-- Unqueues an event that its own transaction has cancelled. An event is queued only at COMMIT, in two steps: see
+-- stamp_event(). The withdrawal takes the same two, so that queue_event() comes to it after the event.
 CREATE OR REPLACE FUNCTION {schema}.withdraw_own() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    DELETE FROM {schema}.scheduled WHERE event_id = NEW.event_id::uuid;
-    IF NOT FOUND THEN
-        DELETE FROM {schema}.pending
-        WHERE stamp = (SELECT {schema}.pending_stamp(NEW.event_id::uuid, 0)) AND event_id = NEW.event_id::uuid;
-    END IF;
+    INSERT INTO {schema}.unstamped (event_id, is_withdrawal) VALUES (NEW.event_id::uuid, true);
     RETURN NULL;
 END
 $$;

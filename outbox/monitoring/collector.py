@@ -34,25 +34,41 @@ SELECT now() AS at, holder, stuck FROM (SELECT) AS once LEFT JOIN {schema}.lease
 
 # Counting a long backlog would be slow, so only each topic's first events are counted. With `topic = ...` the planner
 # could walk the index on the stamp, through other topics' events. Only that on (topic, stamp) serves these comparisons.
+# The rest are estimated from the span of their stamps. Stamps jump far ahead when the server restarts or is replaced,
+# so the span is added up over stretches of at most a million stamps, each from one pending event to another.
 _PENDING = """
 WITH topics AS MATERIALIZED (
     SELECT topic, greatest(%(counted)s / count(*) OVER (), 1000) AS most FROM {schema}.pending_topics
 )
-SELECT topics.topic, counted.*, newest.stamp AS newest, coalesce((
+SELECT topics.topic, counted.events, spans.*, coalesce((
     SELECT date_part('epoch', now() - greatest(recorded_at, due_at)) FROM {schema}.events WHERE id = oldest.event_id
 ), 0) AS seconds
 FROM topics, LATERAL (
     SELECT event_id FROM {schema}.pending WHERE (topic, stamp) > (topics.topic, 0) AND topic <= topics.topic
     ORDER BY topic, stamp LIMIT 1
 ) AS oldest, LATERAL (
-    SELECT stamp FROM {schema}.pending WHERE (topic, stamp) > (topics.topic, 0) AND topic <= topics.topic
-    ORDER BY topic DESC, stamp DESC LIMIT 1
-) AS newest, LATERAL (
-    SELECT count(*) AS events, min(stamp) AS first, max(stamp) AS last FROM (
+    SELECT count(*) AS events, max(stamp) AS last FROM (
         SELECT stamp FROM {schema}.pending WHERE (topic, stamp) > (topics.topic, 0) AND topic <= topics.topic
         ORDER BY topic, stamp LIMIT most
     ) AS head
-) AS counted"""
+) AS counted, LATERAL (
+    WITH RECURSIVE stretches (low, high) AS (
+        SELECT NULL::bigint, 0::bigint
+        UNION ALL
+        SELECT first.stamp, (
+            SELECT stamp FROM {schema}.pending
+            WHERE (topic, stamp) < (topics.topic, first.stamp + 1000000) AND topic >= topics.topic
+            ORDER BY topic DESC, stamp DESC LIMIT 1
+        )
+        FROM stretches, LATERAL (
+            SELECT stamp FROM {schema}.pending WHERE (topic, stamp) > (topics.topic, high) AND topic <= topics.topic
+            ORDER BY topic, stamp LIMIT 1
+        ) AS first
+    )
+    SELECT sum(high - low + 1)::bigint AS span,
+           sum(least(high, counted.last) - low + 1) FILTER (WHERE low <= counted.last)::bigint AS counted_span
+    FROM stretches
+) AS spans"""
 _DUE = """
 SELECT topic, count(*) AS events, date_part('epoch', now() - min(due_at)) AS seconds
 FROM (SELECT topic, due_at FROM {schema}.scheduled WHERE due_at <= now() ORDER BY due_at LIMIT %(counted)s) AS due
@@ -158,8 +174,8 @@ def _topics(rows: Rows, named: Iterable[str], stuck: dict[str, str], counted: in
     topics = {name: TopicState(name, stuck=stuck.get(name)) for name in sorted(names)}
     for row in pending:
         topic = topics[row.topic]
-        topic.backlog = round(row.events * (row.newest - row.first + 1) / (row.last - row.first + 1))
-        topic.backlog_is_estimate, topic.oldest_unsent_seconds = row.newest > row.last, max(row.seconds, 0)
+        topic.backlog = round(row.events * row.span / row.counted_span)
+        topic.backlog_is_estimate, topic.oldest_unsent_seconds = row.span > row.counted_span, max(row.seconds, 0)
     is_cut_short = sum(row.events for row in due) == counted
     for row in due:
         topic = topics[row.topic]

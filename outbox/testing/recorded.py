@@ -18,6 +18,7 @@ from outbox.settings import current
 from outbox.testing import binds
 
 # What COMMIT would run, inside a savepoint that is rolled back. So the order, and what cancel() withdraws, are real.
+# queue_event() knows this statement by its text. Under any other SET CONSTRAINTS, it still waits for COMMIT.
 _AS_IF_COMMITTED = "SET CONSTRAINTS {schema}.stamp_at_commit, {schema}.withdraw_at_commit IMMEDIATE"
 
 _QUEUED_AFTER = """

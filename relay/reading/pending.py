@@ -18,6 +18,8 @@ from outbox.relay.buffer.row import Row
 from outbox.relay.lease import Lease, LeaseLost
 
 LAST_STAMP = "SELECT last_value - (NOT is_called)::integer FROM {schema}.stamps"
+# On a new server the stamps may have started again. After this, the last stamp is above those of all stored events.
+ADVANCE_SEQUENCES = "SELECT {schema}.advance_sequences()"
 
 # Drawing a stamp takes this lock on the sequence, which lasts until the transaction ends.
 _COMMITTING = """

@@ -13,7 +13,13 @@ THREE_HOT_ROWS = Load(160, 3, 1, 2, {"single": 0.5, "bulk": 0.5}, {"good": 1})
 
 STAMP_AT_INSERT = """
 DROP TRIGGER stamp_at_commit ON outbox.events;
-CREATE TRIGGER too_early AFTER INSERT ON outbox.events FOR EACH ROW EXECUTE FUNCTION outbox.stamp_event()"""
+CREATE FUNCTION too_early() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM outbox.advance_sequences();
+    INSERT INTO outbox.pending VALUES (nextval('outbox.stamps'), NEW.id, 100, NEW.topic);
+    RETURN NULL;
+END $$;
+CREATE TRIGGER too_early AFTER INSERT ON outbox.events FOR EACH ROW EXECUTE FUNCTION too_early()"""
 FORGET_CLAIMS = """
 CREATE FUNCTION forget() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN DELETE FROM outbox.processed_events WHERE event_id = NEW.event_id; RETURN NULL; END $$;

@@ -33,7 +33,7 @@ def test_it_works_in_the_transaction_that_recorded_the_event(settings, ledger, t
         connection.execute("SAVEPOINT inner_work" if how == "recorded in a savepoint" else "SELECT")
         first, gone, last = (outbox.record(connection, topic, n, key="k", **QUEUES[queue]) for n in range(3))
         other = ledger.record(topic, "other")
-        wait_until(lambda: ledger.is_sent(other))  # the relay has now looked past any stamp that was drawn early
+        wait_until(lambda: ledger.is_sent(other))
         assert outbox.cancel(connection, gone) is True
         assert outbox.status(connection, gone).state == "cancelled"
         connection.commit()

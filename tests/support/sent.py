@@ -13,4 +13,4 @@ def editing_sent(statements, schema="outbox"):
     INSERT INTO {schema}.sent_batches
     SELECT sent_at, min(event_id::text)::uuid, max(event_id::text)::uuid, array_agg(event_id), array_agg(stamp),
            array_agg(kafka_partition), array_agg(kafka_offset), array_agg(overtaken)
-    FROM sent GROUP BY sent_at, {schema}.batch_floor(event_id), stamp / 100"""
+    FROM sent GROUP BY sent_at, {schema}.batch_floor(event_id), (stamp - (SELECT min(stamp) FROM sent)) / 100"""

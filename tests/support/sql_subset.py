@@ -9,6 +9,14 @@ TESTS = {
     "migrations/test_alembic.py": ["test_step_by_step_equals_a_fresh_install_and_keeps_events_whole"],
     "migrations/test_claim.py": ["test_a_role_that_cannot_see_how_far_pruning_has_got_can_claim_nothing"],
     "migrations/test_locks.py": ["test_while_it_waits_for_a_handler_the_application_waits_for_nothing"],
+    "migrations/test_new_server.py": [
+        "test_after_logical_replication_old_and_new_events_go_out_once_and_in_order",
+        "test_a_consumer_goes_on_and_parks_new_events_behind_the_old",
+    ],
+    "outbox/recording/test_deferred_constraints.py": [
+        "test_a_commit_that_waits_for_a_foreign_key_comes_after_the_one_it_waited_for"
+    ],
+    "outbox/recording/test_harmless.py": ["test_serializable_writers_of_one_key_neither_wait_nor_conflict"],
     "migrations/test_upgrade.py": ["test_the_releases_roles_are_given_exactly_what_they_need_now"],
     "migrations/test_sql_function.py": [
         "test_the_documented_call_and_trigger_reach_kafka_in_order_if_they_commit",

@@ -64,7 +64,7 @@ def test_an_event_that_is_being_repaired_can_no_longer_be_cancelled(settings, le
 def test_overlapping_commits_are_a_finding_only_under_strict_order(settings, ledger, topics, topic):
     with running(Relay(settings)), ledger.connect() as slow:
         late = str(outbox.record(slow, topic, b"x", key="k"))
-        slow.execute("SET CONSTRAINTS ALL IMMEDIATE")  # its COMMIT has begun, as far as the stamp goes
+        slow.execute("SET CONSTRAINTS outbox.stamp_at_commit IMMEDIATE")  # as if its COMMIT had begun
         early = ledger.record(topic, "k")
         wait_until(lambda: ledger.is_sent(early))
         slow.commit()

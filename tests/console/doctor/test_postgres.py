@@ -20,7 +20,7 @@ from tests.support.proxy import Proxy
 from tests.support.running import outbox_command
 from tests.support.waiting import wait_until
 
-TRIGGERS = "SELECT tgname, tgenabled, pg_get_triggerdef(oid) FROM pg_trigger WHERE NOT tgisinternal ORDER BY 1"
+TRIGGERS = "SELECT tgname, tgenabled, pg_get_triggerdef(oid) FROM pg_trigger WHERE NOT tgisinternal ORDER BY 3"
 FUNCTIONS_AND_VIEWS = """
 SELECT 'function', proname, pg_get_functiondef(oid), proacl::text FROM pg_proc
 WHERE pronamespace = '"My Box"'::regnamespace AND proname NOT IN ('tables_version', 'functions_version')
@@ -133,35 +133,43 @@ def test_a_cached_or_wrapping_sequence_is_a_failure(settings, sql):
     assert statuses(settings, "sequences") == ["ok"]
 
 
-def test_sequences_left_behind_by_logical_replication_are_moved_past_the_rows(settings, engine, sql):
+SEQUENCES = ["stamps", "read_up_to", "call_ids", "parked_place_seq"]
+
+
+def restart_sequences_under_rows(engine, sql, clock_ahead_by):
+    """As logical replication leaves them. `clock_ahead_by` is the old server's error, in microseconds."""
+    sql('SELECT "My Box".advance_sequences()')
+    for name in SEQUENCES:
+        sql(f"""SELECT setval('"My Box".{name}', last_value + {clock_ahead_by}) FROM "My Box".{name}""")
     for _ in range(3):
         record(engine)
     sql(
         """SET search_path = "My Box";
-        WITH first AS (DELETE FROM pending WHERE stamp = 1 RETURNING *)
+        WITH first AS (DELETE FROM pending WHERE stamp = (SELECT min(stamp) FROM pending) RETURNING *)
         INSERT INTO sent_batches SELECT now(), event_id, event_id, ARRAY[event_id], ARRAY[stamp], '{0}', '{0}', '{f}'
         FROM first;
-        SELECT setval('read_up_to', 3), setval('pruning_up_to', 1700000000123);
-        INSERT INTO consumers VALUES ('billing', '30 days', to_timestamp(1700000000.123)), ('new', NULL, DEFAULT);
-        INSERT INTO calls (id) VALUES (nextval('call_ids'));
+        INSERT INTO calls (id) VALUES (next_call_id());
         INSERT INTO parked (lane, kafka_offset, kafka_partition, event_id, consumer, source, topic, type)
         VALUES (1, 0, 0, 'id', 'billing', 'test', 'orders', 'orders')"""
     )
-    assert statuses(settings, "sequences") == ["ok"]
-    names = ["stamps", "read_up_to", "pruning_up_to", "call_ids", "parked_place_seq"]
-    for name in names:
+    for name in SEQUENCES:
         sql(f'ALTER SEQUENCE "My Box".{name} RESTART')
 
+
+def test_sequences_that_will_jump_past_the_rows_need_nothing(settings, engine, sql):
+    restart_sequences_under_rows(engine, sql, clock_ahead_by=0)
+    assert statuses(settings, "sequences") == ["ok"]
+
+
+def test_sequences_whose_jump_would_fall_short_are_moved_past_the_rows(settings, engine, sql):
+    restart_sequences_under_rows(engine, sql, clock_ahead_by=10**12)
     found = findings(settings, "sequences")
-    expected = dict.fromkeys(names, "failure") | {"pruning_up_to": "warning"}
-    assert {finding.message.split()[0]: finding.status for finding in found} == expected
+    assert {finding.message.split()[0]: finding.status for finding in found} == dict.fromkeys(SEQUENCES, "failure")
     for finding in found:
         run_sql(finding, sql)
     assert statuses(settings, "sequences") == ["ok"]
     event_id = record(engine)
-    assert sql('SELECT stamp, event_id FROM "My Box".pending ORDER BY stamp DESC LIMIT 1') == [(4, event_id)]
-    assert sql('SELECT last_value FROM "My Box".read_up_to') == [(3,)]
-    assert sql('SELECT last_value FROM "My Box".pruning_up_to') == [(1700000000123,)]
+    assert sql('SELECT event_id FROM "My Box".pending ORDER BY stamp DESC LIMIT 1') == [(event_id,)]
 
 
 @pytest.mark.parametrize("role", Role)

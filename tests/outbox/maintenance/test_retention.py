@@ -215,7 +215,7 @@ def test_old_events_run_as_usual_in_a_consumer_that_has_not_pruned_so_far(rig, l
     age(rig.sql, "events", "recorded_at", "60 days")
     with running(Relay(rig.settings)), running(writer(rig)):
         assert sorted(rig.wait_for_effects(2)) == ["a1", "long-delayed"]
-    assert rig.sql("SELECT is_called FROM outbox.parked_place_seq") == [(False,)]  # nothing was ever parked
+    assert rig.sql("SELECT pg_relation_size('outbox.parked')") == [(0,)]  # nothing was ever parked
 
 
 def test_business_ids_are_never_pruned(rig):
@@ -418,7 +418,7 @@ def test_each_batch_reads_its_own_rows_and_not_the_history(settings, ledger, sta
         ALTER DATABASE {make_url(settings.database_url).database} SET IntervalStyle = 'iso_8601';
         INSERT INTO outbox.consumers VALUES ('c', '30 days');
         CREATE TEMP TABLE old AS
-        SELECT *, gen_random_uuid() AS id, now() - interval '99 days' - stamp * interval '1 s' AS at
+        SELECT *, gen_random_uuid() AS id, now() - interval '99 days' - row_number() OVER () * interval '1 s' AS at
         FROM outbox.pending;
         INSERT INTO outbox.sent_batches
         SELECT at, event_id, event_id, ARRAY[event_id], ARRAY[stamp], ARRAY[0], ARRAY[0], ARRAY[false] FROM old;

@@ -73,6 +73,16 @@ def test_the_snapshot_reads_neither_the_history_nor_all_of_a_long_backlog(settin
     assert sum(map(rows, plans)) < 7000
 
 
+@pytest.mark.parametrize("before", [500, 1500], ids=["among the counted", "among the rest"])
+def test_a_jump_in_the_stamps_is_not_taken_for_a_backlog(settings, ledger, before):
+    ledger.fill("a", before)
+    ledger.sql("SELECT setval('outbox.stamps', last_value + 86400000000) FROM outbox.stamps")
+    ledger.fill("a", 3000 - before)
+    with collector.connect(settings) as connection:
+        [topic] = collector.read(connection.rows, SnapshotTuning(counted=1000)).topics
+    assert (topic.backlog, topic.backlog_is_estimate) == (3000, True)
+
+
 def test_a_consumer_that_is_down_has_a_lag_and_an_age(rig):
     subscribe(rig)
     rig.send_raw(message("a", "a") | {"timestamp": int(time.time() - 600) * 1000}, message("b", "b"))

@@ -84,7 +84,7 @@ def test_serializable_writers_of_one_key_neither_wait_nor_conflict(settings, que
         for _ in range(2):
             for writer in writers:
                 outbox.record(writer, "orders", 1, key="hot")
-                writer.execute("SET CONSTRAINTS ALL IMMEDIATE")  # does now what COMMIT would
+                writer.execute("SET CONSTRAINTS outbox.stamp_at_commit IMMEDIATE")  # does now what COMMIT would
         reads = """
             SELECT relation::regclass::text FROM pg_locks WHERE mode = 'SIReadLock'
             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""

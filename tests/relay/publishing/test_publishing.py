@@ -35,7 +35,7 @@ def test_a_late_commit_is_published_and_delays_nobody(settings, ledger, topics, 
     with running(Relay(settings, tuning=NO_RESCANS)), ledger.connect() as slow:
         late = outbox.record(slow, topic, b"a", key="a")
         if stamped:
-            slow.execute("SET CONSTRAINTS ALL IMMEDIATE")
+            slow.execute("SET CONSTRAINTS outbox.stamp_at_commit IMMEDIATE")
         ledger.fill(topic, 10_000)
         ledger.drained()
         assert not ledger.is_sent(late)
@@ -167,7 +167,7 @@ def test_a_mixed_case_schema_drains_every_tenants_events(empty_settings, topics)
     ledger.check(topics, topic)
 
 
-@pytest.mark.parametrize("boundary", [2**31, 2**32, 2**53])
+@pytest.mark.parametrize("boundary", [2**53, 10**18])
 def test_stamps_work_past_a_narrower_numbers_limit(settings, ledger, topics, boundary):
     topic = topics.create()
     ledger.sql(f"ALTER SEQUENCE outbox.stamps RESTART WITH {boundary - 5}")
@@ -198,7 +198,6 @@ def test_a_dump_restored_into_a_new_cluster_drains_older_first(settings, ledger,
 
 def test_a_row_that_appears_under_an_old_stamp_is_found(settings, ledger, topics):
     topic = topics.create()
-    ledger.sql("ALTER SEQUENCE outbox.stamps RESTART WITH 100")
     with running(Relay(settings, tuning=Tuning(rescan_every=0.5))):
         event_id = ledger.record(topic, "a")
         ledger.drained()

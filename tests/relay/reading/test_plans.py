@@ -56,8 +56,9 @@ def test_each_query_scans_its_batch_and_not_the_backlog(settings, ledger, statis
     if statistics == "taken-when-empty":  # as on every busy system that keeps up
         ledger.fill("a", 300)
         ledger.sql("ANALYZE")
-        ledger.sql("DELETE FROM outbox.pending; ALTER SEQUENCE outbox.stamps RESTART")
+        ledger.sql("DELETE FROM outbox.pending")
         ledger.sql("VACUUM ANALYZE")
+    [(start,)] = ledger.sql("SELECT nextval('outbox.stamps') FROM outbox.advance_sequences()")
     ledger.fill("a", BACKLOG, keys=1000)
     ledger.fill("b", 2 * BATCH, keys=1)
     ledger.sql("""
@@ -72,14 +73,15 @@ def test_each_query_scans_its_batch_and_not_the_backlog(settings, ledger, statis
         lease.acquire(connection)
         connection.plans = []
         assert sorted(pending.topics(connection, 0)[0]) == ["a", "b"]
-        assert pending.first_stamps(connection) == {"a": 1, "b": BACKLOG + 1}
-        assert pending.topics(connection, BACKLOG)[0] == ["b"]
-        assert pending.oldest(connection, BACKLOG // 2, BACKLOG) == BACKLOG // 2
+        assert pending.first_stamps(connection) == {"a": start + 1, "b": start + BACKLOG + 1}
+        assert pending.topics(connection, start + BACKLOG)[0] == ["b"]
+        assert pending.oldest(connection, start + BACKLOG // 2, start + BACKLOG) == start + BACKLOG // 2
         assert not holds.any_due(connection)
         assert max(map(buffers, connection.plans)) < FEW_BUFFERS
 
         requests = [
-            Request(TopicBuffer(name), 0, cursor, BATCH, 10**6, []) for name, cursor in (("a", 20_000), ("b", 0))
+            Request(TopicBuffer(name), 0, cursor, BATCH, 10**6, [])
+            for name, cursor in (("a", start + 20_000), ("b", 0))
         ]
         delivered, refused = pending.pages(connection, lease, requests)
         sent.mark(connection, delivered)
@@ -87,7 +89,7 @@ def test_each_query_scans_its_batch_and_not_the_backlog(settings, ledger, statis
         [waiting] = pending.pages(connection, lease, requests[1:])
         holds.hold(connection, lease, waiting)
         ledger.sql("UPDATE outbox.held SET state = 'replaying', release_at = now() WHERE error = 'why'")
-        assert holds.release(connection, lease) == {"b": BACKLOG + 1}
+        assert holds.release(connection, lease) == {"b": start + BACKLOG + 1}
     assert (len(connection.plans), ledger.count("sent"), ledger.count("pending", "topic = 'b'")) == (
         11,
         BATCH,

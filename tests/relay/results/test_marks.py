@@ -29,7 +29,7 @@ def pending_rows(ledger, count, kind="one prefix"):
     ledger.sql("INSERT INTO outbox.events (id, topic, type, source) SELECT unnest(%s), 't', 't', 's'", [ids])
     rows = []
     for stamp, event_id in ledger.sql("SELECT stamp, event_id::text FROM outbox.pending ORDER BY stamp"):
-        place = {"partition": stamp % 7, "offset": stamp << 32}
+        place = {"partition": stamp % 7, "offset": stamp + 1}
         rows.append(Row(0, stamp, event_id, *[None] * 12, overtaken=stamp % 3 == 0, **place))
     return rows
 
@@ -65,7 +65,7 @@ def test_an_event_that_is_no_longer_pending_under_its_stamp_is_not_marked(settin
     taken, restamped, swapped, ours = rows = pending_rows(ledger, 4)
     with DatabaseConnection(settings) as connection:
         mark(connection, [taken])
-        ledger.sql("UPDATE outbox.pending SET stamp = 1 WHERE stamp = %s", [restamped.stamp])
+        ledger.sql("UPDATE outbox.pending SET stamp = %s WHERE stamp = %s", [taken.stamp, restamped.stamp])
         ledger.sql("UPDATE outbox.pending SET event_id = gen_random_uuid() WHERE stamp = %s", [swapped.stamp])
         mark(connection, rows)
         mark(connection, rows)

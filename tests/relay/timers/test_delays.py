@@ -122,8 +122,8 @@ def test_an_old_snapshot_does_not_make_the_timers_walk_dead_rows(settings, ledge
 
 def test_an_event_whose_commit_is_slow_is_not_left_below_the_watermark(settings, ledger):
     with ledger.connect() as slow, DatabaseConnection(settings) as connection:
-        slow.execute("SET CONSTRAINTS ALL IMMEDIATE")
         outbox.record(slow, "t", 1, delay=-WEEK)
+        slow.execute("SET CONSTRAINTS outbox.stamp_at_commit IMMEDIATE")
         promoter = delayed.Promoter(connection, ALWAYS_SAMPLING)
         assert [promoter.promote().moved for _ in range(4)] == [0] * 4
         slow.commit()
