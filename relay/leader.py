@@ -11,6 +11,7 @@ from outbox.errors import OutboxError
 from outbox.relay.buffer.state import LeadershipState, RelayProgress
 from outbox.relay.lease import Lease
 from outbox.relay.publishing.publisher import Publisher
+from outbox.relay.reading import visibility
 from outbox.relay.reading.listener import Listener
 from outbox.relay.reading.reader import Reader
 from outbox.relay.results import marker
@@ -73,6 +74,7 @@ class Leadership:
         threads.start("publisher", Publisher(state).run)  # a standby keeps its producer connected
         with state.connect() as connection:
             connection.check_schema()
+            visibility.require_all_rows(connection)
             # What the last leadership left unmarked comes first. Otherwise a relay that can read but not write would
             # publish the same rows again in each leadership.
             mark(connection, state.progress.unmarked)
@@ -81,8 +83,10 @@ class Leadership:
             state.progress.serving = True
             if not self._stand_by(connection):
                 return
+            visibility.require_all_rows(connection)  # again, since it may have stood by for months
             self._lead()
             while not threads.ended.wait(lease.seconds / 6):
+                visibility.require_all_rows(connection)
                 with state.lock:
                     state.progress.troubles = state.buffer.troubles()
                 lease.renew(connection, state.progress.troubles)

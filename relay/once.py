@@ -13,7 +13,7 @@ from outbox.errors import OutboxError
 from outbox.lifecycle import ThreadGroup, stop_on_signals
 from outbox.pacing import Pacer
 from outbox.relay import lease
-from outbox.relay.reading import pending
+from outbox.relay.reading import pending, visibility
 from outbox.relay.results import holds
 from outbox.relay.service import Relay
 from outbox.relay.timers.timers import Timers
@@ -58,6 +58,7 @@ class Backlog:
         settings = self._settings = relay.settings
         with DatabaseConnection(settings) as connection:
             connection.check_schema()
+            visibility.require_all_rows(connection)  # or a hidden backlog would count as drained
             connection.run(pending.ADVANCE_SEQUENCES)
             Timers(connection, relay.schedules, settings, relay.tuning).catch_up()
             self._last = pending.last_stamp(connection)

@@ -18,6 +18,7 @@ from outbox.relay.leader import DatabaseSilent, Leadership
 from outbox.relay.lease import LeaseLost
 from outbox.relay.maintenance import RelayMaintenance
 from outbox.relay.publishing.publisher import ProducerSilent
+from outbox.relay.reading.visibility import EventsReappeared
 from outbox.relay.timers import cron
 from outbox.relay.tuning import Tuning
 from outbox.settings import Settings, current
@@ -25,7 +26,7 @@ from outbox.settings import Settings, current
 log = logging.getLogger("outbox.relay")
 
 HEALTHY_SECONDS = 10.0  # a leadership that lasted this long is followed by the next without a wait
-_PASSING = (psycopg.Error, LeaseLost, DatabaseSilent, ProducerSilent)
+_PASSING = (psycopg.Error, LeaseLost, DatabaseSilent, ProducerSilent, EventsReappeared)
 # A failed connection has no SQLSTATE, so a wrong login can be told only by its text. If the server speaks another
 # language this does not match, and the relay keeps trying and logs each refusal.
 _WRONG_SETTINGS = re.compile(r"authentication failed|no password supplied|pg_hba|does not exist|permission denied")
@@ -44,7 +45,8 @@ class Relay:
     def run(self) -> None:
         """Publish until `stop`, SIGTERM or SIGINT, through outages of Kafka and PostgreSQL of any length.
 
-        Raises an `OutboxError` for what waiting would not mend: an outdated schema, or a login refused at the start.
+        Raises an `OutboxError` for what waiting would not mend: an outdated schema, a login refused at the start, rows
+        that its role cannot see, or a fault in the Kafka client. The events stay pending.
         """
         require_real_threads("The relay")
         self.settings.require("database_url")

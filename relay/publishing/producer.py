@@ -1,13 +1,17 @@
 """A Kafka producer that reports on each row by itself."""
 
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from types import MethodType
+from types import BuiltinMethodType, MethodType
+from typing import Any
 
 import confluent_kafka
+import msgspec
 from confluent_kafka import KafkaError, KafkaException, Message
 
+from outbox.errors import OutboxError
 from outbox.kafka import clients
 from outbox.relay.buffer.row import Row
 from outbox.relay.publishing import partitioner
@@ -43,6 +47,39 @@ UNCONFIRMED = KafkaError(KafkaError._STATE, "the broker did not confirm an offse
 ID_RETRY_SECONDS = 0.5
 
 
+class ClientFailed(OutboxError):
+    """Ends the relay. The call may or may not have taken the event, so nothing that this client says can be trusted."""
+
+    def __init__(self, error: Exception) -> None:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        text = f": {error}" if isinstance(error, TypeError) else ""  # that of another class could quote a payload
+        super().__init__(
+            f"The Kafka client raised {type(error).__name__} at {place.filename}:{place.lineno}{text}. The events are "
+            "still pending. If a tracing agent wraps confluent_kafka, turn that off for the relay."
+        )
+
+
+class _KeptHeaders(dict[str, Any]):
+    """A tracer may add headers. It may not replace the event's, such as the `traceparent` of the request behind it."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.setdefault(name, value)
+
+
+def _taking_positions(produce: Callable[..., None]) -> Callable[..., None]:
+    """The client's `produce`, to be called with positional arguments: naming them costs a tenth of the relay's time.
+
+    Tracing agents, such as ddtrace, wrap the method and find its arguments only by name. So a wrapper is given names.
+    """
+    if type(produce) is BuiltinMethodType:  # not isinstance, since a wrapper can claim the class of what it wraps
+        return produce
+
+    def by_name(topic: str, value: Any, key: Any, partition: int, report: Any, _: None, __: int, headers: Any) -> None:
+        produce(topic, value=value, key=key, partition=partition, on_delivery=report, headers=_KeptHeaders(headers))
+
+    return by_name
+
+
 class Producer:
     def __init__(self, settings: Settings, *, isolated: bool) -> None:
         fixed = _FIXED | (_ISOLATED if isolated else _FAST)
@@ -59,7 +96,7 @@ class Producer:
         if self._starting_until is None:
             self._starting_until = time.monotonic() + ID_RETRY_SECONDS
         self._serve(self._client.poll, 0)  # these rows may follow one that has failed since the last reports
-        produce, report = self._client.produce, self._reporter(topic)
+        produce, report = _taking_positions(self._client.produce), self._reporter(topic)
         with_id = self._with_debezium_id
         if self._scatters_empty_key:  # as if it were no key, which would lose its order. Its hash is 0
             for row in rows:
@@ -69,13 +106,16 @@ class Producer:
                 return
             try:
                 headers = row.headers(with_id, origin)
-                # Positional, because naming the arguments costs a tenth of the relay's time.
+            except (ValueError, msgspec.DecodeError) as error:
+                self._fail(topic, row, KafkaError(KafkaError.INVALID_RECORD, f"The event is malformed: {error}"))
+                continue
+            try:
                 produce(topic, row.payload, row.key, row.partition, MethodType(report, row), None, 0, headers)
                 row.drop_content()
             except KafkaException as error:
                 self._fail(topic, row, error.args[0])
-            except (ValueError, TypeError) as error:
-                self._fail(topic, row, KafkaError(KafkaError.INVALID_RECORD, f"The event is malformed: {error}"))
+            except Exception as error:
+                raise ClientFailed(error) from None
 
     def hurry(self) -> None:
         """Send without lingering. librdkafka does that only during a flush, and this is the shortest."""
@@ -111,7 +151,7 @@ class Producer:
         with suppress(KafkaException):
             client.purge(in_queue=True, in_flight=True, blocking=True)
         for _ in range(3):  # frees the rows, which the callbacks refer to; a fatal error cuts a poll short
-            with suppress(KafkaException):
+            with suppress(Exception):
                 client.poll(0)
 
     def _serve(self, call: Callable[[float], object], wait: float) -> None:
@@ -119,6 +159,8 @@ class Producer:
             call(wait)
         except KafkaException as error:  # a fatal error is raised by the next poll or flush
             self.broken = error.args[0]
+        except Exception as error:  # from a wrapper around the delivery callback
+            raise ClientFailed(error) from None
 
     def _reporter(self, topic: str) -> Callable[[Row, KafkaError | None, Message], None]:
         deliver = self._delivered.setdefault(topic, []).append

@@ -16,6 +16,7 @@ from outbox.pacing import Clock
 from outbox.relay.buffer.buffer import Request
 from outbox.relay.buffer.row import Row
 from outbox.relay.lease import Lease, LeaseLost
+from outbox.relay.reading import visibility
 
 LAST_STAMP = "SELECT last_value - (NOT is_called)::integer FROM {schema}.stamps"
 # On a new server the stamps may have started again. After this, the last stamp is above those of all stored events.
@@ -148,7 +149,7 @@ def pages(
         raise LeaseLost
     for request, rows in groupby(starmap(Row, found), attrgetter("request")):
         answers[request].extend(rows)
-    now, once_deleted = clock(), []
+    now, once_deleted, missing = clock(), [], []
     for answer in answers:
         answer.sort(key=attrgetter("stamp"))  # they come sorted, but SQL does not promise it
         for row in answer:
@@ -156,6 +157,10 @@ def pages(
                 row.expires_at += now  # it came as the seconds left, so our clock need not agree with the server's
             if row.is_being_cancelled:
                 once_deleted.append(row)
+            if row.type is None:
+                missing.append(row.id)
+    if missing:
+        visibility.require_deleted(connection, missing)
     if once_deleted:
         _check_cancellations(connection, once_deleted)
     return answers
