@@ -68,9 +68,10 @@ class ConsumerMaintenance:
                 observe_wait(max(began_at - delivery.envelope.event_time.timestamp(), 0))
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, prune_every: float) -> Iterator[None]:
         tasks = retention.own(self._name, self._settings)
-        with MaintenanceThread(self._store.rows, self._heartbeat, self._liveness, lambda: tasks).working():
+        rows = self._store.rows
+        with MaintenanceThread(rows, self._heartbeat, self._liveness, lambda: tasks, prune_every=prune_every).working():
             yield
 
     def _subscriptions(self) -> list[tuple[str, str]]:

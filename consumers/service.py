@@ -129,7 +129,7 @@ class ConsumerService:
                 retrying(step)
             self._threads.start("retry-loader", lambda: loader.run(self._process, self._liveness))
             log.info("Consumer %r has started, for %s.", name, ", ".join(routes.topics))
-            with self._maintenance.running():
+            with self._maintenance.running(self._tuning.prune_every):
                 poller.run()
 
     def _work(self) -> None:

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 
+from outbox.maintenance.thread import PRUNE_EVERY
 from outbox.monitoring import liveness
 from outbox.pacing import Clock
 
@@ -11,6 +12,7 @@ from outbox.pacing import Clock
 class Tuning:
     clock: Clock = time.monotonic
     livez_patience: float = liveness.STALLED_AFTER
+    prune_every: float = PRUNE_EVERY
     buffer_bytes: int = 32_000_000  # of unfinished events from Kafka, over all partitions
     # Of parked events in memory. Each handler has its own room, so a paused one's retries do not keep out another's.
     retry_bytes_per_handler: int = 4_000_000

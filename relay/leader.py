@@ -24,10 +24,15 @@ from outbox.settings import Settings
 log = logging.getLogger("outbox.relay")
 
 STANDBY_POLL = 0.2
+LONGEST_RENEWAL = 1.0  # seconds between renewals, so that a long lease does not delay a handover
 DRAIN_SECONDS, DRAIN_QUIET_SECONDS = 10.0, 2.0
 
 
 class DatabaseSilent(OutboxError):
+    pass
+
+
+class HandedOver(OutboxError):
     pass
 
 
@@ -70,8 +75,7 @@ class Leadership:
 
     def _keep_lease(self) -> None:
         state = self._state
-        lease, threads = state.lease, state.threads
-        threads.start("publisher", Publisher(state).run)  # a standby keeps its producer connected
+        state.threads.start("publisher", Publisher(state).run)  # a standby keeps its producer connected
         with state.connect() as connection:
             connection.check_schema()
             visibility.require_all_rows(connection)
@@ -85,22 +89,43 @@ class Leadership:
                 return
             visibility.require_all_rows(connection)  # again, since it may have stood by for months
             self._lead()
-            while not threads.ended.wait(lease.seconds / 6):
-                visibility.require_all_rows(connection)
-                with state.lock:
-                    state.progress.troubles = state.buffer.troubles()
-                lease.renew(connection, state.progress.troubles)
-            lease.release(connection)
+            self._renew(connection)
 
     def _stand_by(self, connection: DatabaseConnection) -> bool:
-        state = self._state
-        if state.lease.acquire(connection):
+        if self._acquire(connection):
             return True
         log.info("Another relay is active. Standing by.")
-        while not state.threads.ended.wait(STANDBY_POLL):
-            if state.lease.acquire(connection):
+        while not self._state.threads.ended.wait(STANDBY_POLL):
+            if self._acquire(connection):
                 return True
         return False
+
+    def _acquire(self, connection: DatabaseConnection) -> bool:
+        return not self._reason_to_give_way(connection) and self._state.lease.acquire(connection)
+
+    def _reason_to_give_way(self, connection: DatabaseConnection) -> str | None:
+        """Its own fault, if another relay has none. If all have one, one still leads, for schedules and deadlines."""
+        fault = self._state.progress.fault()
+        return fault if fault and self._state.lease.another_can_lead(connection) else None
+
+    def _renew(self, connection: DatabaseConnection) -> None:
+        """Renew the lease until the leadership ends, and then release it."""
+        state = self._state
+        lease, progress, clock = state.lease, state.progress, state.tuning.clock
+        rightful_at = clock()  # when it last had no reason to give way
+        while not state.threads.ended.wait(min(lease.seconds / 6, LONGEST_RENEWAL)):
+            visibility.require_all_rows(connection)
+            with state.lock:
+                refusal = progress.refusal
+                progress.troubles = dict.fromkeys(state.buffer.topics, refusal) if refusal else state.buffer.troubles()
+            lease.renew(connection, progress.troubles)
+            if not (reason := self._reason_to_give_way(connection)):
+                rightful_at = clock()
+            elif clock() - rightful_at > state.tuning.hand_over_after:
+                log.warning("Handing the lease to a standby, since this relay cannot publish: %s.", reason)
+                lease.release(connection)
+                raise HandedOver("the lease was handed to a standby")
+        lease.release(connection)
 
     def _lead(self) -> None:
         state = self._state

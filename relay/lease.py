@@ -28,6 +28,14 @@ RETURNING {schema}.instance()"""
 
 _RELEASE = "DELETE FROM {schema}.lease WHERE term = %(term)s"
 
+# By the relays' heartbeats, which come every 2 s. An older release does not say whether it can lead, so it gets a try.
+_ANOTHER_CAN_LEAD = """
+SELECT EXISTS (
+    SELECT FROM {schema}.processes
+    WHERE consumer IS NULL AND name <> %(holder)s AND NOT stopped AND seen_at > now() - interval '5 seconds'
+      AND (report ->> 'can_lead')::boolean IS NOT FALSE
+)"""
+
 _STUCK = "SELECT stuck FROM {schema}.lease"
 
 # setval writes to the WAL, so this commit waits until all that was committed before it is on disk, even by writers with
@@ -56,6 +64,9 @@ class Lease:
 
     def acquire(self, connection: DatabaseConnection) -> bool:
         return bool(connection.scalar(_ACQUIRE, holder=self.holder, term=self.term, seconds=self.seconds))
+
+    def another_can_lead(self, connection: DatabaseConnection) -> bool:
+        return connection.often(_ANOTHER_CAN_LEAD, holder=self.holder) == [(True,)]
 
     def renew(self, connection: DatabaseConnection, stuck: dict[str, str]) -> None:
         """Extend the lease, and publish which topics are stuck and why.

@@ -18,10 +18,8 @@ NO_PROGRESS_SECONDS = 10.0
 
 class RelayMaintenance:
     def __init__(self, settings: Settings, name: str, progress: RelayProgress, tuning: Tuning) -> None:
-        self._settings, self._progress, self._patience = settings, progress, tuning.database_patience
-        self._heartbeat = Heartbeat(
-            name, None, lambda: Totals(sent=progress.sent), lambda: {"topics": list(progress.topics)}
-        )
+        self._settings, self._progress, self._tuning = settings, progress, tuning
+        self._heartbeat = Heartbeat(name, None, lambda: Totals(sent=progress.sent), self._report)
         self._connection: DatabaseConnection | None = None
 
     @contextmanager
@@ -34,9 +32,14 @@ class RelayMaintenance:
                 stack.enter_context(
                     server.serving(self._settings, meter.registry, self._progress.liveness, self._unready)
                 )
-            thread = MaintenanceThread(self._rows, self._heartbeat, self._progress.liveness, self._tasks)
+            liveness, prune_every = self._progress.liveness, self._tuning.prune_every
+            thread = MaintenanceThread(self._rows, self._heartbeat, liveness, self._tasks, prune_every=prune_every)
             stack.enter_context(thread.working(done=self._disconnect))
             yield
+
+    def _report(self) -> dict[str, object]:
+        progress = self._progress
+        return {"topics": list(progress.topics), "fault": progress.fault(), "can_lead": progress.can_lead()}
 
     def _tasks(self) -> list[retention.PruneTask]:
         return retention.everything(self._rows, self._settings) if self._progress.leading else []
@@ -45,13 +48,15 @@ class RelayMaintenance:
         progress = self._progress
         if not (progress.serving and self._heartbeat.is_heard):
             return ["PostgreSQL does not answer, or refuses the relay"]
-        if time.monotonic() - progress.sent_at > NO_PROGRESS_SECONDS:
+        if progress.troubles and time.monotonic() - progress.sent_at > NO_PROGRESS_SECONDS:
             return [f"nothing is being published: {why}" for why in sorted(set(progress.troubles.values()))]
-        return []
+        return [fault] if (fault := progress.fault()) else []
 
     def _rows(self, statement: str, /, **values: object) -> list[Any]:
         try:
-            self._connection = self._connection or DatabaseConnection(self._settings, timeout=self._patience)
+            self._connection = self._connection or DatabaseConnection(
+                self._settings, timeout=self._tuning.database_patience
+            )
             return self._connection.rows(statement, **values)
         except BaseException:
             self._disconnect()

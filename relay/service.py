@@ -14,9 +14,10 @@ from outbox.errors import ConfigurationError
 from outbox.lifecycle import process_name, require_real_threads, stop_on_signals
 from outbox.monitoring.liveness import Liveness
 from outbox.relay.buffer.state import RelayProgress
-from outbox.relay.leader import DatabaseSilent, Leadership
+from outbox.relay.leader import DatabaseSilent, HandedOver, Leadership
 from outbox.relay.lease import LeaseLost
 from outbox.relay.maintenance import RelayMaintenance
+from outbox.relay.publishing.probe import probing
 from outbox.relay.publishing.publisher import ProducerSilent
 from outbox.relay.reading.visibility import EventsReappeared
 from outbox.relay.timers import cron
@@ -26,7 +27,7 @@ from outbox.settings import Settings, current
 log = logging.getLogger("outbox.relay")
 
 HEALTHY_SECONDS = 10.0  # a leadership that lasted this long is followed by the next without a wait
-_PASSING = (psycopg.Error, LeaseLost, DatabaseSilent, ProducerSilent, EventsReappeared)
+_PASSING = (psycopg.Error, LeaseLost, HandedOver, DatabaseSilent, ProducerSilent, EventsReappeared)
 # A failed connection has no SQLSTATE, so a wrong login can be told only by its text. If the server speaks another
 # language this does not match, and the relay keeps trying and logs each refusal.
 _WRONG_SETTINGS = re.compile(r"authentication failed|no password supplied|pg_hba|does not exist|permission denied")
@@ -52,7 +53,8 @@ class Relay:
         self.settings.require("database_url")
         self.settings.require("bootstrap_servers")
         maintenance = RelayMaintenance(self.settings, self._name, self.progress, self.tuning)
-        with stop_on_signals(self._stop), maintenance.running(), suppress(backoff.Interrupted):
+        probe = probing(self.settings, self.progress)
+        with stop_on_signals(self._stop), probe, maintenance.running(), suppress(backoff.Interrupted):
             while not self._stop.is_set():
                 backoff.until_it_works("Not publishing", _is_passing, self._stop)(self._serve)
 

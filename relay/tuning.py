@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from outbox.db.connection import DatabaseConnection
+from outbox.maintenance.thread import PRUNE_EVERY
 from outbox.monitoring import liveness
 from outbox.pacing import Clock, Pacer
 
@@ -27,6 +28,11 @@ class Tuning:
     timers_rest: float = 1.0  # the longest between two looks for delayed events that are due
     timers_sample_every: float = 1.0
     rescan_every: float = 30.0
+
+    # For so long the active relay must be unable to publish while a standby is able, before it hands over. When Kafka
+    # stops or starts for all, the relays notice and report that some seconds apart, and this has to be longer.
+    hand_over_after: float = 8.0
+    prune_every: float = PRUNE_EVERY
 
     database_patience: float = 120.0  # for a server that keeps the connection open and never answers
     kafka_patience: float = 300.0  # without a delivery report, after which the producer itself is suspected

@@ -67,8 +67,7 @@ def pooler(installation: Installation) -> Findings:
         yield ok("The connection is direct.")
         return
     with DatabaseConnection.read_only(installation.settings, installation.timeout) as other:
-        ours, theirs = ({reader.scalar(_BACKEND) for _ in range(5)} for reader in (installation.database, other))
-        if len(ours) == len(theirs) == 1 and ours != theirs:
+        if installation.database.keeps_its_session(other):
             yield ok("A pooler or proxy is in the way, and gives each client a session of its own.")
         elif not _allows_transactions(other):
             yield failure("A pooler in statement mode refuses transactions.", "Set pool_mode = transaction.")

@@ -18,6 +18,7 @@ from outbox.db.prepared import Prepared
 from outbox.lifecycle import in_background
 from outbox.settings import Settings
 
+_BACKEND = "SELECT pg_backend_pid()"
 _NOT_DURABLE = "SELECT set_config('synchronous_commit', 'off', true)"  # the commit does not wait for the disk
 
 
@@ -101,6 +102,22 @@ class DatabaseConnection:
         """Whether every statement takes that long, as the server is far, or may, as a pooler has it planned anew."""
         return not self._owns_session or self._quickest > seconds
 
+    def is_direct(self) -> bool:
+        """A pooler gives its clients process ids of its own making, or it could not pass their cancellations on."""
+        return self.driver.execute(_BACKEND).fetchone() == (self.driver.info.backend_pid,)
+
+    def keeps_its_session(self, other: Self) -> bool:
+        """Whether a pooler gives each client a server session of its own. `other` is a second client of that pooler.
+
+        One that shares them shows it when the two take turns: by giving the session that it has just got back to the
+        other client, or the next in its list to the same client.
+        """
+        ours, theirs = set(), set()
+        for _ in range(5):
+            ours |= {self.scalar(_BACKEND), self.scalar(_BACKEND)}
+            theirs |= {other.scalar(_BACKEND), other.scalar(_BACKEND)}
+        return len(ours) == len(theirs) == 1 and ours != theirs
+
     def run(self, statements: str, *, durable: bool = True, **values: object) -> list[list[Any]]:
         """Run statements as one transaction, and return the rows of each.
 
@@ -153,11 +170,9 @@ class DatabaseConnection:
         return self.read(query, **values) if self._owns_session else self.rows(query, **values)
 
     def _set_up_session(self) -> None:
-        """A pooler gives its clients process ids of its own making, or it could not pass their cancellations on."""
-        driver = self.driver
-        is_direct = driver.execute("SELECT pg_backend_pid()").fetchone() == (driver.info.backend_pid,)
+        is_direct = self.is_direct()
         if is_direct:
-            driver.execute(self._profile.for_session)
+            self.driver.execute(self._profile.for_session)
         self._owns_session = is_direct
 
     @contextmanager

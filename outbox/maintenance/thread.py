@@ -26,10 +26,17 @@ LAST_HEARTBEAT_WITHIN = 1.0
 
 class MaintenanceThread:
     def __init__(
-        self, rows: Rows, beat: heartbeat.Heartbeat, liveness: Liveness, tasks: Callable[[], list[PruneTask]]
+        self,
+        rows: Rows,
+        beat: heartbeat.Heartbeat,
+        liveness: Liveness,
+        tasks: Callable[[], list[PruneTask]],
+        *,
+        prune_every: float = PRUNE_EVERY,
     ) -> None:
         """`tasks` returns none while pruning is somebody else's work."""
         self._rows, self._heartbeat, self._liveness, self._tasks = rows, beat, liveness, tasks
+        self._prune_every = prune_every
         self._stop = threading.Event()
         self._complaints = LogThrottle(COMPLAIN_EVERY)
 
@@ -70,7 +77,7 @@ class MaintenanceThread:
             passes = Pacer(1.0, share=SEARCHING_SHARE)  # how soon to try again if the tasks cannot be listed
             with self._logging_errors("Cannot prune"):
                 tasks = self._tasks() if self._heartbeat.is_heard else []
-                every = _period(tasks)
+                every = _period(tasks, self._prune_every)
                 passes = Pacer(every, share=SEARCHING_SHARE, longest=5 * every)
                 for batch in pruner.prune(self._rows, tasks):
                     searched += batch.seconds * (batch.rows <= pruner.FEWEST_ROWS)  # it found little to delete
@@ -95,6 +102,6 @@ def _is_news(error: Exception) -> bool:
     return bool(state and not state.startswith(("08", "57P", "42P01"))) or not database.is_database_error(error)
 
 
-def _period(tasks: list[PruneTask]) -> float:
+def _period(tasks: list[PruneTask], longest: float) -> float:
     windows = [task.keep.total_seconds() for task in tasks if isinstance(task.keep, timedelta) and task.keep]
-    return max(1, min(PRUNE_EVERY, min(windows, default=0) / 10))
+    return max(1, min(longest, min(windows, default=0) / 10))

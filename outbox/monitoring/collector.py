@@ -168,6 +168,11 @@ def read(rows: Rows, tuning: SnapshotTuning = SnapshotTuning()) -> Snapshot:
     )
 
 
+def live_processes(rows: Rows) -> list[ProcessState]:
+    """Without telling the active relay from the standbys."""
+    return [_process(row, None) for row in rows(_PROCESSES, silent_after=heartbeat.SILENT_AFTER, ended=0)]
+
+
 def _topics(rows: Rows, named: Iterable[str], stuck: dict[str, str], counted: int) -> list[TopicState]:
     pending, due, held = rows(_PENDING, counted=counted), rows(_DUE, counted=counted), rows(_HELD)
     names = {*named, *stuck, *(row.topic for row in (*pending, *due, *held))}
@@ -239,4 +244,5 @@ def _process(row: Any, leader: str | None) -> ProcessState:
     state: Any = "running" if row.consumer else "leading" if row.name == leader else "standby"
     if not row.is_alive:
         state = "stopped" if row.stopped else "silent"
-    return ProcessState(row.name, row.consumer, state, row.started_at, row.seen_at, max(row.seconds, 0))
+    fault = row.report.get("fault") if row.is_alive else None
+    return ProcessState(row.name, row.consumer, state, row.started_at, row.seen_at, max(row.seconds, 0), fault)

@@ -42,6 +42,10 @@ def _of_services(snapshot: Snapshot) -> Iterator[Problem]:
         yield Problem("no relay", "relay", "No relay is active.", "Start `outbox relay`.")
     if snapshot.kafka_error:
         yield Problem("no broker", "Kafka", f"No broker answers: {snapshot.kafka_error}.", "Run `outbox doctor`.")
+    for relay in snapshot.processes:
+        if relay.fault:
+            text = f"Relay {relay.name} cannot publish: {relay.fault}."
+            yield Problem("relay fault", relay.name, text, "Run `outbox doctor` where it runs, with its settings.")
     for it in snapshot.consumers:
         if it.lag_error not in (None, NOT_ASKED, snapshot.kafka_error):
             text = f"The lag of {it.name} is unknown: {it.lag_error}."

@@ -97,6 +97,7 @@ class ProcessState:
     started_at: datetime
     seen_at: datetime
     silent_seconds: float
+    fault: str | None = None  # why a live relay can publish nothing
 
     @property
     def is_alive(self) -> bool:

@@ -32,9 +32,20 @@ class RelayProgress:
     sent_at: float = float("-inf")
     topics: set[str] = field(default_factory=set)
     troubles: dict[str, str] = field(default_factory=dict)  # why each topic that is waiting cannot be published
+    has_reached_kafka: bool = False  # at any time
+    unreachable: str | None = None  # why it cannot reach Kafka now
+    refusal: str | None = None  # why Kafka does not accept its producer
+    refusals: int = 0  # of producers, in a row
     unmarked: list[Row] = field(default_factory=list)  # in Kafka, but the leadership ended before they were marked
     liveness: Liveness = field(default_factory=Liveness)
     meter: "RelayMeter | None" = None
+
+    def fault(self) -> str | None:
+        """Why this relay can publish nothing at all, whether it is active or stands by."""
+        return self.unreachable or self.refusal
+
+    def can_lead(self) -> bool:
+        return self.serving and self.has_reached_kafka and not self.fault()
 
     def marked(self, topic: str, rows: list[Row]) -> None:
         self.sent, self.sent_at = self.sent + len(rows), time.monotonic()

@@ -45,6 +45,10 @@ UNCONFIRMED = KafkaError(KafkaError._STATE, "the broker did not confirm an offse
 # An idempotent producer sends nothing until a broker has given it an id. It asks on hearing metadata from a broker that
 # is up, or else only after this long. So for that long after the first send, `reports` keeps asking for metadata.
 ID_RETRY_SECONDS = 0.5
+_NO_ID = (
+    "Kafka refuses the relay a producer id (CLUSTER_AUTHORIZATION_FAILED). "
+    "Give its login Write on the topics, and before Kafka 2.8 IdempotentWrite on the cluster"
+)
 
 
 class ClientFailed(OutboxError):
@@ -91,6 +95,7 @@ class Producer:
         self._delivered: dict[str, list[Row]] = {}
         self._failed: list[tuple[str, Row, KafkaError]] = []
         self.broken: KafkaError | None = None  # once set, it must be given nothing more
+        self.has_delivered = False
 
     def send(self, topic: str, rows: list[Row], origin: bytes) -> None:
         if self._starting_until is None:
@@ -128,11 +133,21 @@ class Producer:
         for topic in delivered:
             self._delivered[topic].clear()
         failed, self._failed = self._failed, []
+        self.has_delivered = self.has_delivered or bool(delivered)
         if delivered or failed:
             self._starting_until = 0
         elif self._starting_until and time.monotonic() < self._starting_until:
             self.partitions(next(iter(self._delivered)), wait=0.05)
         return delivered, failed
+
+    def refusal(self) -> str | None:
+        """Why Kafka has turned this producer itself away, as by refusing it an id. The next would fare no better."""
+        error = self.broken
+        if self.has_delivered or not (error and error.fatal()) or error.code() == KafkaError._GAPLESS_GUARANTEE:
+            return None
+        if error.code() == KafkaError.CLUSTER_AUTHORIZATION_FAILED:
+            return _NO_ID
+        return f"Kafka refuses the relay's producer ({error.name()}: {error.str()})"
 
     def outstanding(self) -> int:
         return len(self._client)

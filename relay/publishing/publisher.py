@@ -23,6 +23,7 @@ ISOLATED_SECONDS = 5.0  # after a failure, for which a topic sends one event to 
 LAST_REPORTS_WITHIN = 0.2
 RECALL_EVERY = 5.0  # taking expired events back from a producer interrupts every topic
 WARN_AFTER, WARN_EVERY = 5.0, 60.0
+ACCEPTED_AFTER = 5.0  # seconds in which Kafka has not refused an idle producer, which asks for its id in the first
 AMPLE_BYTES = 1_000_000  # for a request to Kafka
 
 # The broker refuses a whole batch for these, so they blame an event only if it went alone.
@@ -48,7 +49,7 @@ class Publisher:
         self._fast = Producer(state.settings, isolated=False)
         self._isolated: Producer | None = None
         self._partitioner = partitioner.chosen(state.settings)
-        self._checked_at = self._active_at = self._clock()
+        self._checked_at = self._active_at = self._unproven_since = self._clock()
         self._recalled_at = float("-inf")
 
     def run(self) -> None:
@@ -58,6 +59,7 @@ class Publisher:
                 state.progress.liveness.beat()
                 state.wake_publisher.clear()
                 self._collect()
+                self._check_acceptance()
                 for producer in self._producers():
                     if producer.broken:
                         log.warning("Replacing the producer after: %s", producer.broken.str())
@@ -71,6 +73,21 @@ class Publisher:
 
     def _producers(self) -> list[Producer]:
         return [self._fast, self._isolated] if self._isolated else [self._fast]
+
+    def _check_acceptance(self) -> None:
+        """After a refusal of the producer itself, wait longer and longer before the next, and keep the reason."""
+        progress = self._state.progress
+        if refusal := self._fast.refusal():
+            progress.refusal, progress.refusals = refusal, progress.refusals + 1
+            if self._warnings.allows():
+                log.warning("Not publishing: %s.", refusal)
+            if not self._state.threads.ended.wait(backoff.delay(progress.refusals, 0.5, 8)):
+                self._replace(self._fast)
+                self._unproven_since = self._clock()
+        elif progress.unreachable:
+            self._unproven_since = self._clock()
+        elif self._fast.has_delivered or self._clock() - self._unproven_since > ACCEPTED_AFTER:
+            progress.refusal, progress.refusals = None, 0
 
     def _rest(self) -> float:
         """A delivery report arrives only when this thread polls for it, so it polls often while one is likely."""

@@ -62,9 +62,7 @@ class Listener:
     def _listen_until_lost(self) -> bool:
         state = self._state
         with DatabaseConnection(state.settings) as connection:
-            connection.driver.execute(state.settings.qualify("LISTEN {schema}"))
-            if not self._hears_a_test(connection):
-                connection.driver.execute(state.settings.qualify("UNLISTEN {schema}"))
+            if not self._start_listening(connection):
                 return False
             self._hearing = True
             try:
@@ -78,9 +76,20 @@ class Listener:
                 state.wake_reader.set()
         return True
 
-    def _hears_a_test(self, connection: DatabaseConnection) -> bool:
-        """The test comes from another connection: a pooler does pass on a transaction's own notification."""
+    def _start_listening(self, connection: DatabaseConnection) -> bool:
+        """Returns whether a test notification has arrived.
+
+        Where a pooler shares its sessions, no LISTEN is sent. An UNLISTEN might go to another session, and the first
+        would then pass our notifications to whichever client it served next.
+        """
         settings, word = self._state.settings, secrets.token_hex(8)
         with DatabaseConnection(settings) as other:
+            if not (connection.is_direct() or connection.keeps_its_session(other)):
+                return False
+            connection.driver.execute(settings.qualify("LISTEN {schema}"))
+            # From another connection, since a pooler does pass on a transaction's own notification.
             other.run("SELECT pg_notify(%(channel)s, %(word)s)", channel=settings.schema, word=word)
-        return any(heard.payload == word for heard in connection.driver.notifies(timeout=2))
+        if any(heard.payload == word for heard in connection.driver.notifies(timeout=2)):
+            return True
+        connection.driver.execute(settings.qualify("UNLISTEN {schema}"))
+        return False

@@ -1,4 +1,4 @@
-"""PgBouncer in transaction mode, on loopback."""
+"""PgBouncer in transaction mode unless told otherwise, on loopback."""
 
 import os
 import shutil
@@ -23,8 +23,8 @@ listen_port = {port}
 unix_socket_dir =
 auth_type = scram-sha-256
 auth_file = users.txt
-pool_mode = transaction
-server_round_robin = 1
+pool_mode = {mode}
+server_round_robin = {round_robin:d}
 server_login_retry = 1
 max_client_conn = 500
 log_connections = 0
@@ -33,7 +33,7 @@ log_disconnections = 0
 
 
 @contextmanager
-def pgbouncer(database_url):
+def pgbouncer(database_url, mode="transaction", round_robin=True):
     """Yield the URL of the same database through the pooler. Skips the test where PgBouncer is not installed."""
     program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin:/usr/local/sbin")
     if not program:
@@ -41,7 +41,9 @@ def pgbouncer(database_url):
     url = make_url(database_url)
     user = "nobody" if os.geteuid() == 0 else ""  # it refuses to run as root
     with reserved_port() as port, closing(Workspace("pgbouncer")) as workspace:
-        (workspace.path / "pgbouncer.ini").write_text(CONFIGURATION.format(url=url, host=HOST, port=port))
+        (workspace.path / "pgbouncer.ini").write_text(
+            CONFIGURATION.format(url=url, host=HOST, port=port, mode=mode, round_robin=round_robin)
+        )
         (workspace.path / "users.txt").write_text(f'"{url.username}" "{url.password}"\n')
         if user:
             for path in (workspace.path, *workspace.path.iterdir()):

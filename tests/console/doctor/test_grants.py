@@ -16,7 +16,9 @@ from outbox.console.commands.grants import grants
 from outbox.console.doctor.checks import examine
 from outbox.console.doctor.grants import Role
 from outbox.consumers import PermanentError
+from outbox.consumers.tuning import Tuning
 from outbox.relay import Relay
+from outbox.relay.tuning import Tuning as RelayTuning
 from tests.console.doctor.support import changed, new_role
 from tests.consumers.rig import QUICK, write
 from tests.support.operating import Port, age
@@ -47,7 +49,7 @@ def operate(roles):
     return run
 
 
-def test_each_role_does_all_of_its_work_with_only_its_grants(monkeypatch, rig, roles, operate, sql, caplog):
+def test_each_role_does_all_of_its_work_with_only_its_grants(rig, roles, operate, sql, caplog):
     sql("GRANT ALL ON effects, effects_n_seq TO PUBLIC")
     small, mended = rig.topics.create(config={"max.message.bytes": "2000"}), []
     consumer = rig.consumer()
@@ -79,11 +81,13 @@ def test_each_role_does_all_of_its_work_with_only_its_grants(monkeypatch, rig, r
 
     schedules = {"tick": {"cron": "* * * * * *", "topic": rig.topic, "type": "external"}}
     often = {"keep_abandoned": SECOND}
-    monkeypatch.setattr("outbox.maintenance.thread.PRUNE_EVERY", 1)
     with Port.reserved() as relay_port, Port.reserved() as consumer_port:
-        relay = Relay(changed(roles["relay"], metrics_port=relay_port, schedules=schedules, **often))
+        relay = Relay(
+            changed(roles["relay"], metrics_port=relay_port, schedules=schedules, **often),
+            tuning=RelayTuning(prune_every=1),
+        )
         outbox.configure(**roles["consumer"].model_dump() | often | {"metrics_port": consumer_port})
-        with running(consumer):
+        with running(consumer, tuning=Tuning(prune_every=1)):
             with running(relay):
                 assert sorted(rig.wait_for_effects(2)) == ["delayed", "flaky"]
                 wait_until(lambda: relay_port.metric("outbox_relay_dead_letters", topic=small) == 1)

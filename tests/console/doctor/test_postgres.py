@@ -15,7 +15,7 @@ from outbox.console.doctor.grants import Role
 from outbox.console.sandbox.ports import HOST, reserved_port
 from outbox.console.sandbox.postgres import find_bin_dir
 from tests.console.doctor.support import PASSWORD, changed, findings, new_role, printed, run_sql, statuses
-from tests.support.pgbouncer import CONFIGURATION, pgbouncer
+from tests.support.pgbouncer import pgbouncer
 from tests.support.proxy import Proxy
 from tests.support.running import outbox_command
 from tests.support.waiting import wait_until
@@ -194,15 +194,14 @@ def test_what_a_role_may_not_read_is_not_called_ok(settings, sql):
     assert {found[check] for check in ("schema", "sequences", "topics", "sizes")} == {"could-not-check"}
 
 
-def test_a_pooler_is_told_by_its_mode_and_hides_no_other_check(settings, monkeypatch):
+def test_a_pooler_is_told_by_its_mode_and_hides_no_other_check(settings):
     with pgbouncer(settings.database_url) as url:
         pooled = changed(settings, database_url=url)
         found = {it.check: it.status for it in checks.examine(pooled) if it.status != "ok"}
         assert found == {"pooler": "warning", "replication": "warning"}
         assert statuses(pooled, "pooler", role=Role.CONSUMER) == ["ok"]
     for mode, status in (("session", "ok"), ("statement", "failure")):
-        monkeypatch.setattr("tests.support.pgbouncer.CONFIGURATION", CONFIGURATION.replace("transaction", mode))
-        with pgbouncer(settings.database_url) as url:
+        with pgbouncer(settings.database_url, mode) as url:
             found = {it.check: it for it in checks.examine(changed(settings, database_url=url))}
         assert (found["pooler"].status, found["sequences"].status) == (status, "ok")
         assert "pooler" in found["pooler"].message

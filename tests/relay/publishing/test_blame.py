@@ -93,7 +93,7 @@ def test_events_hidden_from_a_running_relay_wait_until_a_policy_shows_them(ledge
     assert relay.wait(20) == 1
     assert f"can hide rows of outbox.events from the relay's role, {name}" in relay.log
     assert (ledger.count("pending"), ledger.held()) == (5, {})
-    ledger.sql(f"CREATE POLICY relay ON outbox.events TO {name} USING (true); DELETE FROM outbox.lease")
+    ledger.sql(f'CREATE POLICY relay ON outbox.events TO "{name}" USING (true); DELETE FROM outbox.lease')
     with running(Relay(login)):
         ledger.drained()
     ledger.check(topics, topic)
@@ -121,7 +121,7 @@ def test_only_policies_that_let_every_row_through_are_accepted(ledger, role):
         ("CREATE POLICY reads ON outbox.held FOR SELECT USING (true)", False),
         ("CREATE POLICY everything ON outbox.held USING (true)", True),
         ("CREATE POLICY narrow ON outbox.held AS RESTRICTIVE USING (holds)", False),
-        (f"ALTER ROLE {name} BYPASSRLS", True),
+        (f'ALTER ROLE "{name}" BYPASSRLS', True),
     ]
     for change, is_accepted in steps:
         ledger.sql(change)

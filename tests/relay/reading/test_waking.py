@@ -4,7 +4,9 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
+import psycopg
 import pytest
 
 import outbox
@@ -14,6 +16,8 @@ from outbox.relay.publishing import producer, publisher
 from outbox.relay.reading import pending, reader
 from outbox.relay.tuning import Tuning
 from tests.relay.buffer.test_buffer import row
+from tests.relay.ledger import changed
+from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
 from tests.support.waiting import wait_until
 
@@ -107,6 +111,25 @@ def test_polling_covers_a_lost_listening_connection_and_the_relay_listens_again(
         ledger.drained()
     assert "The listening connection was lost" in caplog.text
     assert len(ledger.check(topics, topic)) == 2
+
+
+@pytest.mark.parametrize("round_robin", [True, False])
+def test_behind_a_pooler_no_shared_session_is_left_listening(settings, caplog, round_robin):
+    caplog.set_level("INFO", "outbox")
+    with pgbouncer(settings.database_url, round_robin=round_robin) as url, ExitStack() as stack:
+        with running(Relay(changed(settings, database_url=url))):
+            wait_until(lambda: "It polls instead" in caplog.text)
+        # Each stays in its transaction, so together they get every session of the pool.
+        clients = (stack.enter_context(psycopg.connect(url)) for _ in range(15))
+        assert [row for each in clients for row in each.execute("SELECT pg_listening_channels()")] == []
+
+
+def test_behind_a_pooler_in_session_mode_a_commit_still_wakes_the_relay(settings, ledger, topics):
+    pooler = pgbouncer(settings.database_url, "session")
+    with pooler as url, running(Relay(changed(settings, database_url=url), tuning=LONG_SLEEP)):
+        wait_until(ledger.is_asleep)
+        event_id = ledger.record(topics.create(), "a")
+        wait_until(lambda: ledger.is_sent(event_id))
 
 
 def test_a_fresh_event_does_not_linger_beside_a_stuck_topics_backlog(settings, ledger, topics, monkeypatch):
