@@ -1,1 +1,1 @@
-"""`writers` feed an `app` in a `world` that suffers `faults`. A `trial` runs them, and an `inquest` counts the cost."""
+"""The fault trials. A `trial` runs `writers` and an `app` on a `system`, causes `faults`, and then runs `checks`."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tests.chaos import faults, trial
-from tests.chaos.world import world
+from tests.chaos.system import new_system
 
 PROTOCOLS = ("classic", "consumer")
 LOAD = replace(
@@ -16,7 +16,7 @@ LOAD = replace(
     keys=1250,
     per_transaction=25,
     topics={"single": 0.06, "bulk": 0.9, "calls": 0.04},
-    fates={"good": 0.998, "flaky": 0.001, "early": 0.0004, "bug": 0.0003, "hopeless": 0.0003},
+    behaviours={"good": 0.998, "flaky": 0.001, "postponed": 0.0004, "bug": 0.0003, "permanent": 0.0003},
 )
 
 parser = argparse.ArgumentParser(prog="python -m tests.chaos", description="Half runs under each group protocol.")
@@ -30,7 +30,7 @@ for protocol in PROTOCOLS:
     folder, seed = Path(tempfile.mkdtemp(prefix="outbox-chaos-")), f"{asked.seed}/{protocol}"
     print(f"Under the {protocol} protocol. The services' logs are in {folder}.", flush=True)
     schedule = trial.shuffled(faults.ALL, -(-asked.faults // len(PROTOCOLS)), seed)
-    with world(folder, protocol) as started:
+    with new_system(folder, protocol) as started:
         found = trial.run(started, LOAD, schedule, seed=seed, events=-(-asked.events // len(PROTOCOLS)))
     figures, broken = figures + found[0], broken + found[1]
 

@@ -1,4 +1,4 @@
-"""The consumer under trial. Each event names its own fate, and each handler leaves a row in `effects`."""
+"""The consumer under trial. Each event says how its handler is to behave, and each effect is a row in `effects`."""
 
 import os
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 from sqlalchemy import create_engine, make_url, text
 
 from outbox.consumers import Consumer, Event, PermanentError, RetryLater, RetryPolicy
-from tests.chaos.world import GROUP
+from tests.chaos.system import GROUP
 
 FLAGS = Path(os.environ["CHAOS_FLAGS"])
 OPTIONS = {"retry": RetryPolicy(initial=0.05, maximum=1), "timeout": 5}
@@ -27,30 +27,30 @@ provider = create_engine(
 
 @dataclass
 class Work:
-    fate: str
+    behaviour: str
     release: int
 
 
 @consumer.handler("single", **OPTIONS)
 def single(event: Event[Work], session):
-    leave_effects(session, [event])
-    meet_fate([event])
+    write_effects(session, [event])
+    fail_as_asked([event])
 
 
 @consumer.batch("bulk", **OPTIONS)
 def bulk(events: list[Event[Work]], session):
-    leave_effects(session, events)
-    meet_fate(events)
+    write_effects(session, events)
+    fail_as_asked(events)
 
 
 @consumer.external("calls", concurrency=8, **OPTIONS)
 def call(event: Event[Work]):
-    meet_fate([event])
+    fail_as_asked([event])
     with provider.connect() as connection:
-        leave_effects(connection, [event], event.idempotency_key)
+        write_effects(connection, [event], event.idempotency_key)
 
 
-def leave_effects(target, events, idempotency_key=None):
+def write_effects(target, events, idempotency_key=None):
     values = {"topic": events[0].topic, "pid": os.getpid(), "idempotency_key": idempotency_key}
     values["ids"], values["parts"], values["places"] = map(
         list, zip(*((event.id, event.partition, event.offset) for event in events), strict=True)
@@ -58,17 +58,17 @@ def leave_effects(target, events, idempotency_key=None):
     target.execute(EFFECTS, values)
 
 
-def meet_fate(events):
+def fail_as_asked(events):
     if (FLAGS / "outage").exists():
         raise ConnectionError("The dependency is down.")
     for event in events:
-        fate = event.data.fate
-        if fate == "flaky" and event.attempt == 1:
+        behaviour = event.data.behaviour
+        if behaviour == "flaky" and event.attempt == 1:
             raise TimeoutError("The first attempt fails.")
-        if fate == "early" and not (FLAGS / f"postponed-{event.id}").exists():
+        if behaviour == "postponed" and not (FLAGS / f"postponed-{event.id}").exists():
             (FLAGS / f"postponed-{event.id}").touch()
             raise RetryLater(0.3)
-        if fate == "bug" and not (FLAGS / f"mended-{event.data.release}").exists():
+        if behaviour == "bug" and not (FLAGS / f"fixed-{event.data.release}").exists():
             raise ValueError("It fails until the next release.")
-        if fate == "hopeless":
+        if behaviour == "permanent":
             raise PermanentError("It always fails.")

@@ -4,81 +4,81 @@ import time
 from collections import Counter
 
 from outbox.consumers import dead_letters
-from tests.chaos.world import CONSUMERS, GROUP, LEASE_SECONDS, SESSION_SECONDS, TOPICS
+from tests.chaos.system import CONSUMERS, GROUP, LEASE_SECONDS, SESSION_SECONDS, TOPICS
 from tests.support.waiting import wait_until
 
 LATEST_EFFECTS = """
 SELECT topic, kafka_partition, max(kafka_offset) FROM effects WHERE n > %s AND pid = %s GROUP BY 1, 2"""
 
 
-def kill_relay(world, chance):
-    name = wait_until(world.active_relay)
-    world.processes[name].end()
-    world.start(name)
+def kill_relay(system, rng):
+    name = wait_until(system.active_relay)
+    system.processes[name].end()
+    system.start(name)
 
 
-def freeze_relay(world, chance):
-    _freeze(world.processes[wait_until(world.active_relay)], LEASE_SECONDS + chance.uniform(0.5, 2))
+def freeze_relay(system, rng):
+    _freeze(system.processes[wait_until(system.active_relay)], LEASE_SECONDS + rng.uniform(0.5, 2))
 
 
-def terminate_relay(world, chance):
-    _terminate(world, wait_until(world.active_relay))
+def terminate_relay(system, rng):
+    _terminate(system, wait_until(system.active_relay))
 
 
-def kill_consumer_before_offset_commit(world, chance):
+def kill_consumer_before_offset_commit(system, rng):
     """Kill consumers at work, until one has left an effect that its committed offsets do not cover."""
 
     def caught():
-        since = world.last_effect()
-        name = _busy_consumer(world, chance)
-        victim = world.processes[name]
-        victim.end()
-        committed = {topic: world.topics.committed(GROUP, topic) for topic in TOPICS}
-        effects = world.sql(LATEST_EFFECTS, since, victim.pid)
-        world.start(name)
+        since = system.last_effect()
+        name = _busy_consumer(system, rng)
+        process = system.processes[name]
+        process.end()
+        committed = {topic: system.topics.committed(GROUP, topic) for topic in TOPICS}
+        effects = system.sql(LATEST_EFFECTS, since, process.pid)
+        system.start(name)
         return any(offset >= (committed[topic][number] or 0) for topic, number, offset in effects)
 
     wait_until(caught, 120)
 
 
-def freeze_consumer(world, chance):
-    _freeze(world.processes[_busy_consumer(world, chance)], SESSION_SECONDS + chance.uniform(0.5, 4))
+def freeze_consumer(system, rng):
+    _freeze(system.processes[_busy_consumer(system, rng)], SESSION_SECONDS + rng.uniform(0.5, 4))
 
 
-def terminate_consumer(world, chance):
-    _terminate(world, _busy_consumer(world, chance))
+def terminate_consumer(system, rng):
+    _terminate(system, _busy_consumer(system, rng))
 
 
-def restart_kafka(world, chance):
-    world.kafka.stop(kill=chance.random() < 0.5)
-    world.kafka.start()
+def restart_kafka(system, rng):
+    system.kafka.stop(kill=rng.random() < 0.5)
+    system.kafka.start()
 
 
-def restart_postgresql(world, chance):
-    world.postgres.stop(kill=chance.random() < 0.5)
-    time.sleep(chance.uniform(0, 2))
-    world.postgres.start()
+def restart_postgresql(system, rng):
+    system.postgres.stop(kill=rng.random() < 0.5)
+    time.sleep(rng.uniform(0, 2))
+    system.postgres.start()
 
 
-def cut_kafka_network(world, chance):
-    _cut(world.kafka_proxy, chance)
+def cut_kafka_network(system, rng):
+    _cut(system.kafka_proxy, rng)
 
 
-def cut_database_network(world, chance):
-    _cut(world.database_proxy, chance)
+def cut_database_network(system, rng):
+    _cut(system.database_proxy, rng)
 
 
-def dependency_outage(world, chance):
-    flag = world.folder / "outage"
+def dependency_outage(system, rng):
+    flag = system.folder / "outage"
     flag.touch()
-    time.sleep(chance.uniform(0.5, 3))
+    time.sleep(rng.uniform(0.5, 3))
     flag.unlink()
 
 
-def mend(world):
-    """What an operator does, under traffic: release a fix, replay what it mends, and discard the hopeless."""
-    (world.folder / f"mended-{world.release}").touch()
-    world.release += 1
+def fix_and_replay(system):
+    """What an operator does, under traffic: release a fix, replay what it fixes, and discard what can never succeed."""
+    (system.folder / f"fixed-{system.release}").touch()
+    system.release += 1
     dead_letters.discard(error="PermanentError")
     return replay()
 
@@ -95,10 +95,10 @@ def replay():
     return errors
 
 
-def _busy_consumer(world, chance):
-    since, names = world.last_effect(), {world.processes[name].pid: name for name in CONSUMERS}
+def _busy_consumer(system, rng):
+    since, names = system.last_effect(), {system.processes[name].pid: name for name in CONSUMERS}
     query = "SELECT DISTINCT pid FROM effects WHERE n > %s AND pid = ANY (%s) ORDER BY 1"
-    return names[chance.choice(wait_until(lambda: world.sql(query, since, list(names)), what="a busy consumer"))[0]]
+    return names[rng.choice(wait_until(lambda: system.sql(query, since, list(names)), what="a busy consumer"))[0]]
 
 
 def _freeze(process, seconds):
@@ -107,18 +107,18 @@ def _freeze(process, seconds):
     process.thaw()
 
 
-def _terminate(world, name):
-    process = world.processes[name]
+def _terminate(system, name):
+    process = system.processes[name]
     process.terminate()
     assert process.wait(60) == 0, f"{name} did not stop cleanly:\n{process.log[-4000:]}"
-    world.start(name)
+    system.start(name)
 
 
-def _cut(proxy, chance):
+def _cut(proxy, rng):
     """Silence, a reset, or silence that ends in a reset, which loses answers to requests that did arrive."""
-    for step in chance.choice([[proxy.stall], [proxy.cut], [proxy.stall, proxy.cut]]):
+    for step in rng.choice([[proxy.stall], [proxy.cut], [proxy.stall, proxy.cut]]):
         step()
-        time.sleep(chance.uniform(0.3, 4))
+        time.sleep(rng.uniform(0.3, 4))
     proxy.mend()
 
 

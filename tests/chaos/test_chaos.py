@@ -4,7 +4,7 @@ import pytest
 
 from outbox.console.sandbox import KafkaUnavailableError
 from tests.chaos import faults, trial
-from tests.chaos.world import world
+from tests.chaos.system import new_system
 from tests.chaos.writers import Load
 
 pytestmark = pytest.mark.timeout(480)
@@ -27,10 +27,10 @@ CREATE TRIGGER forget AFTER INSERT ON outbox.processed_events FOR EACH ROW EXECU
 
 
 @pytest.fixture
-def new_world(tmp_path):
+def start_system(tmp_path):
     def start(protocol="classic"):
         try:
-            return stack.enter_context(world(tmp_path, protocol))
+            return stack.enter_context(new_system(tmp_path, protocol))
         except KafkaUnavailableError:
             pytest.skip("needs a real broker, run from Kafka's jars")
 
@@ -40,14 +40,14 @@ def new_world(tmp_path):
         print(f"--- {log.name}\n{log.read_text()[-3000:]}")
 
 
-def test_crashes_lose_invent_reorder_and_repeat_nothing(new_world):
-    figures, broken = trial.run(new_world(), THREE_HOT_ROWS, faults.CRASHES, seed=1)
+def test_crashes_lose_invent_reorder_and_repeat_nothing(start_system):
+    figures, broken = trial.run(start_system(), THREE_HOT_ROWS, faults.CRASHES, seed=1)
     assert not broken
     assert figures["applied"] == figures["committed"] > 0
 
 
-def test_the_trial_fails_once_ordering_and_deduplication_are_broken(new_world):
-    sabotaged = new_world()
+def test_the_trial_fails_once_ordering_and_deduplication_are_broken(start_system):
+    sabotaged = start_system()
     sabotaged.sql(STAMP_AT_INSERT)
     sabotaged.sql(FORGET_CLAIMS)
     _, broken = trial.run(sabotaged, THREE_HOT_ROWS, [faults.kill_consumer_before_offset_commit], seed=1, events=1000)
@@ -55,9 +55,9 @@ def test_the_trial_fails_once_ordering_and_deduplication_are_broken(new_world):
 
 
 @pytest.mark.parametrize("protocol", ["classic", pytest.param("consumer", marks=pytest.mark.long)])
-def test_under_every_fault_each_event_is_applied_once_in_order_or_visibly_dead(new_world, protocol):
+def test_under_every_fault_each_event_is_applied_once_in_order_or_visibly_dead(start_system, protocol):
     schedule = trial.shuffled(faults.ALL, len(faults.ALL), protocol)
-    figures, broken = trial.run(new_world(protocol), trial.MIXED, schedule, seed=protocol)
+    figures, broken = trial.run(start_system(protocol), trial.MIXED, schedule, seed=protocol)
     print(figures)
     assert not broken
     assert figures["replayed after ValueError"]

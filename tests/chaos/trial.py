@@ -1,4 +1,4 @@
-"""Run faults against a world under load, let it settle, and hold the inquest."""
+"""Run faults against a system under load, let it settle, and check the result."""
 
 import random
 import time
@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from confluent_kafka import KafkaException
 
-from tests.chaos import faults, inquest
-from tests.chaos.world import CONSUMERS, GROUP, RELAYS, TOPICS
+from tests.chaos import checks, faults
+from tests.chaos.system import CONSUMERS, GROUP, RELAYS, TOPICS
 from tests.chaos.writers import Load, write_once, writing
 from tests.support.waiting import wait_until
 
-POISONED = {"good": 0.99, "flaky": 0.006, "early": 0.002, "bug": 0.001, "hopeless": 0.001}
+POISONED = {"good": 0.99, "flaky": 0.006, "postponed": 0.002, "bug": 0.001, "permanent": 0.001}
 MIXED = Load(400, 8, 100, 10, {"single": 0.15, "bulk": 0.75, "calls": 0.1}, POISONED)
 SETTLING_SECONDS = 180
 
@@ -23,60 +23,60 @@ SELECT kafka_partition, max(kafka_offset) FROM outbox.sent JOIN outbox.events ON
 WHERE topic = %s GROUP BY 1"""
 
 
-def run(world, load, schedule, *, seed, events=0):
+def run(system, load, schedule, *, seed, events=0):
     """Write until the schedule has ended and `events` are committed. Returns figures and broken promises."""
-    chance, done, started = random.Random(seed), Counter(), time.monotonic()
+    rng, done, started = random.Random(seed), Counter(), time.monotonic()
     for name in (*RELAYS, *CONSUMERS):
-        world.start(name)
-    with writing(world, load, seed):
+        system.start(name)
+    with writing(system, load, seed):
         for fault in schedule:
-            _wait_for_work(world)
-            time.sleep(chance.uniform(0, 1))
-            done += faults.mend(world)
+            _wait_for_work(system)
+            time.sleep(rng.uniform(0, 1))
+            done += faults.fix_and_replay(system)
             print(f"{time.monotonic() - started:6.0f} s  {fault.__name__}", flush=True)
-            fault(world, chance)
+            fault(system, rng)
             done["faults"] += 1
-        _wait_for_work(world)
-        while (missing := events - world.sql("SELECT count(*) FROM truth")[0][0]) > 0:
+        _wait_for_work(system)
+        while (missing := events - system.sql("SELECT count(*) FROM truth")[0][0]) > 0:
             time.sleep(min(missing / load.rate + 1, 5))
-            _wait_for_work(world)
-            done += faults.mend(world)
-    if "bug" in load.fates:  # so that every run has events that use up their attempts
-        write_once(world, replace(load, fates={"bug": 1}), chance)
-    _settle(world)
+            _wait_for_work(system)
+            done += faults.fix_and_replay(system)
+    if "bug" in load.behaviours:  # so that every run has events that use up their attempts
+        write_once(system, replace(load, behaviours={"bug": 1}), rng)
+    _settle(system)
     # A dependency's outage can use up a healthy event's attempts. After this, only poison may be dead.
     done += faults.replay()
-    _settle(world)
-    figures, broken = inquest.hold(world)
+    _settle(system)
+    figures, broken = checks.check(system)
     return figures + done + Counter(seconds=round(time.monotonic() - started)), broken
 
 
 def shuffled(kinds, count, seed):
     """Every kind comes once before any comes again."""
-    chance = random.Random(seed)
-    return [fault for _ in range(0, count, len(kinds)) for fault in chance.sample(kinds, len(kinds))][:count]
+    rng = random.Random(seed)
+    return [fault for _ in range(0, count, len(kinds)) for fault in rng.sample(kinds, len(kinds))][:count]
 
 
-def _wait_for_work(world):
-    since = world.last_effect()
-    wait_until(lambda: world.check_alive() or world.last_effect() > since, 90, what="the consumers to work")
+def _wait_for_work(system):
+    since = system.last_effect()
+    wait_until(lambda: system.check_alive() or system.last_effect() > since, 90, what="the consumers to work")
 
 
-def _settle(world):
+def _settle(system):
     def idle():
-        world.check_alive()
+        system.check_alive()
         time.sleep(0.3)
-        return not world.sql(UNFINISHED)[0][0]
+        return not system.sql(UNFINISHED)[0][0]
 
     def caught_up(topic, last_offsets):
         try:
-            committed = world.topics.committed(GROUP, topic)
+            committed = system.topics.committed(GROUP, topic)
         except KafkaException:  # the coordinator is still loading
             return False
         return all((committed[number] or 0) > last for number, last in last_offsets)
 
     wait_until(idle, SETTLING_SECONDS, what="the relay and the retries to finish")
     for topic in TOPICS:
-        last = world.sql(LAST_OFFSETS, topic)
+        last = system.sql(LAST_OFFSETS, topic)
         wait_until(lambda t=topic, last=last: idle() and caught_up(t, last), SETTLING_SECONDS, what=f"{topic} offsets")
     wait_until(idle, SETTLING_SECONDS, what="the retries to finish")

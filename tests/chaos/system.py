@@ -23,7 +23,7 @@ LEASE_SECONDS, SESSION_SECONDS = 2, 3  # shorter than the defaults, for more tak
 
 TABLES = """
 CREATE TABLE accounts (account int PRIMARY KEY, version bigint NOT NULL);
-CREATE TABLE truth (event_id uuid, topic text, key text, version bigint, place int, fate text);
+CREATE TABLE truth (event_id uuid, topic text, key text, version bigint, place int, behaviour text);
 CREATE TABLE effects (
     n bigserial PRIMARY KEY, event_id uuid, topic text, kafka_partition int, kafka_offset bigint, pid int,
     idempotency_key text
@@ -32,12 +32,12 @@ CREATE UNIQUE INDEX ON effects (idempotency_key) WHERE idempotency_key IS NOT NU
 
 
 @contextmanager
-def world(folder, protocol):
+def new_system(folder, protocol):
     with ExitStack() as stack:
-        yield World(stack, folder, protocol)
+        yield System(stack, folder, protocol)
 
 
-class World:
+class System:
     def __init__(self, stack, folder, protocol):
         self.folder, self.release = folder, 0
         self.postgres = stack.enter_context(LocalPostgres())
