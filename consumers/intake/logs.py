@@ -2,11 +2,15 @@
 
 Offsets alone cannot tell. A broker that has lost a log's end, or a topic that was made again, gives the same offsets to
 other messages. So we keep a few samples of what we have read, and fetch them again with a client of our own.
+
+A client cannot go on with a topic that was made again. The new topic's leader epochs start from 0, and librdkafka
+ignores an epoch below the one that it has cached. The broker then refuses each of its fetches, and it reports nothing.
 """
 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicPartition
@@ -54,15 +58,23 @@ class LogInspector:
     """A partition that does not answer is left out of each result, so that it holds up no other."""
 
     def __init__(self, consumer: str, settings: Settings) -> None:
+        self.recreated: set[str] = set()  # the topics whose ids we have seen change. The caller empties it
+        self._topic_ids: dict[str, str] = {}
         # The user's own tuning of fetches is for the group's member, and here could outlast our patience.
-        self._reader = clients.offset_reader(
-            settings.model_copy(update={"kafka": settings.kafka | _ONE_MESSAGE}), consumer
-        )
+        tuned = settings.model_copy(update={"kafka": settings.kafka | _ONE_MESSAGE})
+        self._new_reader = partial(clients.offset_reader, tuned, consumer)
+        self._reader = self._new_reader()
         self._admin = clients.client(AdminClient, settings, defaults={"client.id": "outbox-consumer"}, fixed={})
 
     def close(self) -> None:
         self._reader.close()
         del self._admin  # which is its only way to close
+
+    def watch(self, subscribed: Iterable[str]) -> None:
+        """Learn these topics' ids now, so that a change is noticed even in one that is first inspected after it."""
+        with suppress(KafkaException):
+            for topic in set(subscribed) - self._topic_ids.keys():
+                self._describe(self._reader.list_topics(topic, timeout=PATIENCE_SECONDS), topic, [])
 
     def inspect(self, samples: Mapping[PartitionName, Sequence[Sample]]) -> dict[PartitionName, LogState]:
         logs: dict[PartitionName, LogState] = {}
@@ -117,7 +129,12 @@ class LogInspector:
         led = [name for name in names if name[1] in partitions and partitions[name[1]].leader >= 0]
         # Only a controller is asked for a topic's id, and a cluster that names none would never answer.
         has_controller = cluster.controller_id in cluster.brokers
-        topic_id = topics.topic_id(self._admin, topic, PATIENCE_SECONDS) if led and has_controller else None
+        topic_id = topics.topic_id(self._admin, topic, PATIENCE_SECONDS) if partitions and has_controller else None
+        if topic_id and self._topic_ids.setdefault(topic, topic_id) != topic_id:
+            self._topic_ids[topic] = topic_id
+            self.recreated.add(topic)
+            self._reader.close()
+            self._reader = self._new_reader()
         starts, ends = self._bounds(led, OFFSET_BEGINNING), self._bounds(led, OFFSET_END)
         return {name: LogState(starts[name], ends[name], len(partitions), topic_id) for name in starts.keys() & ends}
 

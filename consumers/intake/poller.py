@@ -54,17 +54,14 @@ class Poller:
     ) -> None:
         self._consumer, self._routes, self._dispatcher = consumer, routes, dispatcher
         self._crashes, self._liveness, self._clock = crashes, liveness, tuning.clock
-        client = self._client = group_member(consumer, settings, self._committed)
+        self._settings, self._store, self._tuning = settings, store, tuning
         self._inspector = LogInspector(consumer, settings)
-        screening = Screening(consumer, routes, store)
-        self._loader = PositionLoader(
-            consumer, routes, store, crashes, client, self._inspector, screening, tuning.clock
-        )
+        self._screening = Screening(consumer, routes, store)
         self._reader = MessageReader(consumer, settings.ignore_id_header)
         self._verifier = Verifier(consumer, self._inspector, tuning)
-        self._router = Router(routes, screening, dispatcher)
-        self._saver = PositionSaver(consumer, store, dispatcher, client, tuning)
+        self._router = Router(routes, self._screening, dispatcher)
         self._throttle = LogThrottle(3, tuning.clock)
+        self._make_client()
 
         # A partition that the group has given us is in one of the first two.
         self._to_load: set[PartitionName] = set()
@@ -74,27 +71,51 @@ class Poller:
         self._failed_loads, self._load_at = 0, 0.0
 
     def run(self) -> None:
-        client = self._client
-        client.subscribe(self._routes.topics, on_assign=self._assigned, on_revoke=self._revoked)
+        self._subscribe()
         try:
             while not self._dispatcher.ended.is_set():
                 self._liveness.beat()
                 self._saver.tick(list(self._assignments.values()))
                 self._verifier.check_quiet(self._assignments.values())
                 self._unload_outdated()
+                self._leave_recreated_topics()
                 self._load()
                 self._regulate()
                 # consume() waits for a full batch, so it only collects what is there already. A rebalance can happen
                 # inside either call, so each one's messages are taken before the next.
-                if (first := client.poll(POLL_SECONDS)) is not None:
+                if (first := self._client.poll(POLL_SECONDS)) is not None:
                     self._take([first])
-                    self._take(client.consume(MESSAGES_PER_POLL, 0))
+                    self._take(self._client.consume(MESSAGES_PER_POLL, 0))
         except KafkaException as error:
             raise OutboxError(f"The Kafka client has stopped: {error.args[0].str()}") from None
         finally:
             self._dispatcher.draining.set()
             with closing(self._inspector):
-                client.close()
+                self._client.close()
+
+    def _make_client(self) -> None:
+        consumer, store, inspector = self._consumer, self._store, self._inspector
+        client = self._client = group_member(consumer, self._settings, self._committed)
+        self._loader = PositionLoader(
+            consumer, self._routes, store, self._crashes, client, inspector, self._screening, self._clock
+        )
+        self._saver = PositionSaver(consumer, store, self._dispatcher, client, self._tuning)
+
+    def _subscribe(self) -> None:
+        self._client.subscribe(self._routes.topics, on_assign=self._assigned, on_revoke=self._revoked)
+
+    def _leave_recreated_topics(self) -> None:
+        """Our client may never fetch from them again, as logs.py explains. Once they are unloaded, it is replaced."""
+        recreated = self._inspector.recreated
+        loaded = [it for (topic, _), it in self._assignments.items() if topic in recreated]
+        for it in loaded:
+            it.is_broken = True
+        if recreated and not loaded:
+            log.info("Consumer %r joins its group again, because a topic was made again.", self._consumer)
+            recreated.clear()
+            self._client.close()  # which revokes the other partitions
+            self._make_client()
+            self._subscribe()
 
     def _take(self, messages: list[Message]) -> None:
         envelopes, ends = self._reader.read(messages)
@@ -131,12 +152,13 @@ class Poller:
             self._to_load.add(it.name)
 
     def _load(self) -> None:
-        if not self._to_load or self._clock() < self._load_at or self._dispatcher.draining.is_set():
+        names = sorted(name for name in self._to_load if name[0] not in self._inspector.recreated)
+        if not names or self._clock() < self._load_at or self._dispatcher.draining.is_set():
             return
         loaded: list[Assignment] = []
         with self._through_outage():
-            loaded = self._loader.load(sorted(self._to_load))
-            if (unanswered := len(self._to_load) - len(loaded)) and self._throttle.allows():
+            loaded = self._loader.load(names)
+            if (unanswered := len(names) - len(loaded)) and self._throttle.allows():
                 log.warning("Consumer %r is waiting for Kafka to answer for %d partitions.", self._consumer, unanswered)
         if loaded:
             instance = loaded[0].partition.instance
@@ -191,6 +213,7 @@ class Poller:
     def _assigned(self, _: object, given: list[TopicPartition]) -> None:
         self._to_load |= {(each.topic, each.partition) for each in given}
         self._failed_loads, self._load_at = 0, 0.0
+        self._inspector.watch(self._routes.topics)
 
     def _revoked(self, _: object, given: list[TopicPartition]) -> None:
         names = {(each.topic, each.partition) for each in given}

@@ -101,6 +101,21 @@ def test_a_topic_that_is_made_again_under_a_running_consumer_is_read_from_its_st
     assert rig.incidents() == [("topic recreated", 0, 4)]
 
 
+def test_a_topic_is_read_after_it_is_made_again_although_the_old_one_had_changed_leaders(rig, kafka):
+    """A restart of the broker raises the partition's leader epoch, which the new topic then falls below."""
+    with running(writer(rig), tuning=Tuning(quiet_check_seconds=1)):
+        rig.send("a1")
+        rig.wait_for_offset(1)
+        kafka.stop(kill=True)
+        kafka.start()
+        rig.send("a2")
+        rig.wait_for_effects(2)
+        rig.topics.recreate(rig.topic)
+        rig.send("a3")
+        assert rig.wait_for_effects(3) == ["a1", "a2", "a3"]
+    assert kinds(rig) == ["topic recreated"]
+
+
 def test_events_that_were_parked_in_a_partition_that_the_new_topic_lacks_still_run(rig):
     def fail(event):
         raise ValueError
