@@ -1,5 +1,6 @@
 """The database that holds the processed and parked events: ours from the settings, or the application's engine."""
 
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -23,6 +24,9 @@ CONNECTIONS = 3  # besides those of the handlers; with them, within SQLAlchemy's
 PROMPT_SECONDS = 1.0
 LONGEST_NAME = 300
 ANOTHER_INSTANCE = "OB001"  # the SQLSTATE of require_instance()
+# What a statement gets if it waited for a lock while a restore replaced the tables and functions that it had looked up.
+# These messages have no SQLSTATE of their own, and are never translated.
+_REPLACED_MEANWHILE = re.compile("could not open relation with OID|cache lookup failed for")
 
 # Each of our own transactions begins with this:
 # - the idle timeout frees the locks of a process that is frozen;
@@ -34,6 +38,11 @@ SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
 SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL timezone = 'UTC';
 SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL jit = off;
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"""
+
+# Naming the table locks it until the transaction ends. Otherwise a restore could commit just after this check, and the
+# statements that follow would write to the restored tables.
+_REQUIRE_INSTANCE = """
+SELECT {schema}.require_instance(%(instance)s), EXISTS (SELECT FROM {schema}.positions WHERE false)"""
 
 _TRANSACTION_LIMIT = """
 SELECT min(setting::bigint) FROM pg_settings
@@ -84,7 +93,7 @@ class Store:
 
     def require(self, connection: Connection, instance: str | None) -> None:
         if instance:
-            self.run(connection, "SELECT {schema}.require_instance(%(instance)s)", instance=instance)
+            self.run(connection, _REQUIRE_INSTANCE, instance=instance)
 
     def transaction_limit(self) -> float:
         """The seconds after which the server itself ends a slow transaction, or infinity if it does not say."""
@@ -136,5 +145,7 @@ def is_another_instance(error: BaseException) -> bool:
 def is_outage(error: BaseException) -> bool:
     """Whether an error in one of our own statements will pass by itself."""
     if isinstance(error, exc.DBAPIError) and (error.connection_invalidated or sqlstate(error) == READ_ONLY):
+        return True
+    if isinstance(error, exc.InternalError) and _REPLACED_MEANWHILE.match(str(error.orig)):
         return True
     return isinstance(error, exc.OperationalError | exc.InterfaceError | exc.TimeoutError)

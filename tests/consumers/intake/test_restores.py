@@ -11,6 +11,7 @@ from sqlalchemy import text
 import outbox
 from outbox.console.sandbox import LocalPostgres
 from outbox.consumers import dead_letters
+from outbox.consumers.storage.store import Store
 from outbox.relay import Relay
 from tests.consumers.processing.test_retries import make_due
 from tests.consumers.rig import NEVER_SOON, Rig, by_key, write, writer
@@ -66,6 +67,34 @@ def test_a_restore_under_a_running_consumer_is_noticed_although_the_server_never
         restore()
         rig.send(*later)
         assert rig.wait_for_effects(2 + len(later)) == ["a1", "a2", *later]
+
+
+def test_an_event_whose_claim_waits_for_a_restore_to_commit_overtakes_no_lost_one(rig, programs):
+    def has_session(state, query):
+        return rig.sql("SELECT 1 FROM pg_stat_activity WHERE wait_event_type = %s AND query ~ %s", state, query)
+
+    url = rig.settings.database_url
+    restoring = [programs / "psql", "--quiet", "--set=ON_ERROR_STOP=1", url]
+    with running(writer(rig)):
+        rig.send("a1")
+        rig.wait_for_offset(1)
+        dump = subprocess.check_output([programs / "pg_dump", "--clean", "--if-exists", url])
+        rig.send("a2")
+        rig.wait_for_offset(2)
+        with subprocess.Popen(restoring, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0) as psql:
+            psql.stdin.write(b"BEGIN; SET deadlock_timeout = '30s'; DROP TABLE outbox.processed_events CASCADE;\n")
+            wait_until(lambda: has_session("Client", "^DROP TABLE"))
+            rig.send("a3")
+            wait_until(lambda: has_session("Lock", r"\.claim\("))
+            psql.communicate(dump + b"COMMIT;")
+        assert psql.returncode == 0
+        assert rig.wait_for_effects(3) == ["a1", "a2", "a3"]
+
+
+def test_no_restore_can_commit_between_the_check_of_the_instance_and_the_writes_that_rely_on_it(rig, engine):
+    [(instance,)] = rig.sql("SELECT outbox.instance()")
+    with Store(engine, rig.settings).statements(instance), pytest.raises(psycopg.errors.LockNotAvailable):
+        rig.sql("SET lock_timeout = '10ms'; DROP TABLE outbox.positions")
 
 
 def test_a_backup_from_before_the_first_start_goes_back_only_to_where_the_consumer_began(rig, backup):
