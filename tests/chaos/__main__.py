@@ -10,6 +10,7 @@ from tests.chaos import faults, trial
 from tests.chaos.system import new_system
 
 PROTOCOLS = ("classic", "consumer")
+FAULTS = faults.COMMON * 4 + faults.RARE
 LOAD = replace(
     trial.MIXED,
     rate=1500,
@@ -29,12 +30,16 @@ figures, broken = Counter(), Counter()
 for protocol in PROTOCOLS:
     folder, seed = Path(tempfile.mkdtemp(prefix="outbox-chaos-")), f"{asked.seed}/{protocol}"
     print(f"Under the {protocol} protocol. The services' logs are in {folder}.", flush=True)
-    schedule = trial.shuffled(faults.ALL, -(-asked.faults // len(PROTOCOLS)), seed)
+    schedule = trial.shuffled(FAULTS, -(-asked.faults // len(PROTOCOLS)), seed)
     with new_system(folder, protocol) as started:
         found = trial.run(started, LOAD, schedule, seed=seed, events=-(-asked.events // len(PROTOCOLS)))
     figures, broken = figures + found[0], broken + found[1]
 
 for name, number in (figures + broken).items():
-    print(f"{name:<36}{number:>10,}")
-print("A promise was broken." if broken else "Every event was applied once and in order, or is visibly parked.")
+    print(f"{name:<52}{number:>10,}")
+print(
+    "A promise was broken."
+    if broken
+    else "Every event was applied once and in order, or is visibly parked or reported."
+)
 raise SystemExit(bool(broken))

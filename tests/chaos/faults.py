@@ -4,6 +4,7 @@ import time
 from collections import Counter
 
 from outbox.consumers import dead_letters
+from tests.chaos import deploys, rewinds
 from tests.chaos.system import CONSUMERS, GROUP, LEASE_SECONDS, SESSION_SECONDS, TOPICS
 from tests.support.waiting import wait_until
 
@@ -84,10 +85,12 @@ def fix_and_replay(system):
 
 
 def replay():
-    """Replay every dead letter, and count them by their error."""
+    """Replay every dead letter but those of lost transactions, and count them by their error."""
     errors = Counter()
 
     def count(letter):
+        if letter.error_class == "LostTransaction":
+            return False
         errors[f"replayed after {letter.error_class}"] += 1
         return True
 
@@ -108,9 +111,7 @@ def _freeze(process, seconds):
 
 
 def _terminate(system, name):
-    process = system.processes[name]
-    process.terminate()
-    assert process.wait(60) == 0, f"{name} did not stop cleanly:\n{process.log[-4000:]}"
+    system.stop(name)
     system.start(name)
 
 
@@ -130,4 +131,14 @@ CRASHES = [
     restart_kafka,
     restart_postgresql,
 ]
-ALL = [*CRASHES, terminate_relay, terminate_consumer, cut_kafka_network, cut_database_network, dependency_outage]
+COMMON = [*CRASHES, terminate_relay, terminate_consumer, cut_kafka_network, cut_database_network, dependency_outage]
+# Each of these takes several times as long as a common fault.
+RARE = [
+    rewinds.restore_dump_under_running_services,
+    rewinds.restore_base_backup_and_restart,
+    rewinds.fail_over_to_lagging_replica,
+    rewinds.lose_log_tails,
+    rewinds.recreate_topic,
+    deploys.deploy_last_release_and_back,
+    deploys.deploy_new_type,
+]

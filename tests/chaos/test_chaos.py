@@ -1,10 +1,12 @@
 from contextlib import ExitStack
 
+import psycopg
 import pytest
 
+import outbox
 from outbox.console.sandbox import KafkaUnavailableError
-from tests.chaos import faults, trial
-from tests.chaos.system import new_system
+from tests.chaos import deploys, faults, rewinds, trial
+from tests.chaos.system import FIRST_TYPE, new_system
 from tests.chaos.writers import Load
 
 pytestmark = pytest.mark.timeout(480)
@@ -24,6 +26,14 @@ FORGET_CLAIMS = """
 CREATE FUNCTION forget() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN DELETE FROM outbox.processed_events WHERE event_id = NEW.event_id; RETURN NULL; END $$;
 CREATE TRIGGER forget AFTER INSERT ON outbox.processed_events FOR EACH ROW EXECUTE FUNCTION forget()"""
+NOTICE_NO_RESTORE = """
+CREATE OR REPLACE FUNCTION outbox.require_instance(expected text) RETURNS void LANGUAGE plpgsql AS 'BEGIN END'"""
+FIND_NO_LOST_EVENTS = """
+CREATE OR REPLACE FUNCTION outbox.lost_events(ids uuid[], recorded timestamptz[], instances text[]) RETURNS SETOF uuid
+LANGUAGE plpgsql AS 'BEGIN END'"""
+REPORT_NO_INCIDENTS = """
+CREATE FUNCTION ignore() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+CREATE TRIGGER ignore BEFORE INSERT ON outbox.incidents FOR EACH ROW EXECUTE FUNCTION ignore()"""
 
 
 @pytest.fixture
@@ -56,9 +66,52 @@ def test_the_trial_fails_once_ordering_and_deduplication_are_broken(start_system
 
 @pytest.mark.parametrize("protocol", ["classic", pytest.param("consumer", marks=pytest.mark.long)])
 def test_under_every_fault_each_event_is_applied_once_in_order_or_visibly_dead(start_system, protocol):
-    schedule = trial.shuffled(faults.ALL, len(faults.ALL), protocol)
+    schedule = trial.shuffled(faults.COMMON, len(faults.COMMON), protocol)
     figures, broken = trial.run(start_system(protocol), trial.MIXED, schedule, seed=protocol)
     print(figures)
     assert not broken
     assert figures["replayed after ValueError"]
     assert figures["discarded"]
+
+
+@pytest.mark.parametrize("protocol", ["classic", pytest.param("consumer", marks=pytest.mark.long)])
+def test_restores_failovers_lost_logs_and_deploys_lose_and_reorder_nothing_silently(start_system, protocol):
+    figures, broken = trial.run(start_system(protocol), trial.LIGHT, faults.RARE, seed=protocol)
+    print(figures)
+    assert not broken
+    assert figures["lost transactions set aside"]
+    assert figures["keys overtaken in a deploy"]
+
+
+def publish_an_event_that_no_writer_committed(system, rng):
+    """Its row is gone, just as that of a lost transaction is, but no loss explains it."""
+    with psycopg.connect(system.settings.database_url) as connection:
+        event = outbox.record(connection, "single", {"behaviour": "good", "release": 0}, key="k", type=FIRST_TYPE)
+    system.wait_for(lambda: system.sql("SELECT 1 FROM outbox.sent_as(%s)", event), "the event to be sent")
+    system.sql("DELETE FROM outbox.events WHERE id = %s", event)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("sabotage", "schedule", "expected"),
+    [
+        (NOTICE_NO_RESTORE, [rewinds.fail_over_to_lagging_replica], {"applied out of order"}),
+        (
+            FIND_NO_LOST_EVENTS,
+            [rewinds.restore_dump_under_running_services, publish_an_event_that_no_writer_committed],
+            {"lost transactions applied", "lost transactions not set aside", "invented in Kafka"},
+        ),
+        (
+            REPORT_NO_INCIDENTS,
+            [rewinds.lose_log_tails, deploys.deploy_new_type],
+            {"partitions with a loss and no incident", "keys overtaken and not counted"},
+        ),
+    ],
+    ids=["restores", "lost transactions", "incidents"],
+)
+def test_the_trial_fails_once_a_defence_against_a_silent_loss_is_broken(start_system, sabotage, schedule, expected):
+    sabotaged = start_system()
+    sabotaged.sql(sabotage)
+    _, broken = trial.run(sabotaged, trial.LIGHT, schedule, seed=1)
+    print(broken)
+    assert broken.keys() >= expected

@@ -14,13 +14,12 @@ from tests.support.waiting import wait_until
 
 POISONED = {"good": 0.99, "flaky": 0.006, "postponed": 0.002, "bug": 0.001, "permanent": 0.001}
 MIXED = Load(400, 8, 100, 10, {"single": 0.15, "bulk": 0.75, "calls": 0.1}, POISONED)
+# The rare faults wait for the consumers to catch up, which must not take long even while other tests use the machine.
+LIGHT = replace(MIXED, rate=120, keys=12, topics={"single": 0.3, "bulk": 0.4, "calls": 0.3})
 SETTLING_SECONDS = 180
 
 UNFINISHED = """
 SELECT EXISTS (SELECT FROM outbox.pending) OR EXISTS (SELECT FROM outbox.parked_keys WHERE due_at IS NOT NULL)"""
-LAST_OFFSETS = """
-SELECT kafka_partition, max(kafka_offset) FROM outbox.sent JOIN outbox.events ON id = event_id
-WHERE topic = %s GROUP BY 1"""
 
 
 def run(system, load, schedule, *, seed, events=0):
@@ -52,7 +51,7 @@ def run(system, load, schedule, *, seed, events=0):
 
 
 def shuffled(kinds, count, seed):
-    """Every kind comes once before any comes again."""
+    """The whole list comes once before any of it comes again."""
     rng = random.Random(seed)
     return [fault for _ in range(0, count, len(kinds)) for fault in rng.sample(kinds, len(kinds))][:count]
 
@@ -68,15 +67,14 @@ def _settle(system):
         time.sleep(0.3)
         return not system.sql(UNFINISHED)[0][0]
 
-    def caught_up(topic, last_offsets):
+    def caught_up(topic):
         try:
-            committed = system.topics.committed(GROUP, topic)
+            committed, ends = system.topics.committed(GROUP, topic), system.topics.ends(topic)
         except KafkaException:  # the coordinator is still loading
             return False
-        return all((committed[number] or 0) > last for number, last in last_offsets)
+        return [offset or 0 for offset in committed] == ends
 
     wait_until(idle, SETTLING_SECONDS, what="the relay and the retries to finish")
     for topic in TOPICS:
-        last = system.sql(LAST_OFFSETS, topic)
-        wait_until(lambda t=topic, last=last: idle() and caught_up(t, last), SETTLING_SECONDS, what=f"{topic} offsets")
+        wait_until(lambda topic=topic: idle() and caught_up(topic), SETTLING_SECONDS, what=f"{topic} offsets")
     wait_until(idle, SETTLING_SECONDS, what="the retries to finish")

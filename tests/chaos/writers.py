@@ -10,15 +10,19 @@ from dataclasses import dataclass
 import psycopg
 
 import outbox
+from tests.chaos.system import FIRST_TYPE
 
 WRITERS = 8
 ROLLED_BACK = 0.05
+# The second kind comes from a replica that is not yet promoted, and from tables that a restore has just replaced.
+OUTAGES = (psycopg.OperationalError, psycopg.InternalError)
+OF_NEW_TYPE = 0.2  # the share of events, during a deploy that adds a type
 
 BUMP = "UPDATE accounts SET version = version + 1 WHERE account = %s RETURNING version"
 TRUTH = """
-INSERT INTO truth SELECT id, topic, key, %s, place, behaviour
-FROM unnest(%s::uuid[], %s::text[], %s::text[], %s::text[])
-    WITH ORDINALITY AS given (id, topic, key, behaviour, place)"""
+INSERT INTO truth SELECT id, topic, key, %s, place, behaviour, type
+FROM unnest(%s::uuid[], %s::text[], %s::text[], %s::text[], %s::text[])
+    WITH ORDINALITY AS given (id, topic, key, behaviour, type, place)"""
 
 
 @dataclass
@@ -47,34 +51,42 @@ def writing(system, load, seed):
 
 def write_once(system, load, rng):
     with psycopg.connect(system.settings.database_url) as connection:
-        _transact(connection, load, rng, system.release)
+        _transact(connection, system, load, rng)
 
 
 def _write(system, load, rng, stop):
     interval = WRITERS * load.per_transaction / load.rate
     while not stop.wait(0.1):
-        with suppress(psycopg.OperationalError), psycopg.connect(system.settings.database_url) as connection:
+        with suppress(*OUTAGES), psycopg.connect(system.settings.database_url) as connection:
             while not stop.wait(-time.monotonic() % interval):  # all at the same instant, so that they contend
-                _transact(connection, load, rng, system.release)
-                connection.rollback() if rng.random() < ROLLED_BACK else connection.commit()
+                ids = _transact(connection, system, load, rng)
+                if rng.random() < ROLLED_BACK:
+                    connection.rollback()
+                else:
+                    with system.losses.committing(ids):
+                        connection.commit()
 
 
-def _transact(connection, load, rng, release):
+def _transact(connection, system, load, rng):
     account = rng.randint(1, load.accounts)
-    messages = [
-        outbox.Message(
-            _pick(rng, load.topics),
-            {"behaviour": _pick(rng, load.behaviours), "release": release},
-            key=f"{account}/{rng.randrange(load.keys)}",
-        )
-        for _ in range(load.per_transaction)
-    ]
+    messages = [_message(system, load, rng, account) for _ in range(load.per_transaction)]
     before = rng.randint(0, len(messages))
     ids = outbox.record_many(connection, messages[:before])
     (version,) = connection.execute(BUMP, [account]).fetchone()
     ids += outbox.record_many(connection, messages[before:])
-    columns = zip(*((each.topic, each.key, each.data["behaviour"]) for each in messages), strict=True)
+    columns = zip(*((each.topic, each.key, each.data["behaviour"], each.type) for each in messages), strict=True)
     connection.execute(TRUTH, [version, ids, *map(list, columns)])
+    return ids
+
+
+def _message(system, load, rng, account):
+    """An event of a new type never fails, because one that is read back late cannot hold up those after it."""
+    if (new_type := system.new_type) and rng.random() < OF_NEW_TYPE:
+        event_type, behaviour = new_type, "good"
+    else:
+        event_type, behaviour = FIRST_TYPE, _pick(rng, load.behaviours)
+    data, key = {"behaviour": behaviour, "release": system.release}, f"{account}/{rng.randrange(load.keys)}"
+    return outbox.Message(_pick(rng, load.topics), data, key=key, type=event_type)
 
 
 def _pick(rng, shares):

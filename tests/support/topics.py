@@ -74,6 +74,12 @@ class Topics:
             wait_until(complete, 300)
             return messages
 
+    def ends(self, topic):
+        """The offset that each partition's next message will have."""
+        with closing(self._consumer("reader")) as consumer:
+            partitions = [TopicPartition(topic, number) for number in sorted(self._partitions(topic))]
+            return [consumer.get_watermark_offsets(partition, timeout=30)[1] for partition in partitions]
+
     def committed(self, group, topic):
         """The group's offset in each partition, or None where it has none."""
         with closing(self._consumer(group)) as consumer:
