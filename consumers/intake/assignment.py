@@ -29,19 +29,21 @@ class Update(NamedTuple):
 class ReadBack:
     """Picks the events of some types from below the position, where all other events have been dealt with."""
 
-    def __init__(self, types: list[PassedOver]) -> None:
+    def __init__(self, types: list[PassedOver], position: Position) -> None:
         self.types = {it.type: it for it in types}
+        # Keys run side by side, so the last owner may have handled any event that it had read, even above its position.
+        self.end = max([position.next_offset, *(sample.offset + 1 for sample in position.samples)])
         self._lanes: dict[int, str] = {}  # those with an event that is read back, and its type
         self._overtaken: dict[str, set[int]] = {it.type: set() for it in types}
 
     def wants(self, envelope: Envelope, stored_type: str, has_handler: bool) -> bool:
         it = self.types.get(stored_type) or self.types.get(OTHER_TYPES)
-        if has_handler and it and envelope.offset >= it.first_offset:
+        if has_handler and it and it.first_offset <= envelope.offset <= it.last_offset:
             self._lanes[envelope.lane] = it.type
             return True
-        if has_handler and envelope.lane in self._lanes:  # it was handled before that earlier event of its key
+        if has_handler and envelope.lane in self._lanes:  # it may have been handled before that earlier event
             self._overtaken[self._lanes[envelope.lane]].add(envelope.lane)
-        return False
+        return has_handler and it is not None and envelope.offset >= it.first_offset
 
     def incidents(self) -> list[Incident]:
         kind = IncidentKind.TYPE_READ_BACK
@@ -75,7 +77,7 @@ class Assignment:
         self.verified_at = now  # when Kafka last showed that the log is the one that we have been reading
         self.asked_at = now  # when it was last checked for being quiet, even if Kafka did not answer
         self.is_broken = False  # Kafka has shown that it is another log
-        self.read_back = ReadBack(start.read_back) if start.read_back else None
+        self.read_back = ReadBack(start.read_back, start.position) if start.read_back else None
         self._storable = storable
         self._samples = start.position.samples
         self._last_read: Envelope | None = None
@@ -98,9 +100,10 @@ class Assignment:
 
         Call it for each message in order, since it also notes which keys were overtaken.
         """
-        if envelope.offset >= self.stored.next_offset or self.read_back is None:
+        if self.read_back is None or envelope.offset >= max(self.read_back.end, self.stored.next_offset):
             return True
-        return self.read_back.wants(envelope, self._storable(envelope.type), has_handler)
+        is_read_back = self.read_back.wants(envelope, self._storable(envelope.type), has_handler)
+        return is_read_back or envelope.offset >= self.stored.next_offset
 
     def pass_over(self, envelope: Envelope) -> None:
         name, offset = self._storable(envelope.type), envelope.offset
@@ -134,7 +137,7 @@ class Assignment:
             revision=self._first_revision + self.partition.external_retries,
             samples=self.samples(),
         )
-        read_back = self.read_back if finished_below >= self.stored.next_offset else None
+        read_back = self.read_back if self.read_back and finished_below >= self.read_back.end else None
         return Update(
             position,
             self._incidents + (read_back.incidents() if read_back else []),

@@ -142,11 +142,12 @@ def choose_read_back(
     for it in passed_over:
         if start.has_new_offsets:
             it = it._replace(first_offset=min(it.first_offset, offset), last_offset=min(it.last_offset, offset - 1))
+        is_deploy = _looks_like_a_deploy(it, database)
         if not handles(it):
             start.unhandled.append(it)
-        elif it.first_offset >= offset:  # all of them are about to be read anyway
-            continue
-        elif _looks_like_a_deploy(it, database):
+        elif it.first_offset >= offset and (start.has_new_offsets or start.is_moved_back or not is_deploy):
+            continue  # all of them are about to be read anyway
+        elif is_deploy:  # even from above the position, because later events of their keys may have been handled
             start.read_back.append(it._replace(first_offset=max(it.first_offset, log.start)))
             start.report(IncidentKind.REMOVED, it.first_offset, min(log.start, it.last_offset + 1))
         else:

@@ -55,6 +55,20 @@ def test_a_type_that_came_just_before_its_handler_is_read_back_once_and_overtake
     assert (rig.sql(INCIDENTS), rig.sql(UNHANDLED)) == ([("type read back", "refunded", 2, 1)], [("ignored", 1, 4)])
 
 
+def test_a_key_is_counted_as_overtaken_even_if_a_slow_event_had_kept_the_position_below_it(rig):
+    with running(release(rig, "placed")):
+        has_started(rig)
+        rig.send("slow1", type="placed")
+        rig.send("a1", type="refunded")
+        rig.send("a2", type="placed")
+        rig.wait_for_offset(3)
+    rig.sql("UPDATE outbox.positions SET next_offset = 0")  # as if slow1 had still been running
+    with running(release(rig, "placed", "refunded")):
+        wait_until(lambda: not rig.count("unhandled_types") and len(rig.effects()) == 3)
+    assert rig.effects("a") == ["a2", "a1"]
+    assert ("type read back", "refunded", 1, 1) in rig.sql(INCIDENTS)
+
+
 @pytest.mark.parametrize("since", ["before the consumer began", "for over a day"])
 def test_a_handler_for_a_type_that_was_long_ignored_starts_from_now_and_says_what_it_missed(rig, since):
     first_at = datetime.now(UTC) - timedelta(hours=1 if since.startswith("before") else 25)
