@@ -41,7 +41,8 @@ def run(system, load, schedule, *, seed, events=0):
             _wait_for_work(system)
             done += faults.fix_and_replay(system)
     if "bug" in load.behaviours:  # so that every run has events that use up their attempts
-        write_once(system, replace(load, behaviours={"bug": 1}), rng)
+        # They are too few to open a breaker, which no healthy event would come to close.
+        write_once(system, replace(load, behaviours={"bug": 1}, per_transaction=10), rng)
     _settle(system)
     # A dependency's outage can use up a healthy event's attempts. After this, only poison may be dead.
     done += faults.replay()
