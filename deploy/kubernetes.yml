@@ -35,7 +35,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: migrate
-          image: outbox:0.1.0
+          image: outbox:0.2.0.dev0
           args: [migrate]
           env:
             - name: OUTBOX_DATABASE_URL
@@ -63,7 +63,7 @@ spec:
       terminationGracePeriodSeconds: 45  # the application's time to stop, and then 15 s for the relay
       initContainers:
         - name: relay
-          image: outbox:0.1.0
+          image: outbox:0.2.0.dev0
           args: [relay]
           restartPolicy: Always  # a sidecar, which stops after the application
           env:
