@@ -24,30 +24,32 @@ WHERE NOT CASE
 END"""
 
 
-def check(case: Installation) -> Findings:
-    schema.require(case)
-    name = case.database.scalar("SELECT current_user")
-    lacking = {role: _lacking(case, needs) for role, needs in grants.NEEDS.items()}
-    served = [role for role in Role if not lacking[role] and case.role in (None, role)]
+def check(installation: Installation) -> Findings:
+    schema.require(installation)
+    name = installation.database.scalar("SELECT current_user")
+    lacking = {role: _lacking(installation, needs) for role, needs in grants.NEEDS.items()}
+    served = [role for role in Role if not lacking[role] and installation.role in (None, role)]
     if served:
         yield ok(f"{name} can serve as: {', '.join(served)}.")
     else:
         nearest = min(Role, key=lambda role: len(lacking[role]) / len(grants.NEEDS[role]))
-        yield _shortfall(case, name, case.role or nearest, lacking[case.role or nearest])
+        yield _shortfall(installation, name, installation.role or nearest, lacking[installation.role or nearest])
 
 
-def _lacking(case: Installation, needs: set[Grant]) -> set[Grant]:
+def _lacking(installation: Installation, needs: set[Grant]) -> set[Grant]:
     wanted = json.dumps([grant._asdict() for grant in needs])
-    return {Grant(*row) for row in case.database.rows(_LACKING, wanted=wanted, schema=case.settings.schema)}
+    return {
+        Grant(*row) for row in installation.database.rows(_LACKING, wanted=wanted, schema=installation.settings.schema)
+    }
 
 
-def _shortfall(case: Installation, name: str, role: Role, lacking: set[Grant]) -> Finding:
-    fix, commands = "Run this as the schema's owner.", grants.statements(lacking, case.settings.schema, name)
+def _shortfall(installation: Installation, name: str, role: Role, lacking: set[Grant]) -> Finding:
+    fix, commands = "Run this as the schema's owner.", grants.statements(lacking, installation.settings.schema, name)
     if role is Role.APP and not lacking & grants.RECORD:
         return warning(
             f"{name} can record events, but not use all of dedup_key, cancel() and status().", fix, *commands
         )
-    if case.role:
+    if installation.role:
         return failure(f"{name} lacks privileges that the {role} needs.", fix, *commands)
     problem = f"{name} can serve as none of: {', '.join(Role)}. It comes nearest to the {role}."
     return failure(problem, f"{fix} For another of them, give --role.", *commands)

@@ -34,75 +34,83 @@ _WITHOUT = {
 _AFTERWARDS = {"stamp_at_commit": " Then `outbox audit --repair` sends what was recorded meanwhile."}
 
 
-def version(case: Installation) -> Findings:
-    found = relations(case)
+def version(installation: Installation) -> Findings:
+    found = relations(installation)
     try:
-        check(case.database.scalar if "migrations" in found else lambda _: False, case.settings)
+        check(installation.database.scalar if "migrations" in found else lambda _: False, installation.settings)
     except SchemaError as error:
         problem = str(error).removesuffix(" Run `outbox migrate`.")
-        command = shlex.join(["outbox", "migrate", "--schema", case.settings.schema])
+        command = shlex.join(["outbox", "migrate", "--schema", installation.settings.schema])
         yield failure(problem, "Migrate it, unless the database or the schema setting is wrong.", command)
         return
-    yield from _faulty_relations(case, found)
-    yield from _faulty_functions(case)
-    yield ok(f'The schema "{case.settings.schema}" has all of version {catalog.newest()}.')
+    yield from _faulty_relations(installation, found)
+    yield from _faulty_functions(installation)
+    yield ok(f'The schema "{installation.settings.schema}" has all of version {catalog.newest()}.')
 
 
-def _faulty_relations(case: Installation, found: dict[str, Any]) -> Findings:
+def _faulty_relations(installation: Installation, found: dict[str, Any]) -> Findings:
     # The latest definition of each, in the order of the first, so that the fixes can be run from the top.
     for name, made in {each[3]: each for each in _definitions(_RELATION)}.items():
         unlogged, kind = bool(made[1]), made[2].lower()
         if name not in found:
             fix = "Restore it from a backup, or make it empty." if kind in ("table", "sequence") else "Make it again."
             changes = [each[0] for each in _definitions(rf"^ALTER TABLE \{{schema\}}\.{name}\s+(?!ENABLE).*?;$")]
-            yield failure(f"The {kind} {name} is missing.", fix, case.settings.qualify("\n".join([made[0], *changes])))
+            yield failure(
+                f"The {kind} {name} is missing.", fix, installation.settings.qualify("\n".join([made[0], *changes]))
+            )
         elif kind == "table" and found[name].is_unlogged != unlogged:
-            yield _wrongly_logged(case, name, unlogged)
+            yield _wrongly_logged(installation, name, unlogged)
 
 
-def _faulty_functions(case: Installation) -> Findings:
-    found = {(row.name, row.body) for row in case.database.rows(_FUNCTIONS, schema=case.settings.schema)}
+def _faulty_functions(installation: Installation) -> Findings:
+    found = {
+        (row.name, row.body) for row in installation.database.rows(_FUNCTIONS, schema=installation.settings.schema)
+    }
     names = {name for name, _ in found}
-    are_newer = case.database.scalar(case.settings.qualify(catalog.FUNCTIONS_VERSION)) > catalog.newest()
+    are_newer = (
+        installation.database.scalar(installation.settings.qualify(catalog.FUNCTIONS_VERSION)) > catalog.newest()
+    )
     for name in dict.fromkeys(each[1] for each in _definitions(_FUNCTION) if each[1] in catalog.functions()):
-        text = case.settings.qualify(catalog.functions()[name])
+        text = installation.settings.qualify(catalog.functions()[name])
         create = text[text.index("CREATE OR REPLACE") :].rstrip()
         if name not in names and are_newer:  # this release's text would be a step back
             yield failure(f"The function {name} is missing.", "Run the doctor of the release that migrated the schema.")
         elif name not in names:
             # Everybody may call a new function, so one that was not public must not come back without its REVOKE.
             revokes = _definitions(rf"^REVOKE ALL ON FUNCTION \{{schema\}}\.{name}\(.*?;$")
-            command = "\n".join([create, *(case.settings.qualify(each[0]) for each in revokes)])
+            command = "\n".join([create, *(installation.settings.qualify(each[0]) for each in revokes)])
             yield failure(f"The function {name} is missing.", "Make it again.", command)
         elif not are_newer and (name, create[create.index("$$") + 2 : create.rindex("$$")]) not in found:
             yield warning(f"The function {name} differs from this release's.", "Put it back, as its owner.", create)
 
 
-def relations(case: Installation) -> dict[str, Any]:
-    return {row.name: row for row in case.database.rows(_RELATIONS, schema=case.settings.schema)}
+def relations(installation: Installation) -> dict[str, Any]:
+    return {row.name: row for row in installation.database.rows(_RELATIONS, schema=installation.settings.schema)}
 
 
-def require(case: Installation) -> None:
-    if "migrations" not in relations(case):
+def require(installation: Installation) -> None:
+    if "migrations" not in relations(installation):
         raise Unchecked("The schema is not installed")
 
 
-def _wrongly_logged(case: Installation, table: str, should_be_unlogged: bool) -> Finding:
+def _wrongly_logged(installation: Installation, table: str, should_be_unlogged: bool) -> Finding:
     problem = "is logged, so a relay can miss a crash" if should_be_unlogged else "is unlogged, so a crash empties it"
     command = f"ALTER TABLE {{schema}}.{table} SET {'UNLOGGED' if should_be_unlogged else 'LOGGED'};"
-    return failure(f"The table {table} {problem}.", "Change it back.", case.settings.qualify(command))
+    return failure(f"The table {table} {problem}.", "Change it back.", installation.settings.qualify(command))
 
 
-def triggers(case: Installation) -> Findings:
-    require(case)
-    found = {(row.name, row.table): row for row in case.database.rows(_TRIGGERS, schema=case.settings.schema)}
+def triggers(installation: Installation) -> Findings:
+    require(installation)
+    found = {
+        (row.name, row.table): row for row in installation.database.rows(_TRIGGERS, schema=installation.settings.schema)
+    }
     expected = _definitions(_TRIGGER)
     for made in expected:
         name, table = made[1], made[2]
         if fault := _trigger_fault(found.get((name, table)), name, table, made[0]):
             problem, *commands = fault
             fix = f"Run this as the table's owner.{_AFTERWARDS.get(name, '')}"
-            yield failure(f"{name} on {table} {problem}.", fix, *map(case.settings.qualify, commands))
+            yield failure(f"{name} on {table} {problem}.", fix, *map(installation.settings.qualify, commands))
     yield ok(f"All {len(expected)} are in force.")
 
 

@@ -54,32 +54,34 @@ SELECT CASE WHEN {will_jump} THEN (date_part('epoch', clock_timestamp()) * 10000
 FROM {source}"""
 
 
-def check(case: Installation) -> Findings:
-    schema.require(case)
-    for it in case.database.rows(_DISORDERLY, schema=case.settings.schema, names=_ORDERING):
+def check(installation: Installation) -> Findings:
+    schema.require(installation)
+    for it in installation.database.rows(_DISORDERLY, schema=installation.settings.schema, names=_ORDERING):
         yield failure(
             f"{it.name} has CACHE {it.cache_size} INCREMENT {it.increment_by}{' CYCLE' * it.cycle}. "
             "A key's order needs it to count up by one, with no cache.",
             "Run this as its owner.",
-            case.settings.qualify(f"ALTER SEQUENCE {{schema}}.{it.name} CACHE 1 INCREMENT 1 NO CYCLE;"),
+            installation.settings.qualify(f"ALTER SEQUENCE {{schema}}.{it.name} CACHE 1 INCREMENT 1 NO CYCLE;"),
         )
     for sequence in _SEQUENCES:
         try:
-            yield from _position(case, sequence)
+            yield from _position(installation, sequence)
         except (psycopg.ProgrammingError, psycopg.errors.QueryCanceled) as error:
             yield unchecked(error, sequence.name)
     yield ok("They count in order, and each goes on from above the stored rows.")
 
 
-def _position(case: Installation, it: Sequence) -> Findings:
+def _position(installation: Installation, it: Sequence) -> Findings:
     # A sequence is read as it is now, and the rows as they were when the statement began, so traffic cannot mislead.
     source = f"{{schema}}.{it.name}"
-    ((value, floor),) = case.database.rows(_POSITION.format(will_jump=it.will_jump, floor=it.floor, source=source))
+    ((value, floor),) = installation.database.rows(
+        _POSITION.format(will_jump=it.will_jump, floor=it.floor, source=source)
+    )
     if floor is not None and value < floor:
         yield failure(
             f"{it.name} goes on from {max(value, 0):,} and the stored rows reach {floor:,}, so {it.harm}.",
             "Stop the application, relays and consumers, and run this as its owner.",
-            case.settings.qualify(
+            installation.settings.qualify(
                 f"SELECT setval('{source}', greatest(last_value, {it.safe or it.floor})) FROM {source};"
             ),
         )
