@@ -1,6 +1,8 @@
 """When Kafka loses messages, or gives their offsets to others, the consumer handles all that is there, and says so."""
 
 import os
+import shutil
+import subprocess
 import threading
 
 import pytest
@@ -114,6 +116,31 @@ def test_a_topic_is_read_after_it_is_made_again_although_the_old_one_had_changed
         rig.send("a3")
         assert rig.wait_for_effects(3) == ["a1", "a2", "a3"]
     assert kinds(rig) == ["topic recreated"]
+
+
+@pytest.mark.long
+def test_a_running_consumer_goes_on_when_kafka_is_restored_from_a_copy_of_its_disk(rig, kafka, tmp_path):
+    """The topic keeps its id, and its leader epoch falls, since each restart after the copy has raised it."""
+    with running(writer(rig), tuning=Tuning(quiet_check_seconds=1)):
+        rig.send("a1")
+        rig.wait_for_offset(1)
+        disk = last_segment(kafka, rig.topic, 0).parent.parent
+        kafka.stop(kill=True)
+        subprocess.run(["cp", "-a", disk, tmp_path / "copy"], check=True)  # which keeps the index files sparse
+        kafka.start()
+        kafka.stop(kill=True)
+        kafka.start()
+        rig.send("a2")
+        rig.wait_for_offset(2)
+        epoch_before = rig.topics.read(rig.topic)[-1].leader_epoch()
+        kafka.stop(kill=True)
+        shutil.rmtree(disk)
+        shutil.move(tmp_path / "copy", disk)
+        kafka.start()
+        rig.send("a3")
+        assert rig.topics.read(rig.topic)[-1].leader_epoch() < epoch_before
+        assert rig.wait_for_effects(3) == ["a1", "a2", "a3"]
+    assert "log truncated" in kinds(rig)
 
 
 def test_events_that_were_parked_in_a_partition_that_the_new_topic_lacks_still_run(rig):
