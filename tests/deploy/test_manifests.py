@@ -41,5 +41,6 @@ def test_compose_runs_the_sandboxs_versions_and_publishes_on_loopback_only():
 
 
 def test_the_image_is_given_every_package():
-    folders = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"].values()
+    build = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    folders = build["targets"]["wheel"]["only-include"]
     assert {f"!{folder}" for folder in folders} <= set((ROOT / ".dockerignore").read_text().splitlines())
