@@ -194,7 +194,10 @@ def test_it_neither_commits_nor_changes_a_setting(project, sql, driver):
 def test_a_failure_is_told_in_one_line(project, sql, driver):
     sql("CREATE SCHEMA outbox; CREATE TABLE outbox.events ()")
     project.add_the_documented_revision()
-    with pytest.raises(SchemaError, match=r'\ACannot apply .*0001_initial: .*relation "events" already exists\Z'):
+    # SQLAlchemy 2.0 puts the name of asyncpg's exception class first.
+    with pytest.raises(
+        SchemaError, match=r'\A(<.*>: )?Cannot apply .*0001_initial: .*relation "events" already exists\Z'
+    ):
         project.upgrade(driver)
 
 
