@@ -8,7 +8,7 @@ from http.client import HTTPConnection
 
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from benchmarks.case import Case, Snapshot, under
+from benchmarks.case import Case, Figures, under
 from benchmarks.scaling import history
 from benchmarks.stage import Stage, background, python, require, sql
 from outbox.console.sandbox.ports import HOST, reserved_port
@@ -25,31 +25,31 @@ UPDATE outbox.sent_batches SET sent_at = sent_at - interval '1 year'
 WHERE sent_at <= (SELECT max(sent_at) FROM (SELECT sent_at FROM outbox.sent ORDER BY sent_at LIMIT %s) AS oldest)"""
 
 
-def status(stage: Stage) -> Iterator[Snapshot]:
+def status(stage: Stage) -> Iterator[Figures]:
     stored = history(stage).settings
     with stage.database() as empty:
         for _ in range(stage.runs):
             yield {"ours": _timed(stored, "status")[0] * 1000, "peer": _timed(empty, "status")[0] * 1000}
 
 
-def audit(stage: Stage) -> Iterator[Snapshot]:
+def audit(stage: Stage) -> Iterator[Figures]:
     stored = history(stage).settings
     since = sql(stored, NEWEST_SINCE, stage.scaled(AUDITED)).isoformat()
     for _ in range(stage.runs):
         yield _audited(stored, "--since", since)
 
 
-def audit_all(stage: Stage) -> Iterator[Snapshot]:
+def audit_all(stage: Stage) -> Iterator[Figures]:
     """One run, because it takes minutes."""
     yield _audited(history(stage).settings)
 
 
-def _audited(settings: Settings, *flags: str) -> Snapshot:
+def _audited(settings: Settings, *flags: str) -> Figures:
     seconds, report = _timed(settings, "audit", *flags)  # a finding would end it with an error
     return {"ours": report["sent_events"] / seconds, "seconds": seconds}
 
 
-def prune(stage: Stage) -> Iterator[Snapshot]:
+def prune(stage: Stage) -> Iterator[Figures]:
     """Before each run, the oldest events are made older than the retention. It rests as it does in production."""
     stored = history(stage).settings
     for _ in range(stage.runs):
@@ -59,7 +59,7 @@ def prune(stage: Stage) -> Iterator[Snapshot]:
         yield {"ours": deleted["sent events"] / seconds}
 
 
-def dashboard(stage: Stage) -> Iterator[Snapshot]:
+def dashboard(stage: Stage) -> Iterator[Figures]:
     """The first request for each page, from a new process, so that no cache answers it."""
     stored = history(stage).settings
     event_id = sql(stored, "SELECT id FROM outbox.events ORDER BY id LIMIT 1")
