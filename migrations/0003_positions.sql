@@ -61,6 +61,21 @@ CREATE TABLE {schema}.origin (
     pruned_up_to timestamptz NOT NULL DEFAULT '-infinity'  -- no event that was recorded after this has been pruned
 );
 
+-- Over how many partitions the relay spreads each topic's keys. Adding partitions moves keys, so for each earlier count
+-- `old_ends` has a list of the offsets at which those partitions ended when the relay stopped using it.
+CREATE TABLE {schema}.partitionings (
+    topic text COLLATE "C" PRIMARY KEY,
+    topic_id text,  -- Kafka's, which changes when the topic is made again
+    partitions integer NOT NULL,
+    old_ends jsonb NOT NULL
+);
+
+-- The Kafka transactional ids under which a relay may still write. The next relay fences each, and deletes its row.
+CREATE TABLE {schema}.transactional_ids (
+    id text COLLATE "C" PRIMARY KEY,
+    term uuid NOT NULL  -- the lease's, when the row was written
+);
+
 -- A row sets off the deferred trigger that queues an event, or withdraws it. That trigger deletes the row, so no other
 -- transaction ever sees one. An unlogged table is in no publication, so its deletes need no primary key.
 CREATE UNLOGGED TABLE {schema}.unstamped (
@@ -151,6 +166,8 @@ BEGIN
             ('INSERT', 'scheduled', 'EXECUTE ON FUNCTION {schema}.sequence_floor'),
             -- A relay
             ('INSERT', 'lease', 'EXECUTE ON FUNCTION {schema}.instance, {schema}.current_origin'),
+            ('INSERT', 'lease',
+             'SELECT, INSERT, UPDATE, DELETE ON {schema}.partitionings, {schema}.transactional_ids'),
             -- A consumer
             ('INSERT', 'processed_events',
              'SELECT, INSERT, UPDATE, DELETE ON {schema}.positions, {schema}.unhandled_types, {schema}.incidents'),

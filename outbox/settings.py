@@ -47,6 +47,7 @@ class Settings(BaseModel):
     source: str = "outbox"
     max_event_bytes: int = Field(STOCK_BROKER_LIMIT, gt=0, le=90_000_000)
     lease_seconds: float = Field(6.0, ge=1, le=3600)
+    fenced_topics: Literal["compacted", "all", "none"] = "compacted"
     keep_sent: Keep = timedelta(days=7)
     keep_processed: Keep = timedelta(days=30)
     keep_abandoned: Keep = "forever"

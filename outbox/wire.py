@@ -1,5 +1,8 @@
 """The wire form: CloudEvents 1.0 in Kafka's binary mode."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 SPEC_VERSION = "ce_specversion"
 ID = "ce_id"
 SOURCE = "ce_source"
@@ -7,6 +10,7 @@ TYPE = "ce_type"
 TIME = "ce_time"
 SEQUENCE = "ce_sequence"
 ORIGIN = "ce_origin"
+MOVED_FROM = "ce_movedfrom"
 DUE = "ce_due"
 DEADLINE = "ce_deadline"
 SCHEDULED_FOR = "ce_scheduledfor"
@@ -21,6 +25,19 @@ BYTES = "application/octet-stream"
 # header names and fixed-size values 333: there is no room for another header.
 FRAMING = 410
 FRAMING_PER_HEADER = 8
+
+
+class OldPlace(NamedTuple):
+    """Where a key's earlier events are, after added partitions have moved the key."""
+
+    partition: int
+    end: int  # they are all below this offset
+    partitions: int  # how many the topic had then
+
+
+def moved_from(places: Iterable[OldPlace]) -> bytes:
+    """The value of the MOVED_FROM header, such as `1:5200:2,0:9100:3`."""
+    return b",".join(b"%d:%d:%d" % place for place in places)
 
 
 def is_reserved(header: str) -> bool:

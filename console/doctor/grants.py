@@ -67,6 +67,7 @@ _RELAY = _SNAPSHOT.union(
     _on("TABLE", "INSERT UPDATE DELETE", "pending lease"),
     _on("TABLE", "UPDATE DELETE", "scheduled"),
     _on("TABLE", "INSERT UPDATE", "schedules"),
+    _on("TABLE", "SELECT INSERT UPDATE DELETE", "partitionings transactional_ids"),
     _on("SEQUENCE", "SELECT USAGE", "stamps"),
     _on("SEQUENCE", "SELECT UPDATE", "read_up_to"),
     _on("SEQUENCE", "UPDATE", "asleep_until"),
