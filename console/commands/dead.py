@@ -85,9 +85,8 @@ def show(
     from outbox.consumers import dead_letters
     from outbox.consumers.dead_letters import letters
 
-    selection = _start(context, must_select=True)
     states: Sequence[State] = get_args(letters.State) if ids else ["dead"]
-    _check_ids(selection, states)
+    selection = _chosen(context, states)
     found = (_details(letter) for state in states for letter in dead_letters.find(state=state, **selection))
     if json:
         terminal.print_json_array(found)
@@ -119,8 +118,7 @@ def replay(
     from outbox.console.progress import progress_bar
     from outbox.consumers import dead_letters
 
-    selection = _start(context, must_select=True)
-    _check_ids(selection, ["dead"])
+    selection = _chosen(context, ["dead"])
     with progress_bar("Replaying") as progress:
         report = dead_letters.replay(all=all, rate=rate, dry_run=dry_run, progress=progress, **selection)
     _print_report(report, "Would replay" if dry_run else "Replayed", json=json)
@@ -147,33 +145,34 @@ def discard(
     from outbox.console.progress import progress_bar
     from outbox.consumers import dead_letters
 
-    selection = _start(context, must_select=True)
-    _check_ids(selection, ["dead"])
+    selection = _chosen(context, ["dead"])
     with progress_bar("Discarding") as progress:
         report = dead_letters.discard(all=all, dry_run=dry_run, progress=progress, **selection)
     _print_report(report, "Would discard" if dry_run else "Discarded", json=json)
 
 
-def _start(context: typer.Context, *, must_select: bool = False) -> "Selection":
+def _start(context: typer.Context) -> "Selection":
     given = context.params
     options.start(**{name: given[name] for name in ("config", "database_url", "schema")})
     selection: Any = {name: given[name] for name in ("consumer", "relay", "topic", "type", "error", "since")}
     if empty := [name for name, value in selection.items() if value == ""]:
         raise OutboxError(f"--{empty[0]} is empty. Give it a value, or leave it out.")
     selection |= {"ids": list(given["ids"] or ()) or None, "since": given["since"] and options.since(given["since"])}
-    if must_select and not (given["all"] or any(value not in (None, False) for value in selection.values())):
-        raise OutboxError("Nothing is selected. Give an id, a filter such as --consumer, or --all.")
     return selection  # type: ignore[no-any-return]
 
 
-def _check_ids(selection: "Selection", states: "Sequence[State]") -> None:
-    """A mistyped id is an error before anything is changed."""
+def _chosen(context: typer.Context, states: "Sequence[State]") -> "Selection":
+    """Like `_start`, but an empty selection or a mistyped id is an error, before anything is changed."""
     from outbox.consumers import dead_letters
 
+    selection = _start(context)
+    if not context.params["all"] and all(value in (None, False) for value in selection.values()):
+        raise OutboxError("Nothing is selected. Give an id, a filter such as --consumer, or --all.")
     if ids := selection.get("ids"):
         found = {letter.id.lower() for state in states for letter in dead_letters.find(state=state, **selection)}
         if missing := [str(each) for each in ids if str(each).lower() not in found]:
             raise OutboxError(f"No dead letter matches {terminal.plain(missing[0])}. See `outbox dead list`.")
+    return selection
 
 
 def _error(letter: "DeadLetter") -> str | None:

@@ -5,12 +5,9 @@ import sys
 import time
 from contextlib import suppress
 from json import dumps
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
-
-if TYPE_CHECKING:
-    from outbox.console.sandbox import Sandbox
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 CHECK_SECONDS = 0.5
@@ -26,10 +23,15 @@ def sandbox(
         for number in STOP_SIGNALS:
             signal.signal(number, _interrupt_once)
         with start_sandbox() as services:
-            print(_as_json(services) if json else _as_exports(services), flush=True)
-            if not json:
+            url, servers = services.database_url, services.bootstrap_servers
+            if json:
+                print(dumps({"database_url": url, "bootstrap_servers": servers, "broker": services.broker}), flush=True)
+            else:
+                print(f"export OUTBOX_DATABASE_URL={url}\nexport OUTBOX_BOOTSTRAP_SERVERS={servers}", flush=True)
                 print("Ready. Ctrl-C removes both servers and their data.", file=sys.stderr)
-            _watch(services)
+            while True:
+                services.check()
+                time.sleep(CHECK_SECONDS)
 
 
 def _interrupt_once(*_: object) -> NoReturn:
@@ -37,20 +39,3 @@ def _interrupt_once(*_: object) -> NoReturn:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     raise KeyboardInterrupt
-
-
-def _watch(services: "Sandbox") -> NoReturn:
-    while True:
-        services.check()
-        time.sleep(CHECK_SECONDS)
-
-
-def _as_json(services: "Sandbox") -> str:
-    return dumps({name: getattr(services, name) for name in ("database_url", "bootstrap_servers", "broker")})
-
-
-def _as_exports(services: "Sandbox") -> str:
-    return (
-        f"export OUTBOX_DATABASE_URL={services.database_url}\n"
-        f"export OUTBOX_BOOTSTRAP_SERVERS={services.bootstrap_servers}"
-    )

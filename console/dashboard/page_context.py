@@ -69,8 +69,8 @@ class PageContext:
         given = {name: value for name, value in query.items() if value is not None}
         return self.prefix + path + "?" * bool(given) + urlencode(given, doseq=True)
 
-    def redirect(self, path: str, **query: object) -> RedirectResponse:
-        return RedirectResponse(self.url(path, **query), 303)
+    def redirect(self, path: str) -> RedirectResponse:
+        return RedirectResponse(self.url(path), 303)
 
     async def page(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
         """The menu's counts come from the snapshot, which can wait seconds for Kafka. They are left out if it does."""

@@ -3,6 +3,7 @@
 That is the payload, the headers, error and progress messages, and all of a traceback but its frames.
 """
 
+import codecs
 import re
 from dataclasses import dataclass, fields, replace
 from types import SimpleNamespace
@@ -88,11 +89,9 @@ def content(headers: dict[str, str], payload: bytes | None, size: int) -> Conten
         return Content(headers, None, 0, False, False)
     head, is_cut = payload[:LONGEST_PAYLOAD], size > LONGEST_PAYLOAD
     try:
-        text = head.decode()
-    except UnicodeDecodeError as error:
-        if not (is_cut and error.start >= len(head) - 3):  # the cut may have split a character
-            return Content(headers, head.hex(" "), size, True, is_cut)
-        text = head[: error.start].decode()
+        text = codecs.getincrementaldecoder("utf-8")().decode(head, final=not is_cut)  # a cut may split a character
+    except UnicodeDecodeError:
+        return Content(headers, head.hex(" "), size, True, is_cut)
     return Content(headers, _indented(text), size, False, is_cut)
 
 

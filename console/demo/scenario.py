@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from sys import executable
 
-from sqlalchemy import Engine, func, select, text
+from sqlalchemy import Engine, text
 from sqlalchemy.orm import Session
 from tenacity import Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
@@ -21,6 +21,8 @@ CUSTOMERS = 20
 ROLL_BACK_EVERY = 10
 PATIENCE_SECONDS = 120
 
+_PENDING = "SELECT count(*) FROM outbox.pending"
+_INVOICES = "SELECT count(*) FROM invoices"
 _BLOCKED_MARKS = "FROM pg_locks WHERE relation = 'outbox.sent_batches'::regclass AND NOT granted"
 
 
@@ -72,12 +74,12 @@ class Scenario:
         self._relay.start()
         print(f"Placing orders. Every {ROLL_BACK_EVERY}th is rolled back after its event is recorded.", flush=True)
         self._place(400)
-        self._wait("the relay to publish", lambda: not self._scalar("SELECT count(*) FROM outbox.pending"))
+        self._wait("the relay to publish", lambda: not self._scalar(_PENDING))
 
         self._billing.start()
-        self._wait("the first invoices", lambda: self._invoices() > 0)
+        self._wait("the first invoices", lambda: self._scalar(_INVOICES))
         self._billing.stop()
-        print(f"Killed the consumer with SIGKILL, after {self._invoices()} invoices.", flush=True)
+        print(f"Killed the consumer with SIGKILL, after {self._scalar(_INVOICES)} invoices.", flush=True)
         self._billing.start()
 
         self._kill_relay_before_it_marks()
@@ -86,7 +88,7 @@ class Scenario:
 
         self._place(500)
         print("Waiting for the new relay to get the lease, and the new consumer its partitions.", flush=True)
-        self._wait("the relay to publish", lambda: not self._scalar("SELECT count(*) FROM outbox.pending"))
+        self._wait("the relay to publish", lambda: not self._scalar(_PENDING))
         self._wait("the consumer to finish", lambda: not counts.lag(self._servers, shop.billing.name))
 
     def _place(self, orders: int) -> None:
@@ -104,10 +106,6 @@ class Scenario:
             self._wait("the relay to publish", lambda: self._scalar(f"SELECT count(*) {_BLOCKED_MARKS}"))
             self._relay.stop()
             connection.execute(text(f"SELECT pg_terminate_backend(pid, 5000) {_BLOCKED_MARKS}"))
-
-    def _invoices(self) -> int:
-        with Session(self._engine) as session:
-            return session.scalar(select(func.count(shop.Invoice.id))) or 0
 
     def _scalar(self, query: str) -> object:
         with self._engine.connect() as connection:
