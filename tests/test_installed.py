@@ -11,7 +11,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from outbox.console.demo.counts import Counts
+from outbox.console.demo.counts import Tally
 from tests.support.running import ROOT, environment
 from tests.support.waiting import wait_until
 
@@ -64,7 +64,7 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path):
     ],
 )
 def test_the_demo_notices_when_its_counts_disagree(published, invoiced, fault):
-    (found,) = Counts([1, 2], published, [(7, order) for order in invoiced]).faults()
+    (found,) = Tally([1, 2], published, [(7, order) for order in invoiced]).faults()
     assert fault in found
 
 

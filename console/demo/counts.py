@@ -15,7 +15,7 @@ KAFKA_SECONDS = 30
 
 
 @dataclass
-class Counts:
+class Tally:
     orders: list[int]
     published: list[int]  # the order in each message
     invoices: list[tuple[int, int]]  # customer and order, as they were written
@@ -38,7 +38,7 @@ class Counts:
         return [fault for fault, holds in checks.items() if not holds]
 
 
-def take(session: Session, bootstrap_servers: str) -> Counts:
+def take(session: Session, bootstrap_servers: str) -> Tally:
     orders = session.scalars(select(Order.id).order_by(Order.id))
     invoices = session.execute(select(Invoice.customer, Invoice.order_id).order_by(Invoice.id))
     with closing(_client(bootstrap_servers, "counts")) as reader:
@@ -48,7 +48,7 @@ def take(session: Session, bootstrap_servers: str) -> Counts:
     if len(messages) < sum(ends.values()) or any(message.error() for message in messages):
         raise OutboxError("Kafka did not return the whole topic.")
     published = [json.loads(message.value() or "")["order_id"] for message in messages]
-    return Counts(list(orders), published, [(customer, order) for customer, order in invoices])
+    return Tally(list(orders), published, [(customer, order) for customer, order in invoices])
 
 
 def lag(bootstrap_servers: str, group: str) -> int:

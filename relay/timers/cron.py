@@ -26,7 +26,7 @@ class Occurrence(NamedTuple):
     overdue_at: datetime
 
 
-class Step(NamedTuple):
+class ScheduleStep(NamedTuple):
     reached: datetime
     skipped: list[Occurrence]
     runs: list[Occurrence]
@@ -73,14 +73,14 @@ class Schedule(BaseModel):
                 if instant > after:
                     yield (after := instant)
 
-    def step(self, reached: datetime, now: datetime) -> Step:
+    def step(self, reached: datetime, now: datetime) -> ScheduleStep:
         """What to do about the instants after `reached` that are due, or about the first of them if they are many."""
         due: list[tuple[datetime, datetime]] = []
         for instant, following in pairwise(self.instants(reached)):
             if instant + self.offset > now or len(due) == INSTANTS_PER_STEP:
                 break
             due.append((instant, following))
-        step = Step(due[-1][0] if due else reached, [], [], self._run(instant, following))
+        step = ScheduleStep(due[-1][0] if due else reached, [], [], self._run(instant, following))
         for instant, following in due:
             fires = self._fires(instant, following, now - self.offset)
             (step.runs if fires else step.skipped).append(self._run(instant, following))

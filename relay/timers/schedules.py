@@ -9,7 +9,7 @@ from uuid_utils import uuid7
 from outbox import wire
 from outbox.db.connection import DatabaseConnection
 from outbox.relay.lease import Lease
-from outbox.relay.timers.cron import Schedule, Step
+from outbox.relay.timers.cron import Schedule, ScheduleStep
 from outbox.settings import Settings
 
 log = logging.getLogger("outbox.relay")
@@ -92,7 +92,7 @@ class Firing:
         return reached.replace(tzinfo=UTC)
 
 
-def _runs(step: Step) -> str:
+def _runs(step: ScheduleStep) -> str:
     runs: list[dict[str, object]] = [
         run._asdict() | {"event_id": str(uuid7()), "headers": {wire.SCHEDULED_FOR: run.scheduled_for}}
         for run in step.runs
