@@ -8,6 +8,7 @@ from benchmarks import (
     consuming,
     delays,
     draining,
+    idling,
     latencies,
     operating,
     overheads,
@@ -16,13 +17,16 @@ from benchmarks import (
     replaying,
     report,
     scaling,
+    writers,
 )
 from benchmarks.stage import POSTGRES, Stage
 from outbox.console.sandbox import sandbox
 from tests.support.running import ROOT
 
-MAIN = draining.CASES | latencies.CASES | recording.CASES | consuming.CASES | delays.CASES | scaling.CASES
-EXTRAS = recording.EXTRAS | paths.EXTRAS | delays.EXTRAS | replaying.EXTRAS | overheads.EXTRAS | operating.EXTRAS
+MAIN = draining.CASES | latencies.CASES | idling.CASES | recording.CASES | consuming.CASES
+MAIN |= delays.CASES | scaling.CASES
+EXTRAS = recording.EXTRAS | writers.EXTRAS | paths.EXTRAS | delays.EXTRAS | replaying.EXTRAS
+EXTRAS |= idling.EXTRAS | overheads.EXTRAS | operating.EXTRAS
 CASES = MAIN | EXTRAS
 ONLY_BY_NAME = {"audit_all"}
 RESULTS, EXTRA_RESULTS = Path(__file__).with_name("results.json"), Path(__file__).with_name("extras.json")
@@ -79,7 +83,7 @@ def main() -> None:
     chosen = {*asked.names, *(group.keys() - ONLY_BY_NAME)}
     save = asked.scale == 1 and asked.runs >= ENOUGH_RUNS
     with sandbox(real_broker=True, postgres_settings=POSTGRES) as services, ExitStack() as kept:
-        stage = Stage(services, asked.runs, asked.scale, kept)
+        stage = Stage(services, chosen, asked.runs, asked.scale, kept)
         void = measure([name for name in CASES if name in chosen], stage, save=save)
     if save:
         publish()

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
-from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
@@ -16,13 +16,22 @@ from tests.support.topics import Topics
 PARTITIONS = 6
 PATIENCE_SECONDS = 60
 BROKER_TIME = {"message.timestamp.type": "LogAppendTime"}
-READER = {"group.id": "unused", "enable.auto.commit": False, "fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 5}
+COMPACTED = {"cleanup.policy": "compact", "min.compaction.lag.ms": "86400000"}  # every message stays to be checked
+READER = {
+    "group.id": "unused",
+    "enable.auto.commit": False,
+    "enable.partition.eof": True,
+    "isolation.level": "read_committed",
+    "fetch.wait.max.ms": 10,
+    "fetch.queue.backoff.ms": 5,
+}
 
 
 class Span(NamedTuple):
     count: int
     first: float
     last: float
+    headers: set[tuple[str, int]]  # names and the lengths of their values, in a sample of the messages
 
     @property
     def rate(self) -> float:
@@ -33,14 +42,14 @@ class Arrivals:
     """New topics for a load. They can be used for one run after another."""
 
     def __init__(self, servers: str, load: Load) -> None:
-        self._servers, self._load, topics = servers, load, Topics(servers)
-        self._admin, width = topics.admin, PARTITIONS if load.topics == 1 else 1
-        self.topics = [topics.create(width, BROKER_TIME) for _ in range(load.topics)]
+        self._servers, self._load, self._cluster = servers, load, Topics(servers)
+        self._admin, width = self._cluster.admin, PARTITIONS if load.topics == 1 else 1
+        self.topics = [self._cluster.create(width, BROKER_TIME) for _ in range(load.topics)]
         self._read_to = {(topic, number): 0 for topic in self.topics for number in range(width)}
         self._seen = bytearray(load.count)
 
     def count(self) -> int:
-        """The messages that have come since the last `read`."""
+        """The offsets used since the last `read`. A Kafka transaction's marker takes one, as a message does."""
         return sum(self._ends().values()) - sum(self._read_to.values())
 
     def wait_for(self, count: int) -> None:
@@ -54,8 +63,8 @@ class Arrivals:
 
     def read(self, *, ordered: bool = True) -> Span:
         """Check the new messages' sizes and each key's order, and note their events. The contender has stopped."""
-        seen, size, latest, times, count = self._seen, self._load.size, {}, [], self.count()
-        for batch in self._batches(count):
+        seen, size, latest, times, count, headers = self._seen, self._load.size, {}, [], 0, set()
+        for batch in self._batches():
             for message in batch:
                 value, key = message.value(), (message.topic(), message.key())
                 number = int(value[NUMBER])
@@ -64,8 +73,21 @@ class Arrivals:
                 seen[number], latest[key] = 1, number
             stamps = [message.timestamp()[1] for message in batch]
             times += min(stamps), max(stamps)
+            count += len(batch)
+            headers |= {(name, len(value)) for name, value in batch[0].headers()}
         self._read_to = self._ends()
-        return Span(count, min(times) / 1000, max(times) / 1000)
+        return Span(count, min(times) / 1000, max(times) / 1000, headers)
+
+    @contextmanager
+    def compacted(self) -> Iterator[None]:
+        """The topics are compacted for the length of the block. Kafka refuses to `clear` them meanwhile."""
+        for topic in self.topics:
+            self._cluster.alter(topic, COMPACTED)
+        try:
+            yield
+        finally:
+            for topic in self.topics:
+                self._cluster.alter(topic, {"cleanup.policy": "delete"})
 
     def missing(self) -> int:
         return self._seen.count(0)
@@ -95,11 +117,20 @@ class Arrivals:
         ends = self._admin.list_offsets({TopicPartition(*each): OffsetSpec.latest() for each in self._read_to})
         return {(each.topic, each.partition): end.result(60).offset for each, end in ends.items()}
 
-    def _batches(self, count: int) -> Iterator[list[Message]]:
+    def _batches(self) -> Iterator[list[Message]]:
+        """Reads to the end of each partition, since offsets do not say how many messages there are."""
+        unread, heard_at = set(self._read_to), time.monotonic()
         with closing(Consumer({"bootstrap.servers": self._servers} | READER)) as reader:
             reader.assign(self._positions())
-            while count:
-                batch = reader.consume(min(count, 1000), PATIENCE_SECONDS)
-                require(batch, "Kafka did not return the whole topic")
-                count -= len(batch)
-                yield batch
+            while unread:
+                require(time.monotonic() - heard_at < PATIENCE_SECONDS, "Kafka did not return the whole topic")
+                batch = []
+                for message in reader.consume(1000, 0.05):
+                    if (error := message.error()) is None:
+                        batch.append(message)
+                    else:
+                        require(error.code() == KafkaError._PARTITION_EOF, f"Kafka answered: {error.str()}")
+                        unread.discard((message.topic(), message.partition()))
+                if batch:
+                    heard_at = time.monotonic()
+                    yield batch

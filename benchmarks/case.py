@@ -36,7 +36,7 @@ class Case(NamedTuple):
 
     def run(self, name: str, stage: Stage) -> Entry:
         runs = list(self.measure(stage))
-        series = {label: [run[label] for run in runs] for label in runs[0]}
+        series = {label: [run[label] for run in runs if label in run] for label in runs[0]}
         medians = {label: median(figures) for label, figures in series.items()}
         entry = {"name": name, "ours": None, "peer": None, "unit": self.unit}
         entry |= {label: _rounded(figure) for label, figure in medians.items()}

@@ -1,4 +1,4 @@
-"""What the outbox costs apart from its throughput: starting, idling, and writing to the log."""
+"""What the outbox costs apart from its throughput: starting, and writing to the log."""
 
 import subprocess
 import sys
@@ -7,19 +7,14 @@ from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
-from benchmarks import events, textbook, usage
+from benchmarks import events, textbook
 from benchmarks.arrivals import Arrivals
 from benchmarks.backlogs import scaled
 from benchmarks.case import Case, Figures
 from benchmarks.events import Load
-from benchmarks.stage import Stage, background, python, require, settle, sql
-from outbox.consumers import Consumer
+from benchmarks.stage import Stage, python, settle, sql
 
-STARTING_SECONDS, IDLE_SECONDS = 4, 5
 LOGGED = Load(30_000, size=700, keys=50_000, zipf=True)
-
-idler = Consumer("idler")
-idler.handler("idle")(lambda event, session: None)
 
 
 def start_up(ours: list[str], peer: list[str], stage: Stage) -> Iterator[Figures]:
@@ -34,26 +29,6 @@ def _milliseconds(arguments: list[str]) -> float:
         subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
         times.append(time.perf_counter() - started)
     return median(times) * 1000
-
-
-def idle(stage: Stage) -> Iterator[Figures]:
-    stage.topics.create(6, name="idle")
-    with (
-        stage.database() as settings,
-        background(settings, "relay") as relay,
-        background(settings, "consume", f"{__name__}:idler") as consumer,
-    ):
-        time.sleep(STARTING_SECONDS)
-        for _ in range(stage.runs):
-            before = _cpu(relay.pid, consumer.pid)
-            time.sleep(IDLE_SECONDS)
-            after = _cpu(relay.pid, consumer.pid)
-            require(relay.poll() is None and consumer.poll() is None, "the relay or the consumer has exited")
-            yield {name: (after[name] - before[name]) / IDLE_SECONDS * 100 for name in after}
-
-
-def _cpu(relay: int, consumer: int) -> Figures:
-    return {"ours": usage.cpu_seconds(relay), "consumer": usage.cpu_seconds(consumer)}
 
 
 def wal(stage: Stage) -> Iterator[Figures]:
@@ -81,6 +56,5 @@ IMPORT = partial(start_up, ["-c", "import sqlalchemy.orm; from outbox import rec
 EXTRAS = {
     "import": Case("Start Python, and import SQLAlchemy and `outbox.record`", "SQLAlchemy alone", "ms", IMPORT),
     "cli": Case("`outbox --help`", "Python alone", "ms", partial(start_up, ["-m", "outbox", "--help"], ["-c", ""])),
-    "idle_cpu": Case("An idle relay", "", "% of a core", idle),
     "wal": Case("WAL to record and publish an event of 700 B", "a textbook outbox", "bytes", wal),
 }

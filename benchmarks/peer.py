@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from benchmarks import events
-from benchmarks.arrivals import Arrivals
+from benchmarks.arrivals import Arrivals, Span
 from benchmarks.events import Load
 from benchmarks.stage import Stage, settle, sql
 from outbox.settings import Settings
@@ -42,6 +42,28 @@ LARGE_EVENTS: Tuning = THROUGHPUT | {
 }
 LATENCY: Tuning = _LEAN | {"max.batch.size": 1, "poll.interval.ms": 1, "producer.override.linger.ms": 0}
 
+# Our headers, with values as long as ours. Debezium's own `id` header stands for ce_id. A constant costs it less from a
+# transform than from a column, but the transform would read "1.0" as a number and send "1".
+_INSERT_HEADER = "org.apache.kafka.connect.transforms.InsertHeader"
+_CONSTANT_HEADERS = {"ce_source": "outbox", "ce_origin": "abcdefg.hijklmn", "content-type": "application/json"}
+_FROM_COLUMNS = "type:header:ce_type,ce_specversion:header,ce_time:header,ce_sequence:header"
+SAME_WIRE: Tuning = THROUGHPUT | {
+    "header.converter": "org.apache.kafka.connect.storage.StringConverter",
+    "transforms": ",".join(["outbox", *_CONSTANT_HEADERS]),
+    "transforms.outbox.table.fields.additional.placement": _FROM_COLUMNS,
+    **{
+        f"transforms.{name}.{option}": setting
+        for name, value in _CONSTANT_HEADERS.items()
+        for option, setting in {"type": _INSERT_HEADER, "header": name, "value.literal": value}.items()
+    },
+}
+HEADER_COLUMNS = f"""
+CREATE SEQUENCE stamps;
+ALTER TABLE {debezium.TABLE}
+    ADD ce_specversion text DEFAULT '1.0',
+    ADD ce_time text DEFAULT to_char(now() AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
+    ADD ce_sequence text DEFAULT lpad(nextval('stamps')::text, 19, '0')"""
+
 # A text column costs Debezium less than bytea, which pgoutput sends as hexadecimal. It is compressed as ours is.
 COMPRESS = f"""
 DO $$ BEGIN ALTER TABLE {debezium.TABLE} ALTER payload SET COMPRESSION lz4;
@@ -57,22 +79,24 @@ def worker(stage: Stage, tuning: Tuning) -> Debezium:
 
 
 @contextmanager
-def database(stage: Stage) -> Iterator[Settings]:
-    with stage.database() as settings:
+def database(stage: Stage, copy_of: Settings | None = None) -> Iterator[Settings]:
+    with stage.database(copy_of) as settings:
         debezium.prepare(settings.database_url)
         sql(settings, COMPRESS)
         yield settings
 
 
-def drain(stage: Stage, connect: Debezium, tuning: Tuning, load: Load) -> float:
+def drain(stage: Stage, connect: Debezium, tuning: Tuning, load: Load) -> Span:
     """The slot is older than the backlog, and the connector younger. No other contender's WAL lies between."""
     arrivals = Arrivals(stage.services.bootstrap_servers, load)
     with database(stage) as settings:
+        if tuning is SAME_WIRE:
+            sql(settings, HEADER_COLUMNS)
         events.fill(settings, events.DEBEZIUM, load, arrivals.topics)
         settle(settings)
         with connect.connector(settings.database_url, tuning):
             arrivals.wait_for(load.count)
-    return arrivals.finish().rate
+    return arrivals.finish()
 
 
 @cache

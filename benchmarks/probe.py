@@ -68,8 +68,10 @@ def reader(settings: Settings, topic: str) -> Consumer:
 class Probe:
     """One topic's writer and reader. Use it inside a `with` block."""
 
-    def __init__(self, stage: Stage, settings: Settings, write: Write = ours) -> None:
-        self._url, self._write, self._topic = str(settings.database_url), write, stage.topics.create()
+    def __init__(
+        self, stage: Stage, settings: Settings, write: Write = ours, *, topic_config: dict[str, str] | None = None
+    ) -> None:
+        self._url, self._write, self._topic = str(settings.database_url), write, stage.topics.create(1, topic_config)
         self._reader = reader(settings, self._topic)
         self._writer = ProcessPoolExecutor(1, get_context("spawn"))  # it must not share the reader's interpreter lock
 

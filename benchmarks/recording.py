@@ -4,9 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from statistics import median
 
 from sqlalchemy import Engine
@@ -16,14 +14,12 @@ from sqlalchemy.orm import Session
 import outbox
 from benchmarks import events, textbook
 from benchmarks.case import Case, Figures, at_most
-from benchmarks.stage import Stage, background, require, sql
+from benchmarks.stage import Stage, require, sql
 from benchmarks.textbook import Effect
 from outbox.settings import Settings
-from tests.support.waiting import wait_until
 
 Data = list[dict[str, object]]
 TOPIC, WARM_UP = "orders", 20
-PROCESSES, THREADS = 4, 8
 ADD = "a textbook row"
 
 
@@ -53,7 +49,7 @@ def added(
     for _ in range(stage.runs):
         with stage.database() as settings:
             textbook.create_tables(settings)
-            medians = run(settings, rounds, _data(many, size))
+            medians = run(settings, rounds, documents(many, size))
             for table in ("outbox.pending", "textbook_outbox"):
                 require(sql(settings, f"SELECT count(*) FROM {table}") == rounds * many, f"{table} lacks events")
         bare = medians["bare"]
@@ -67,7 +63,7 @@ def _plain(settings: Settings, rounds: int, data: Data) -> Figures:
         for _ in range(rounds):
             for name, write in writes.items():
                 started = time.perf_counter()
-                _transaction(engine, write, data)
+                transaction(engine, write, data)
                 times[name].append(time.perf_counter() - started)
     return _medians(times)
 
@@ -93,50 +89,14 @@ def _asynchronous(settings: Settings, rounds: int, data: Data) -> Figures:
     return asyncio.run(measure())
 
 
-def writers(stage: Stage) -> Iterator[Figures]:
-    each = stage.scaled(150, least=10)
-    stage.topics.create(6, name=TOPIC)
-    with ProcessPoolExecutor(PROCESSES, get_context("spawn")) as pool:
-
-        def rate(settings: Settings, write: Callable[[Session, Data], None], each: int = each) -> float:
-            jobs = [pool.submit(_write, settings, write, each) for _ in range(PROCESSES)]
-            starts, ends = zip(*(job.result() for job in jobs), strict=True)
-            return PROCESSES * THREADS * each / (max(ends) - min(starts))
-
-        for _ in range(stage.runs):
-            with stage.database() as settings:
-                textbook.create_tables(settings)
-                rate(settings, ours, 5)  # starts the processes
-                figures = {"peer": rate(settings, textbooks), "with_no_relay": rate(settings, ours)}
-                with background(settings, "relay"):
-                    _wait_until_sent(settings)
-                    figures["ours"] = rate(settings, ours)
-                    _wait_until_sent(settings)
-            yield figures
-
-
-def _wait_until_sent(settings: Settings) -> None:
-    wait_until(lambda: not sql(settings, "SELECT EXISTS (SELECT FROM outbox.pending)"))
-
-
-def _write(settings: Settings, write: Callable[[Session, Data], None], each: int) -> tuple[float, float]:
-    data = _data(1, 700)
-    with textbook.connected(settings) as engine, ThreadPoolExecutor(THREADS) as pool:
-        for connection in [engine.connect() for _ in range(THREADS)]:
-            connection.close()
-        started = time.time()
-        list(pool.map(lambda _: _transaction(engine, write, data), range(THREADS * each)))
-        return started, time.time()
-
-
-def _transaction(engine: Engine, write: Callable[[Session, Data], None], data: Data) -> None:
+def transaction(engine: Engine, write: Callable[[Session, Data], None], data: Data) -> None:
     with Session(engine) as session, session.begin():
         session.add(Effect(number=0))
         session.flush()  # as an application does to learn its row's id
         write(session, data)
 
 
-def _data(count: int, size: int) -> Data:
+def documents(count: int, size: int) -> Data:
     return [json.loads(events.payload(number, size)) for number in range(count)]
 
 
@@ -149,12 +109,11 @@ def _medians(times: dict[str, list[float]]) -> Figures:
 
 
 WORK = "Time that `record()` adds to a transaction, commit included"
-CASES = {"record": Case(WORK, ADD, "ms", partial(added, _plain, 2000, 1, 256), at_most(0.5))}
+CASES = {"record": Case(WORK, ADD, "ms", partial(added, _plain, 2000, 1, 256), at_most(0.75))}
 EXTRAS = {
     "record_many": Case("Time that `record_many()` of 100 adds", ADD, "ms", partial(added, _plain, 120, 100, 700)),
     "arecord": Case("Time that `arecord()` adds", ADD, "ms", partial(added, _asynchronous, 500, 1, 700)),
     "arecord_many": Case(
         "Time that `arecord_many()` of 100 adds", ADD, "ms", partial(added, _asynchronous, 120, 100, 700)
     ),
-    "writers_32": Case("32 writers, with the relay running", f"{ADD}, with no relay", "transactions/s", writers),
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.case import Entry
 
 HEADING = "| Name | Work | Ours | Peer | Ratio | Target |\n|---|---|---|---|---|---|"
-SUFFIXES = {"events/s": "/s", "transactions/s": "/s", "% of a core": "% of a core"}
+SUFFIXES = {"events/s": "/s", "transactions/s": "/s", "statements/s": "/s", "% of a core": "% of a core"}
 RIVALS = ("Debezium", "textbook", "serial")
 
 # Each colour has a contrast of over 3.5 to 1 with both white and a dark page.

@@ -44,7 +44,7 @@ def history(stage: Stage) -> History:
 
     def publish(count: int) -> Drained:
         megabytes = backlogs.publish(settings, arrivals, count)
-        return Drained(arrivals.read(ordered=False).rate, megabytes)
+        return Drained(arrivals.read(ordered=False), megabytes)
 
     def paired(drained: Drained) -> Pair:
         return Pair(drained, backlogs.drain_afresh(stage, scaled(stage, MILLION)))
@@ -63,7 +63,7 @@ def _on_top(stage: Stage, settings: Settings, load: Load) -> Drained:
     megabytes = backlogs.publish(settings, arrivals, load.count)
     span = arrivals.read()
     arrivals.require_all()
-    return Drained(span.rate, megabytes)
+    return Drained(span, megabytes)
 
 
 def scale(stage: Stage) -> Iterator[Figures]:

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +19,9 @@ from outbox.settings import Settings, load
 from tests.support.running import ROOT, Service, environment
 from tests.support.topics import Topics
 
-# For every contender. Debezium needs the first; the others are a small production server's.
-POSTGRES = {"wal_level": "logical", "shared_buffers": "1GB", "max_wal_size": "4GB"}
+# For every contender. Debezium needs the first, and the second keeps it from decoding a large transaction on disk.
+# The others are a small production server's.
+POSTGRES = {"wal_level": "logical", "logical_decoding_work_mem": "1GB", "shared_buffers": "1GB", "max_wal_size": "4GB"}
 
 
 @dataclass(eq=False)
@@ -28,6 +29,7 @@ class Stage:
     """Hashable, so that `functools.cache` can share a backlog or a run between cases."""
 
     services: Sandbox
+    chosen: Collection[str]  # the names of the cases that will be run
     runs: int
     scale: float
     kept: ExitStack  # what is shared lives until the last case has ended

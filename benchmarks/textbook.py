@@ -1,7 +1,12 @@
-"""The outbox that a team writes for itself. `python -m benchmarks.textbook` runs its relay until nothing is left."""
+"""The outbox that a team writes for itself. `python -m benchmarks.textbook` runs its relay until nothing is left.
+
+With `--forever` it keeps polling.
+"""
 
 import json
 import os
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -13,7 +18,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from outbox.settings import Settings
 
-BATCH = 500
+BATCH, POLL_SECONDS = 500, 0.1
 
 
 class Base(DeclarativeBase):
@@ -68,7 +73,7 @@ def row(topic: str, data: object, key: str) -> OutboxRow:
     return OutboxRow(event_id=uuid4(), topic=topic, key=key.encode(), payload=json.dumps(data).encode())
 
 
-def relay() -> None:
+def relay(*, forever: bool) -> None:
     errors: list[KafkaError] = []
     producer = Producer(
         {
@@ -81,16 +86,19 @@ def relay() -> None:
     )
     unsent = select(OutboxRow).where(OutboxRow.sent_at.is_(None)).order_by(OutboxRow.id).limit(BATCH)
     with Session(engine()) as session:
-        while rows := session.scalars(unsent.with_for_update(skip_locked=True)).all():
+        while (rows := session.scalars(unsent.with_for_update(skip_locked=True)).all()) or forever:
             for row in rows:
                 producer.produce(row.topic, row.payload, row.key, headers={"ce_id": str(row.event_id)})
             if producer.flush(60) or errors:
                 raise SystemExit(f"Kafka did not take the batch: {errors[:1]}")
-            mark = update(OutboxRow).where(OutboxRow.id == func.any([row.id for row in rows]))
-            session.execute(mark.values(sent_at=func.now()), execution_options={"synchronize_session": False})
+            if rows:
+                mark = update(OutboxRow).where(OutboxRow.id == func.any([row.id for row in rows]))
+                session.execute(mark.values(sent_at=func.now()), execution_options={"synchronize_session": False})
             session.expunge_all()
             session.commit()
+            if forever and len(rows) < BATCH:
+                time.sleep(POLL_SECONDS)
 
 
 if __name__ == "__main__":
-    relay()
+    relay(forever="--forever" in sys.argv)
