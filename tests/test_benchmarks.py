@@ -22,9 +22,8 @@ def test_only_committed_messages_count_as_arrivals(kafka):
     arrivals = Arrivals(kafka.bootstrap_servers, Load(3))
     producer = Producer({"bootstrap.servers": kafka.bootstrap_servers, "transactional.id": arrivals.topics[0]})
     producer.init_transactions(60)
-    for number, end in enumerate(
-        [producer.commit_transaction, producer.abort_transaction, producer.commit_transaction]
-    ):
+    commit, abort = producer.commit_transaction, producer.abort_transaction
+    for number, end in enumerate([commit, abort, commit]):
         producer.begin_transaction()
         producer.produce(arrivals.topics[0], payload(number), "key", headers={"name": "value"})
         producer.flush(60)

@@ -2,18 +2,15 @@
 
 import socket
 from concurrent.futures import Future
-from contextlib import suppress
 
-import psycopg
 from confluent_kafka import KafkaError
 
 from outbox.console.doctor.cluster import Unreachable
-from outbox.console.doctor.findings import Finding, Findings, Unchecked, failure, ok
+from outbox.console.doctor.findings import Finding, Findings, failure, ok
 from outbox.console.doctor.installation import Installation
 from outbox.kafka.clients import ClientLogger
 from outbox.kafka.refusals import PROTOCOL
 from outbox.lifecycle import in_background
-from outbox.monitoring import collector
 from outbox.settings import Settings
 
 _PROTOCOL = f"{PROTOCOL}."
@@ -38,11 +35,10 @@ def check(installation: Installation) -> Findings:
 
 def _of_relays(installation: Installation) -> Findings:
     """A relay may have another login or network than the doctor's, so this repeats what each says of itself."""
-    with suppress(Unchecked, psycopg.Error):  # other checks report on the database, and an app's role may not look
-        for relay in collector.live_processes(installation.database.rows):
-            if relay.fault:
-                fix = "Check that relay's login, and its way to the brokers. It resumes by itself."
-                yield failure(f"Relay {relay.name} cannot publish: {relay.fault}.", fix)
+    for relay in installation.live_processes:
+        if relay.fault:
+            fix = "Check that relay's login, and its way to the brokers. It resumes by itself."
+            yield failure(f"Relay {relay.name} cannot publish: {relay.fault}.", fix)
 
 
 def _reach(host: str | None, port: int, timeout: float) -> Future[None]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 
-from outbox.console.doctor import brokers, postgres, privileges, replicas, schema, sequences, topics
+from outbox.console.doctor import brokers, fencing, postgres, privileges, replicas, schema, sequences, topics
 from outbox.console.doctor.findings import Finding, Findings, unchecked
 from outbox.console.doctor.grants import Role
 from outbox.console.doctor.installation import Installation
@@ -26,6 +26,7 @@ CHECKS: dict[str, Check] = {
     "sizes": topics.sizes,
     "replication": replicas.check,
     "compaction": topics.compaction,
+    "fencing": fencing.check,
     "deduplication": topics.deduplication,
 }
 

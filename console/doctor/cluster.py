@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import KafkaError, KafkaException, Producer
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
     AdminClient,
     ClusterMetadata,
@@ -23,11 +23,17 @@ from outbox.kafka import clients
 from outbox.settings import STOCK_BROKER_LIMIT, Settings
 
 COPIES, COPIES_TO_ACKNOWLEDGE = 3, 2
+ID_PREFIX, TIMEOUT_SECONDS = "outbox-relay-", 10
 
 # A broker that refuses the login or the TLS handshake will do so again, so there is no point in waiting.
 REFUSALS = (KafkaError._AUTHENTICATION, KafkaError._SSL)
 
+_NAME = {"client.id": "outbox-doctor"}
 _silent = logging.Logger("silent", logging.CRITICAL + 1)  # the client's complaints become findings
+
+
+class Denied(Unchecked):
+    """The login may not read a topic's settings."""
 
 
 class Unreachable(OutboxError):
@@ -54,7 +60,7 @@ class Cluster:
         self._settings, self._timeout = settings, timeout
         errors: list[KafkaError] = []
         fixed = {"error_cb": errors.append, "logger": _silent, "allow.auto.create.topics": False}
-        self._admin = clients.client(AdminClient, settings, defaults={"client.id": "outbox-doctor"}, fixed=fixed)
+        self._admin = clients.client(AdminClient, settings, defaults=_NAME, fixed=fixed)
         self.metadata = self._first_answer(errors)
 
     def topic_properties(self, topics: Iterable[str]) -> dict[str, dict[str, str] | Unchecked]:
@@ -63,9 +69,28 @@ class Cluster:
 
     def creates_topics(self) -> bool | None:
         """None if the broker will not say."""
+        value = self.broker_property("auto.create.topics.enable")
+        return None if value is None else value == "true"
+
+    def broker_property(self, name: str) -> str | None:
+        """None if the broker will not say."""
         (answer,) = self._describe(ResourceType.BROKER, [str(min(self.metadata.brokers))]).values()
         found = self._properties(answer)
-        return found.get("auto.create.topics.enable") == "true" if isinstance(found, dict) else None
+        return found.get(name) if isinstance(found, dict) else None
+
+    def transactions_error(self) -> KafkaError | None:
+        """Why Kafka gives this login no transactional producer. None is begun, and nothing is written to a topic.
+
+        Taking an id fences whoever had it. This one comes under the relays' ACL, but theirs end in hexadecimal digits.
+        """
+        fixed = {"transactional.id": f"{ID_PREFIX}doctor", "transaction.timeout.ms": TIMEOUT_SECONDS * 1000}
+        producer = clients.client(Producer, self._settings, defaults=_NAME, fixed=fixed | {"logger": _silent})
+        try:
+            producer.init_transactions(self._timeout)
+        except KafkaException as raised:
+            error: KafkaError = raised.args[0]
+            return error
+        return None
 
     def command(self, tool: str, *arguments: str) -> str:
         """Kafka's own tools take TLS and SASL settings from a file, which the operator has to supply."""
@@ -86,6 +111,11 @@ class Cluster:
     def alter_command(self, topic: str, name: str, value: object) -> str:
         return self.command("kafka-configs", "--alter", "--topic", topic, "--add-config", f"{name}={value}")
 
+    def allow_command(self, operation: str, *resource: str) -> str:
+        """A certificate's or a token's principal is the broker's to derive, so the operator has to fill that in."""
+        principal = f"User:{self._settings.kafka.get('sasl.username', 'NAME')}"
+        return self.command("kafka-acls", "--add", "--allow-principal", principal, "--operation", operation, *resource)
+
     def _first_answer(self, errors: list[KafkaError]) -> ClusterMetadata:
         """Short tries first, so that a refusal is told at once. Each is longer, for a slow link."""
         deadline, patience = time.monotonic() + self._timeout, 0.25
@@ -104,4 +134,5 @@ class Cluster:
         try:
             return {name: entry.value for name, entry in answer.result().items()}
         except KafkaException as error:
-            return Unchecked(f"Kafka did not give its settings, which needs DescribeConfigs: {error.args[0].str()}")
+            kind = Denied if error.args[0].code() == KafkaError.TOPIC_AUTHORIZATION_FAILED else Unchecked
+            return kind(f"Kafka did not give its settings, which needs DescribeConfigs: {error.args[0].str()}")

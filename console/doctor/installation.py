@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import Literal
 
@@ -13,6 +14,8 @@ from outbox.console.doctor.grants import Role
 from outbox.db.connection import DatabaseConnection
 from outbox.errors import OutboxError
 from outbox.lifecycle import in_background
+from outbox.monitoring import collector
+from outbox.monitoring.snapshot import ProcessState
 from outbox.relay.timers import cron
 from outbox.settings import Settings
 
@@ -79,6 +82,16 @@ class Installation:
         if self.unread and not found:
             raise Unchecked("The topics in use are not known")
         return found
+
+    @cached_property
+    def live_processes(self) -> list[ProcessState]:
+        with suppress(Unchecked, psycopg.Error):  # other checks report on the database, and an app's role may not look
+            return collector.live_processes(self.database.rows)
+        return []
+
+    def is_published(self, topic: str) -> bool:
+        """Whether the relay feeds this topic. One that is only read may be another service's."""
+        return self.uses[topic] != ["subscriptions"]
 
     def _topics_of(self, use: Use) -> set[str]:
         if use == "named":

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
 from outbox.console.doctor.findings import Finding, Findings, Unchecked, failure, ok, unchecked, warning
 from outbox.console.doctor.installation import Installation, Use
 from outbox.errors import ConfigurationError
-from outbox.relay.publishing.producer import DEFAULTS as PRODUCER_DEFAULTS
 from outbox.relay.timers import cron
 
 Properties = dict[str, str]
@@ -80,20 +78,13 @@ def sizes(installation: Installation) -> Findings:
 
 
 def _size(installation: Installation, topic: str, properties: Properties) -> Findings:
-    if installation.uses[topic] == ["subscriptions"]:
-        return
     limit, event = int(properties["max.message.bytes"]), installation.settings.max_event_bytes
-    producer: dict[str, Any] = PRODUCER_DEFAULTS | installation.settings.kafka
-    batch = min(int(producer["batch.size"]), int(producer["message.max.bytes"]))
-    command = installation.cluster.alter_command(topic, "max.message.bytes", max(event, batch))
-    if limit < event:
-        problem = (
-            f"{topic} takes {limit:,} bytes and record() accepts {event:,}. An event between becomes a dead letter."
+    if installation.is_published(topic) and limit < event:
+        yield failure(
+            f"{topic} takes {limit:,} bytes and record() accepts {event:,}. An event between becomes a dead letter.",
+            f"Raise the topic's limit, or lower max_event_bytes to {limit}.",
+            installation.cluster.alter_command(topic, "max.message.bytes", event),
         )
-        yield failure(problem, f"Raise the topic's limit, or lower max_event_bytes to {limit}.", command)
-    elif limit < batch:
-        problem = f"{topic} takes {limit:,} bytes and the relay's batches reach {batch:,}, so a backlog drains slowly."
-        yield warning(problem, f'Raise the topic\'s limit, or set "batch.size" = {limit} in [kafka].', command)
 
 
 def compaction(installation: Installation) -> Findings:
@@ -103,9 +94,10 @@ def compaction(installation: Installation) -> Findings:
 
 def _compaction(installation: Installation, topic: str, properties: Properties) -> Findings:
     if "compact" in properties["cleanup.policy"]:
+        late = " a late copy can become that last event," if installation.settings.fenced_topics == "none" else ""
         yield warning(
-            f"{topic} is compacted: a consumer that is behind misses all but a key's last event, a late copy can "
-            "become that last event, and keyless events are refused.",
+            f"{topic} is compacted: a consumer that is behind misses all but a key's last event,{late} and keyless "
+            "events are refused.",
             "If every event matters, stop compacting it. Kafka then deletes whatever is older than its retention.",
             installation.cluster.alter_command(topic, "cleanup.policy", "delete"),
         )

@@ -132,7 +132,7 @@ def test_a_broker_that_describes_nothing_is_not_a_failure(settings, sql):
         Topics(mock.bootstrap_servers).send("old", [{"value": "x"}])
         mocked = changed(settings, bootstrap_servers=mock.bootstrap_servers)
         found = {it.check: it.status for it in examine(mocked, topics=["old"], timeout=2)}
-    assert (found["topics"], found["sizes"]) == ("warning", "could-not-check")
+    assert (found["topics"], found["sizes"], found["fencing"]) == ("warning", "could-not-check", "could-not-check")
     assert "failure" not in found.values()
 
 
@@ -141,15 +141,13 @@ def test_a_bad_schedule_is_a_failure(settings):
     assert (finding.status, finding.message[:15]) == ("failure", "Schedule 'tick'")
 
 
-def test_a_topic_must_take_the_largest_event_and_the_largest_batch(settings, sql, topics):
+def test_a_topic_must_take_the_largest_event(settings, sql, topics):
     small, only_read = (topics.create(config={"max.message.bytes": "50000"}) for _ in range(2))
     subscribe(sql, only_read)
     (finding,) = findings(settings, "sizes", topics=[small])
     assert (finding.status, finding.message.split()[0]) == ("failure", small)
 
-    lowered = changed(settings, max_event_bytes=50000)
-    assert statuses(lowered, "sizes", topics=[small]) == ["warning"]
-    assert statuses(changed(lowered, kafka={"batch.size": "50000"}), "sizes", topics=[small]) == ["ok"]
+    assert statuses(changed(settings, max_event_bytes=50000), "sizes", topics=[small]) == ["ok"]
     run_kafka(finding, topics)
     assert statuses(settings, "sizes", topics=[small]) == ["ok"]
 
