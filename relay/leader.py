@@ -8,16 +8,19 @@ from collections.abc import Callable, Mapping
 from outbox.db import database
 from outbox.db.connection import DatabaseConnection
 from outbox.errors import OutboxError
-from outbox.relay.buffer.state import LeadershipState, RelayProgress
+from outbox.pacing import LogThrottle
 from outbox.relay.lease import Lease
+from outbox.relay.publishing.fenced import FencedPublisher
 from outbox.relay.publishing.publisher import Publisher
 from outbox.relay.reading import visibility
 from outbox.relay.reading.listener import Listener
 from outbox.relay.reading.reader import Reader
 from outbox.relay.results import marker
 from outbox.relay.results.sent import mark
+from outbox.relay.state import LeadershipState, RelayProgress
 from outbox.relay.timers.cron import Schedule
 from outbox.relay.timers.timers import Timers
+from outbox.relay.topics.describer import Describer
 from outbox.relay.tuning import Tuning
 from outbox.settings import Settings
 
@@ -25,6 +28,7 @@ log = logging.getLogger("outbox.relay")
 
 STANDBY_POLL = 0.2
 LONGEST_RENEWAL = 1.0  # seconds between renewals, so that a long lease does not delay a handover
+WARN_AFTER, WARN_EVERY = 2.0, 60.0  # for a topic that is waiting
 DRAIN_SECONDS, DRAIN_QUIET_SECONDS = 10.0, 2.0
 
 
@@ -52,6 +56,8 @@ class Leadership:
     ) -> None:
         self._schedules = schedules
         self._state = LeadershipState(settings, Lease(holder, settings.lease_seconds), progress, tuning)
+        self._troubled_since: dict[str, float] = {}  # by topic
+        self._warnings = LogThrottle(WARN_EVERY, tuning.clock)
 
     def serve(self, stop: threading.Event) -> None:
         """Return once `stop` is set, or raise what ended the leadership."""
@@ -79,15 +85,15 @@ class Leadership:
         with state.connect() as connection:
             connection.check_schema()
             visibility.require_all_rows(connection)
-            # What the last leadership left unmarked comes first. Otherwise a relay that can read but not write would
-            # publish the same rows again in each leadership.
-            mark(connection, state.progress.unmarked)
-            state.progress.sent += len(state.progress.unmarked)
-            state.progress.unmarked, state.progress.connected = [], True
-            state.progress.serving = True
+            state.progress.connected = state.progress.serving = True
             if not self._stand_by(connection):
                 return
             visibility.require_all_rows(connection)  # again, since it may have stood by for months
+            # What the last leadership left unmarked comes first. Otherwise a relay that can read but not mark would
+            # publish the same rows again in each leadership.
+            mark(connection, state.lease, state.progress.unmarked)
+            state.progress.sent += len(state.progress.unmarked)
+            state.progress.unmarked = []
             self._lead()
             self._renew(connection)
 
@@ -95,6 +101,7 @@ class Leadership:
         if self._acquire(connection):
             return True
         log.info("Another relay is active. Standing by.")
+        self._state.progress.unmarked = []  # that relay sends them again
         while not self._state.threads.ended.wait(STANDBY_POLL):
             if self._acquire(connection):
                 return True
@@ -115,9 +122,7 @@ class Leadership:
         rightful_at = clock()  # when it last had no reason to give way
         while not state.threads.ended.wait(min(lease.seconds / 6, LONGEST_RENEWAL)):
             visibility.require_all_rows(connection)
-            with state.lock:
-                refusal = progress.refusal
-                progress.troubles = dict.fromkeys(state.buffer.topics, refusal) if refusal else state.buffer.troubles()
+            self._report_troubles()
             lease.renew(connection, progress.troubles)
             if not (reason := self._reason_to_give_way(connection)):
                 rightful_at = clock()
@@ -127,6 +132,15 @@ class Leadership:
                 raise HandedOver("the lease was handed to a standby")
         lease.release(connection)
 
+    def _report_troubles(self) -> None:
+        progress, buffer, now = self._state.progress, self._state.buffer, self._state.tuning.clock()
+        refusal, troubles = progress.refusal, buffer.troubles()
+        progress.troubles = dict.fromkeys(buffer.active_topics(), refusal) if refusal else troubles
+        self._troubled_since = {name: self._troubled_since.get(name, now) for name in troubles}
+        for name, since in self._troubled_since.items():
+            if now - since >= WARN_AFTER and self._warnings.allows(name):
+                log.warning("Topic %r is waiting: %s.", name, troubles[name])
+
     def _lead(self) -> None:
         state = self._state
         state.progress.leading = True
@@ -134,8 +148,16 @@ class Leadership:
         listener = Listener(state)
         state.threads.start("listener", listener.listen)
         self._start("marker", lambda connection: marker.run(state, connection))
+        self._start("describer", self._describe)
         self._start("timers", self._run_timers)
         self._start("reader", lambda connection: Reader(state, connection, listener).run())
+
+    def _describe(self, connection: DatabaseConnection) -> None:
+        """These two threads seldom need PostgreSQL, so they share a connection. It runs one statement at a time."""
+        state, fenced = self._state, FencedPublisher(self._state, connection)
+        thread = state.threads.start("fenced-publisher", fenced.run)
+        Describer(state, connection).run()
+        thread.join(1)
 
     def _run_timers(self, connection: DatabaseConnection) -> None:
         state = self._state
@@ -161,11 +183,9 @@ class Leadership:
         sent = state.progress.sent
         while not state.threads.ended.wait(0.01):
             now = time.monotonic()
-            if state.progress.sent != sent or state.buffer.acknowledged:  # a slow mark is worth waiting for
+            if state.progress.sent != sent or state.buffer.confirmed():  # a slow mark is worth waiting for
                 sent, moved_at = state.progress.sent, now
-            with state.lock:
-                empty = not state.buffer.rows()
-            if empty or now - moved_at > DRAIN_QUIET_SECONDS or now - started > DRAIN_SECONDS:
+            if state.buffer.size() == (0, 0) or now - moved_at > DRAIN_QUIET_SECONDS or now - started > DRAIN_SECONDS:
                 return
 
     def _end(self) -> None:
@@ -178,7 +198,8 @@ class Leadership:
             if connection.busy_since:
                 database.cut(connection.driver)
         state.threads.join(1.5)
-        state.progress.serving, state.progress.leading, state.progress.troubles = False, False, {}
-        with state.lock:
-            left = [row for _, rows in state.buffer.acknowledged for row in rows]
+        state.progress.leadership_ended()
+        # Another relay may lead before our next turn, and send a fenced key's older event again. Its newer one must
+        # then follow, so it stays pending.
+        left = [row for chunk in state.buffer.confirmed() if not chunk.route.is_fenced for row in chunk.rows]
         state.progress.unmarked = state.progress.unmarked + left

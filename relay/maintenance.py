@@ -9,7 +9,7 @@ from outbox.db.connection import DatabaseConnection
 from outbox.maintenance import retention
 from outbox.maintenance.thread import MaintenanceThread
 from outbox.monitoring.heartbeat import Heartbeat, Totals
-from outbox.relay.buffer.state import RelayProgress
+from outbox.relay.state import RelayProgress
 from outbox.relay.tuning import Tuning
 from outbox.settings import Settings
 
@@ -39,7 +39,12 @@ class RelayMaintenance:
 
     def _report(self) -> dict[str, object]:
         progress = self._progress
-        return {"topics": list(progress.topics), "fault": progress.fault(), "can_lead": progress.can_lead()}
+        return {
+            "topics": list(progress.topics),
+            "fault": progress.fault(),
+            "can_lead": progress.can_lead(),
+            "unfenced": progress.unfenced(),
+        }
 
     def _tasks(self) -> list[retention.PruneTask]:
         return retention.everything(self._rows, self._settings) if self._progress.leading else []

@@ -13,13 +13,13 @@ from outbox.db import database
 from outbox.errors import ConfigurationError
 from outbox.lifecycle import process_name, require_real_threads, stop_on_signals
 from outbox.monitoring.liveness import Liveness
-from outbox.relay.buffer.state import RelayProgress
 from outbox.relay.leader import DatabaseSilent, HandedOver, Leadership
 from outbox.relay.lease import LeaseLost
 from outbox.relay.maintenance import RelayMaintenance
 from outbox.relay.publishing.probe import probing
 from outbox.relay.publishing.publisher import ProducerSilent
 from outbox.relay.reading.visibility import EventsReappeared
+from outbox.relay.state import RelayProgress
 from outbox.relay.timers import cron
 from outbox.relay.tuning import Tuning
 from outbox.settings import Settings, current

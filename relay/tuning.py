@@ -29,6 +29,10 @@ class Tuning:
     timers_sample_every: float = 1.0
     rescan_every: float = 30.0
 
+    describe_every: float = 5.0  # between questions to Kafka about a topic that has events
+    transactions_patience: float = 10.0  # for a first transaction, after which fenced topics are sent without any
+    retry_fencing_every: float = 30.0
+
     # For so long the active relay must be unable to publish while a standby is able, before it hands over. When Kafka
     # stops or starts for all, the relays notice and report that some seconds apart, and this has to be longer.
     hand_over_after: float = 8.0

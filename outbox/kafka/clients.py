@@ -32,7 +32,7 @@ _PROTECTED: dict[str, tuple[set[str], str]] = {
     "retries": (set(), _REORDERS),
     "message.send.max.retries": (set(), _REORDERS),
     "queuing.strategy": ({"fifo"}, _REORDERS),
-    "transactional.id": (set(), "the relay does not use Kafka transactions"),
+    "transactional.id": (set(), "the relay names its own transactions, for the topics in fenced_topics"),
     "auto.offset.reset": ({"earliest", "smallest", "beginning"}, _SKIPS),
     "enable.auto.offset.store": ({"false"}, _SKIPS),
     "enable.auto.commit": (set(), _OWNED),

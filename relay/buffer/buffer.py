@@ -1,153 +1,316 @@
-"""Everything that the relay has in memory, and what to read next. No I/O and no locks."""
+"""The one owner of everything that the relay has in memory. Its threads share nothing else, and only it has a lock.
 
-from typing import NamedTuple
+Each method does no I/O, and wakes the threads to which it has given work. A thread clears its own event before it asks
+for work, so a change that is made meanwhile wakes it again.
+"""
 
+import threading
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import wraps
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from outbox.relay.buffer import planning
+from outbox.relay.buffer.chunk import Chunk, Route
+from outbox.relay.buffer.destination import Destination
+from outbox.relay.buffer.planning import Request
 from outbox.relay.buffer.row import Row
 from outbox.relay.buffer.topic import TopicBuffer
 from outbox.relay.tuning import Tuning
 
-# A page can bring one event of each topic, however large. With more topics, each one's batch to Kafka would be tiny.
-TOPICS_PER_PAGE = 16
-# A stuck topic keeps what it loaded when its share was larger. Reading stops when that adds up to this many buffers.
-HARD_LIMIT = 6
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+_Method = Callable[Concatenate["Buffer", Arguments], Result]
 
 
-class Request(NamedTuple):
-    """One topic's part of a page: up to so many rows and bytes, from above the stamp `cursor`."""
+class Blame(Enum):
+    """What a failure to send is about."""
 
-    topic: TopicBuffer
-    generation: int
-    cursor: int
-    rows: int
-    bytes: int
-    known: list[str]  # events above the cursor that have been read already
+    EVENT = auto()  # some event of the batch, as one that is invalid
+    SIZE = auto()  # some event of the batch, or the batch as a whole
+    TOPIC = auto()
+    PRODUCER = auto()
 
 
-class RefusedEvent(NamedTuple):
-    topic: TopicBuffer
-    row: Row
+class Failure(NamedTuple):
+    chunk: Chunk
+    blame: Blame
     error_class: str
     error: str
 
 
+def _locked(method: _Method[Arguments, Result]) -> _Method[Arguments, Result]:
+    @wraps(method)
+    def call(buffer: "Buffer", /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        with buffer._lock:
+            return method(buffer, *arguments, **named)
+
+    return call
+
+
 class Buffer:
     def __init__(self, tuning: Tuning) -> None:
-        self._tuning = tuning
-        self.topics: dict[str, TopicBuffer] = {}
-        self.watermark = 0  # every pending row up to this stamp is loaded, or above its topic's cursor
-        self.highest = 0  # no relay, this or an earlier one, has read a higher stamp
-        self.has_long_pages = False
-        self.acknowledged: list[tuple[TopicBuffer, list[Row]]] = []  # by Kafka, for the marker
-        # For the reader to move to the held table. Until it has, a refused event's key counts as in flight.
-        self.refused: list[RefusedEvent] = []
-        self.expired: list[tuple[TopicBuffer, list[Row]]] = []
+        self.wake_reader, self.wake_describer, self.wake_marker = (threading.Event() for _ in range(3))
+        self.wake_publisher, self.wake_fenced_publisher = threading.Event(), threading.Event()
+        self._tuning, self._clock, self._lock = tuning, tuning.clock, threading.Lock()
+        self._topics: dict[str, TopicBuffer] = {}  # those with work, in the order of their turns to be read
+        self._destinations: dict[str, Destination] = {}  # these outlast a topic's work
+        self._can_fence = True
+        self._watermark = 0  # every pending row up to this stamp is loaded, or above its topic's cursor
+        self._highest = 0  # no relay, this or an earlier one, has read a higher stamp
+        self._unseen_rows = 0  # read since the publisher last asked for work
+        self._confirmed: list[Chunk] = []  # by Kafka, and not yet marked
+        self._refused: list[Failure] = []  # these two are not yet in the held table
+        self._expired: list[Chunk] = []
 
-    def topic(self, name: str) -> TopicBuffer:
-        if name not in self.topics:
-            self.topics[name] = TopicBuffer(name, self.highest, self._tuning.check_cancellations_every)
-        return self.topics[name]
+    def wake_all(self) -> None:
+        publishers = self.wake_publisher, self.wake_fenced_publisher
+        for event in (self.wake_reader, self.wake_describer, *publishers, self.wake_marker):
+            event.set()
 
+    # For the reader
+
+    @_locked
+    def start_above(self, read_up_to: int) -> None:
+        """Earlier relays may have read up to this stamp."""
+        self._highest = read_up_to
+
+    @_locked
     def discovered(self, names: list[str], *, new_watermark: int) -> None:
         """Take all the topics with rows above the old watermark, from a snapshot that is later than the new one."""
-        for topic in map(self.topic, names):
-            topic.read_from(self.watermark)
-        self.watermark = new_watermark
+        for topic in map(self._topic, names):
+            topic.read_from(self._watermark)
+        self._watermark = new_watermark
 
+    @_locked
     def rescanned(self, first_stamps: dict[str, int]) -> None:
         """Go back for any row that came without a new stamp, as in a restore into a live database."""
         for name, stamp in first_stamps.items():
-            topic = self.topic(name)
+            topic = self._topic(name)
             if not (topic.stuck or topic.cancelling):  # such a topic's first rows are ones that it skips on purpose
-                topic.read_from(stamp - 1)
+                topic.go_back_to(stamp)
+                self.wake_reader.set()
 
-    def plan(self, now: float) -> list[Request]:
-        """What to read next. Topics take turns."""
-        self.topics = {name: topic for name, topic in self.topics.items() if not topic.is_idle(now)}
-        everything, tuning = self.topics.values(), self._tuning
-        if self.rows() >= HARD_LIMIT * tuning.buffer_rows or self.bytes() >= HARD_LIMIT * tuning.buffer_bytes:
-            return []
-        busy = sum(1 for topic in everything if topic.loaded or topic.cursor is not None)
-        rooms = [(topic, room) for topic in everything if (room := self._room(topic, busy, now))][:TOPICS_PER_PAGE]
-        requests = []
-        for topic, (cursor, rows, size) in rooms:
-            cursor = min(cursor, self.watermark)  # above the watermark, a lower stamp may yet appear
-            self.topics[topic.name] = self.topics.pop(topic.name)  # to the back of the line
-            rows, size = min(rows, self._page_rows() // len(rooms)), min(size, tuning.page_bytes // len(rooms))
-            requests.append(Request(topic, topic.generation, cursor, rows, size, topic.known(cursor)))
-        return requests
-
-    def receive(self, request: Request, rows: list[Row], now: float) -> None:
-        """Take the answer to a request, in stamp order."""
-        topic = request.topic
-        if topic.generation != request.generation:
-            return
-        if len(rows) < request.rows and sum([row.size for row in rows]) < request.bytes:
-            topic.cursor = None
-        else:  # one below, because a restore can leave two events with one stamp
-            topic.cursor = min(self.watermark, rows[-1].stamp - 1)
-        topic.admit([row for row in rows if not row.hold], now)
-        self.highest = max(self.highest, topic.highest)
-
-    def take(self, now: float) -> list[tuple[TopicBuffer, list[Row]]]:
-        """What to send now. An event whose deadline has passed since it was read goes to `expired` instead."""
-        batches = []
-        for topic in self.topics.values():
-            rows = topic.take(now)
-            if late := [row for row in rows if row.expires_at is not None and row.expires_at <= now]:
-                topic.withdraw(late)
-                self.expired.append((topic, late))
-                rows = [row for row in rows if row.sent_at]
-            if rows:
-                batches.append((topic, rows))
-        return batches
-
-    def refuse(self, topic: TopicBuffer, row: Row, error_class: str, error: str) -> None:
-        row.sent_at = 0  # no producer has it any more
-        self.refused.append(RefusedEvent(topic, row, error_class, error))
-
-    def restart(self, *, isolated: bool) -> None:
-        """A producer has been discarded. Whatever it had not reported on is read and sent again, in order."""
-        for topic in self.topics.values():
-            topic.stop_pipelining()
-            if unconfirmed := [row for row in topic.in_flight() if row.isolated == isolated]:
-                topic.abandon(unconfirmed)
-
-    def bytes(self) -> int:
-        return sum(topic.bytes for topic in self.topics.values())
-
-    def rows(self) -> int:
-        return sum(len(topic.loaded) for topic in self.topics.values())
-
-    def untaken(self) -> int:
-        return sum(topic.untaken() for topic in self.topics.values())
-
+    @_locked
     def is_ahead(self) -> bool:
         """Whether the reader should wait. Rows that wait long for the publisher leave the CPU's cache, and slow it."""
-        return self.untaken() > self._page_rows()
+        return self._unseen_rows > self._tuning.page_rows
 
-    def has_more_to_read(self) -> bool:
-        return any(topic.cursor is not None for topic in self.topics.values())
+    @_locked
+    def plan(self, page_rows: int) -> list[Request]:
+        """What to read next. Topics take turns."""
+        now = self._clock()
+        self._topics = {name: topic for name, topic in self._topics.items() if not topic.is_idle(now)}
+        requests = planning.plan(self._topics.values(), self._watermark, page_rows, self._tuning, now)
+        for request in requests:
+            self._topics[request.topic] = self._topics.pop(request.topic)  # to the back of the line
+        return requests
 
+    @_locked
+    def receive(self, requests: list[Request], pages: list[list[Row]]) -> bool:
+        """Take each request's rows, in stamp order. Returns whether any of those topics has more."""
+        for request, rows in zip(requests, pages, strict=True):
+            topic = self._topics[request.topic]
+            if topic.generation != request.generation:
+                continue
+            is_full = len(rows) >= request.rows or sum([row.size for row in rows]) >= request.bytes
+            # One below the last stamp, because a restore can leave two events with one stamp.
+            topic.cursor = min(self._watermark, rows[-1].stamp - 1) if is_full else None
+            topic.admit([row for row in rows if not row.hold], self._clock() + self._tuning.check_cancellations_every)
+            self._highest = max(self._highest, topic.highest)
+            if rows:
+                self._unseen_rows += 0 if self._is_fenced(topic) else len(rows)
+                self._wake_publisher_of(topic)
+        return any(self._topics[request.topic].cursor is not None for request in requests)
+
+    @_locked
+    def to_hold(self) -> tuple[list[Failure], list[Chunk]]:
+        """The refused and the expired events. The caller moves them to the held table, and then calls `unload`."""
+        found = self._refused, self._expired
+        self._refused, self._expired = [], []
+        return found
+
+    @_locked
+    def unload(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self._topics[chunk.topic].unload(chunk)
+
+    @_locked
+    def released(self, first_stamps: dict[str, int]) -> None:
+        """Events have come back from the held table, under their old stamps."""
+        for name, stamp in first_stamps.items():
+            self._topic(name).rewind(stamp)
+
+    @_locked
+    def cancellations_to_check(self) -> dict[str, list[int]]:
+        """By topic, the stamps of events that an open transaction was cancelling some time ago."""
+        now, found = self._clock(), ((name, topic.cancelling) for name, topic in self._topics.items())
+        return {name: list(it.stamps) for name, it in found if it and now >= it.check_at}
+
+    @_locked
+    def reconsider(self, name: str, still_open: set[int]) -> None:
+        self._topics[name].reconsider(still_open, self._clock() + self._tuning.check_cancellations_every)
+
+    # For the describer
+
+    @_locked
+    def active_topics(self) -> list[str]:
+        return list(self._topics)
+
+    @_locked
+    def suspend(self, name: str) -> bool:
+        """Send nothing more of this topic until `send_to` is called. Returns whether it has nothing in flight."""
+        topic = self._topic(name)
+        topic.is_suspended = True
+        return not topic.in_flight()
+
+    @_locked
+    def send_to(self, name: str, destination: Destination) -> None:
+        """To change the number of partitions, first call `suspend` until it returns True."""
+        self._destinations[name] = destination
+        if topic := self._topics.get(name):
+            topic.use(destination)
+            self._wake_publisher_of(topic)
+            self.wake_reader.set()
+
+    # For the publishers
+
+    @_locked
+    def take(self, *, is_fenced: bool) -> list[Chunk]:
+        """What to send now, in order. Each chunk is in flight until it is confirmed, has failed or is abandoned."""
+        now, taken = self._clock(), []
+        for topic in self._topics.values():
+            if expired := topic.take_expired(now):
+                self._expired += expired
+                self.wake_reader.set()
+            if self._is_fenced(topic) == is_fenced:
+                taken += topic.take(now, is_fenced=is_fenced)
+        if not is_fenced:
+            if self._unseen_rows > self._tuning.page_rows:
+                self.wake_reader.set()
+            self._unseen_rows = 0
+        return taken
+
+    @_locked
+    def with_more_to_read(self) -> set[str]:
+        return {name for name, topic in self._topics.items() if topic.cursor is not None}
+
+    @_locked
+    def confirm(self, chunks: list[Chunk]) -> None:
+        now = self._clock()
+        for chunk in chunks:
+            topic = self._topics[chunk.topic]
+            topic.confirm(chunk, now)
+            if not chunk.size and topic.cursor is not None:  # it has freed its room already
+                self.wake_reader.set()
+            if self._is_fenced(topic) != chunk.route.is_fenced:  # the other publisher has waited for this
+                self._wake_publisher_of(topic)
+        self._confirmed += chunks
+        self.wake_marker.set()
+
+    @_locked
+    def fail(self, failures: list[Failure]) -> None:
+        """A broker refuses a whole batch, so an event is a dead letter only if it was refused in isolation."""
+        now = self._clock()
+        for failure in failures:
+            chunk, blame, topic = failure.chunk, failure.blame, self._topics[failure.chunk.topic]
+            if blame in (Blame.EVENT, Blame.SIZE) and chunk.route.is_isolated:
+                topic.refuse(chunk)
+                self._refused.append(failure)
+            else:
+                topic.retry(chunk)
+            if blame is Blame.TOPIC:
+                topic.pause(f"{failure.error_class}: {failure.error}", now)
+            if not (blame is Blame.PRODUCER or (blame is Blame.SIZE and topic.shrink_batches(chunk))):
+                topic.isolate(now)
+        self.wake_reader.set()
+
+    @_locked
+    def abandon(self, route: Route) -> None:
+        """Whatever that route's producer has not reported on is to be read and sent again, in order."""
+        for topic in self._topics.values():
+            topic.abandon(route)
+        self.wake_reader.set()
+
+    @_locked
+    def stalled(self, sent_before: float) -> list[Chunk]:
+        """The unfenced chunks that are still in flight. The fenced publisher watches its own."""
+        in_flight = (chunk for topic in self._topics.values() for chunk in topic.in_flight())
+        return [chunk for chunk in in_flight if chunk.sent_at < sent_before and not chunk.route.is_fenced]
+
+    @_locked
+    def not_set_aside(self, chunks: list[Chunk]) -> list[Chunk]:
+        return [chunk for chunk in chunks if chunk.partition not in self._topics[chunk.topic].stuck]
+
+    @_locked
+    def set_aside(self, stalled: list[Chunk]) -> None:
+        """Leave the rows of these chunks' partitions in the database, so that the other partitions can flow."""
+        for chunk in stalled:
+            if chunk.partition not in (topic := self._topics[chunk.topic]).stuck:
+                topic.set_aside(chunk.partition, self._clock(), is_fenced=chunk.route.is_fenced)
+                self.wake_reader.set()
+
+    @_locked
+    def resume_partitions(self) -> None:
+        for topic in self._topics.values():
+            if topic.stuck:
+                topic.resume_partitions(self._clock())
+                self.wake_reader.set()
+
+    @_locked
+    def allow_fencing(self, can_fence: bool) -> None:
+        """While Kafka gives the relay no transactions, the topics that should be fenced are sent like any other."""
+        self._can_fence = can_fence
+        self.wake_all()
+
+    @_locked
+    def note_trouble(self, name: str, trouble: str) -> None:
+        """It stands until Kafka confirms something of that topic."""
+        if topic := self._topics.get(name):
+            topic.trouble = trouble
+
+    # For the marker
+
+    @_locked
+    def confirmed(self) -> list[Chunk]:
+        """They stay listed until `marked`, so that the next leadership can mark them if this one ends first."""
+        return self._confirmed.copy()
+
+    @_locked
     def waits_for_marks(self) -> bool:
-        """Whether marking would make room for rows that wait to be read. Large rows free theirs when acknowledged."""
-        return self.has_more_to_read() and any(rows[0].size for _, rows in self.acknowledged)
+        """Whether marking would make room for rows that wait to be read."""
+        has_more = any(topic.cursor is not None for topic in self._topics.values())
+        return has_more and any(chunk.size for chunk in self._confirmed)
 
+    @_locked
+    def marked(self, chunks: list[Chunk]) -> None:
+        del self._confirmed[: len(chunks)]
+        for chunk in chunks:
+            self._topics[chunk.topic].unload(chunk)
+        if any(topic.cursor is not None for topic in self._topics.values()):
+            self.wake_reader.set()
+
+    # For anybody
+
+    @_locked
+    def size(self) -> tuple[int, int]:
+        """The rows and bytes that are loaded."""
+        return planning.size_of(self._topics.values())
+
+    @_locked
     def troubles(self) -> dict[str, str]:
-        return {name: topic.trouble for name, topic in self.topics.items() if topic.trouble}
+        """Why each topic that is waiting cannot be published."""
+        return {name: topic.trouble for name, topic in self._topics.items() if topic.trouble}
 
-    def _page_rows(self) -> int:
-        return self._tuning.long_page_rows if self.has_long_pages else self._tuning.page_rows
+    def _topic(self, name: str) -> TopicBuffer:
+        if name not in self._topics:
+            self._topics[name] = TopicBuffer(name, self._destinations.get(name), self._highest)
+            if name not in self._destinations:
+                self.wake_describer.set()
+        return self._topics[name]
 
-    def _room(self, topic: TopicBuffer, busy: int, now: float) -> tuple[int, int, int] | None:
-        """From where, and how many rows and bytes, the topic may read. None until a quarter of its share is free."""
-        tuning = self._tuning
-        if topic.cursor is None or now < topic.paused_until or topic.is_wholly_stuck():
-            return None
-        # The cursor cannot pass the watermark, which a slow commit keeps down, so every query would list more to skip.
-        if len(topic.skipped) > tuning.buffer_rows and topic.cursor >= self.watermark:
-            return None
-        share_rows, share_bytes = max(1, tuning.buffer_rows // busy), tuning.buffer_bytes // busy
-        rows, size = topic.load()
-        if rows > share_rows * 3 // 4 or size > share_bytes * 3 // 4:
-            return None
-        return topic.cursor, share_rows - rows, share_bytes - size
+    def _is_fenced(self, topic: TopicBuffer) -> bool:
+        return self._can_fence and topic.destination is not None and topic.destination.is_fenced
+
+    def _wake_publisher_of(self, topic: TopicBuffer) -> None:
+        (self.wake_fenced_publisher if self._is_fenced(topic) else self.wake_publisher).set()

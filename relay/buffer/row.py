@@ -30,19 +30,20 @@ class Row(msgspec.Struct, gc=False):
 
     overtaken: bool = False  # a higher stamp of its topic may have been read before it, which the audit allows for
 
-    # As the publisher fills them in.
-    sent_at: float = 0  # 0 unless it is in flight
-    isolated: bool = False  # sent by the producer that puts one event in each request
-    partition: int = -1  # until Kafka has confirmed it, -1 lets the producer choose
+    # Where Kafka has put it, once it has confirmed that.
+    partition: int = -1
     offset: int = -1
 
     def ready_at(self) -> float:
         """When it was recorded or due, whichever is later."""
         return datetime.fromisoformat(max(self.time, self.due or "")).timestamp()
 
+    def has_expired(self, now: float) -> bool:
+        return self.expires_at is not None and self.expires_at <= now
+
     def drop_content(self) -> None:
-        """Save memory once a producer has its own copy. A retry reads the row from the database again."""
-        self.payload = self.type = self.content_type = self.extra_headers = None
+        """Keep only what is needed to mark it as sent."""
+        self.key = self.payload = self.type = self.content_type = self.extra_headers = None
         self.source = ""
 
     def headers(self, with_debezium_id: bool = False, origin: bytes = b"") -> dict[str, str | bytes | None]:

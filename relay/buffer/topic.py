@@ -1,268 +1,268 @@
-"""One topic's events in memory, and which of them may be sent now. No I/O and no locks.
+"""One topic's events in memory, and where reading goes on. No I/O and no locks.
 
-An event is admitted from a page, taken by the publisher, in flight until Kafka acknowledges it, and unloaded once it
-has been marked as sent. Two rules keep a key's order:
+A page's rows are admitted as one chunk for each partition. A chunk waits, is taken by a publisher, is in flight until
+Kafka confirms it, and is unloaded once it has been marked as sent.
 
-- A key first sends a single event, because a broker checks a producer's sequence numbers only once it has accepted
-  something from it on that partition. After that acknowledgement the key is pipelined: any number of its events may be
-  in flight, since the broker writes them in order or stops at the first gap.
-- When an event has to be dropped from memory, so is every unsent event of its topic, and reading starts again below
-  it. The pending table is the only queue that retries.
+When a chunk has to be sent again, every waiting row of its topic is dropped with it, and reading starts again below
+them. So the pending table is the only queue that retries, and it gives the events back in order.
 
-Two kinds of key are skipped, which leaves their events in the database so that they cannot crowd out the others: those
-of a partition that is stuck, and those with an event that an open transaction is cancelling.
+Two kinds of row are skipped, which leaves them in the database so that they cannot crowd out the others: those of a
+partition that is stuck, and those of a key with an event that an open transaction is cancelling.
 """
 
-from collections.abc import Callable
-from itertools import chain, takewhile
+import math
+import random
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import takewhile
 from operator import attrgetter
 
-import msgspec
-
+from outbox import backoff
+from outbox.relay.buffer.cancellations import OpenCancellations
+from outbox.relay.buffer.chunk import ISOLATED, Chunk, Route, batch_bytes_within
+from outbox.relay.buffer.destination import Destination
+from outbox.relay.buffer.partition import PIPELINED_FOR, PartitionQueue
 from outbox.relay.buffer.row import Row
 
-LARGE = 10_000  # bytes
-TAKE_ROWS = 250  # of those newly read. Between takes the publisher hears reports, and lets the other threads queue
-_IS_BEING_CANCELLED = attrgetter("is_being_cancelled")
-
-
-class KeyQueue(msgspec.Struct, gc=False):
-    """A key with more than one event in flight or waiting."""
-
-    unconfirmed: int  # how many are in flight
-    waiting: list[Row]
-    pipelined: bool = False
-
-
-class OpenCancellations(msgspec.Struct):
-    """Keys that are skipped, because a transaction that may still roll back is cancelling one of their events."""
-
-    keys: set[bytes]
-    stamps: set[int]  # of the events being cancelled
-    lowest_stamp: int  # of all that have been skipped
-    check_at: float
+UNPLACED = -1  # the partition of every row, until Kafka has said how many partitions there are
+LARGE = 10_000  # bytes in a row
+ISOLATED_SECONDS = 5.0  # after a failure, for which the topic sends one event to a request
 
 
 class TopicBuffer:
-    def __init__(self, name: str, highest: int = 0, check_cancellations_every: float = 0) -> None:
-        self.name, self._check_every = name, check_cancellations_every
+    def __init__(self, name: str, destination: Destination | None, highest: int) -> None:
+        self.name, self.destination = name, destination
         self.highest = highest  # no relay has read a higher stamp of this topic
         self.cursor: int | None = None  # read above this stamp; None while there is nothing known to read
-        self.generation = 0  # rises with each rewind, which voids any page that has been asked for already
-        self.loaded: dict[str, Row] = {}  # read, and not yet moved out of the pending table
-        self.bytes = 0
-        self.unconfirmed = 0  # how many rows are in flight
-        self.paused_until = 0.0
-        self.isolated_until = 0.0  # until then, events go one to a request, so that a refusal names its culprit
-        self.failures = 0
-        self.trouble: str | None = None
-        self.stuck: dict[int, list[Row]] = {}  # by partition, the rows whose acknowledgement will show it is back
+        self.generation = 0  # rises when the cursor moves back, which voids any page that has been asked for already
+        self.rows = self.bytes = 0  # read, and not yet moved out of the pending table
         self.skipped: dict[str, int] = {}  # the stamps of skipped rows that the cursor has yet to pass, by id
-        self._place: Callable[[bytes], int] = hash
-        self._partitions = 0
-        self._skipped_from: int | None = None
+        self.stuck: dict[int, float] = {}  # by partition, the earliest time to try it again
         self.cancelling: OpenCancellations | None = None
-        self._inbox: list[Row] = []  # admitted, and not yet looked at by `take`
-        self._keys: dict[bytes, KeyQueue | None] = {}  # those that are busy. None for a single event in flight
-        self._freed: list[KeyQueue] = []  # keys that have events waiting and no longer any in flight
+        self.is_suspended = False  # nothing is sent, because the number of partitions is about to change
+        self.paused_until = 0.0  # nothing is read, because Kafka has refused the topic
+        self.trouble: str | None = None
+        self._queues: defaultdict[int, PartitionQueue] = defaultdict(PartitionQueue)
+        self._has_waiting: set[int] = set()  # the partitions that may have chunks waiting
+        self._out: set[Chunk] = set()  # loaded and no longer waiting: in flight, confirmed, refused or expired
+        self._skipped_from = math.inf  # the lowest stamp that was skipped for a stuck partition
+        self._next_deadline = math.inf  # no waiting row expires before this
+        self._isolated_until = self._confirmed_at = -math.inf
+        self._batch_cap = math.inf  # learnt from refusals, where the topic's own limit could not be read
+        self._failures = 0
 
-    def admit(self, rows: list[Row], now: float) -> None:
-        """Take rows in stamp order."""
+    # Reading
+
+    def admit(self, rows: list[Row], check_cancellations_at: float) -> None:
+        """Take a page's rows, in stamp order."""
         for row in takewhile(lambda row: row.stamp <= self.highest, rows):
             row.overtaken = True
         self.highest = max(self.highest, rows[-1].stamp if rows else 0)
-        if self.cancelling or any(map(_IS_BEING_CANCELLED, rows)):
-            rows = self._without_cancelling(rows, now)
-        if self.stuck:
-            rows = self._without_stuck(rows)
-        self.loaded.update([(row.id, row) for row in rows])
-        self.bytes += sum([row.size for row in rows])
-        self._inbox += rows
-
-    def take(self, now: float) -> list[Row]:
-        """The rows to send now, in order. They count as in flight until acknowledged, abandoned or withdrawn."""
-        if not (self._inbox or self._freed):
-            return []
-        isolated, keys = now < self.isolated_until, self._keys
-        batch: list[Row] = []
-        for freed in self._freed:
-            freed.pipelined = freed.pipelined and not isolated
-            freed.unconfirmed = len(freed.waiting) if freed.pipelined else 1
-            batch += freed.waiting[: freed.unconfirmed]
-            del freed.waiting[: freed.unconfirmed]
-        for row in self._inbox[:TAKE_ROWS]:
-            key = row.key
-            if key is None:
-                batch.append(row)
-            elif key not in keys:
-                keys[key] = None
-                batch.append(row)
-            elif not (queue := keys[key]):
-                keys[key] = KeyQueue(1, [row])
-            elif queue.pipelined and not (queue.waiting or isolated):
-                queue.unconfirmed += 1
-                batch.append(row)
-            else:
-                queue.waiting.append(row)
-        del self._inbox[:TAKE_ROWS]
-        self._freed = []
-        for row in batch:
-            row.sent_at, row.isolated = now, isolated
-        self.unconfirmed += len(batch)
-        return batch
-
-    def untaken(self) -> int:
-        return len(self._inbox)
-
-    def acknowledge(self, rows: list[Row]) -> None:
-        """Kafka has these. They stay loaded, so that they are not read again, until they are marked."""
-        self._end_flight(rows, confirmed=True)
-        for row in rows:
-            if row.size > LARGE:  # its room is freed now, or few large events could be in flight
-                self.bytes -= row.size
-                row.size, row.key = 0, None
-        self.failures = 0
-        if not self.stuck:
-            self.trouble = None
-
-    def withdraw(self, rows: list[Row]) -> None:
-        """Taken rows that will never be sent. Their keys move on, and they stay loaded until they are stored."""
-        self._end_flight(rows, confirmed=False)
-
-    def stop_pipelining(self) -> None:
-        """The producer is a new one, which no broker has seen: each key starts again with a single event."""
-        for queue in filter(None, self._keys.values()):
-            queue.pipelined = False
-
-    def abandon(self, rows: list[Row]) -> None:
-        """Drop rows that were in flight, to be read and sent again."""
-        self._end_flight(rows, confirmed=False)
-        self.unload(rows)
-        self.rewind(min(row.stamp for row in rows))
-
-    def unload(self, rows: list[Row]) -> None:
-        loaded = self.loaded
-        for row in rows:
-            del loaded[row.id]
-        self.bytes -= sum([row.size for row in rows])
-
-    def rewind(self, stamp: int) -> None:
-        """Drop everything unsent, and read again from it or from `stamp`, whichever is lower."""
-        dropped = self._unsent()
-        self._keys = {
-            key: queue and KeyQueue(queue.unconfirmed, [])
-            for key, queue in self._keys.items()
-            if not queue or queue.unconfirmed
-        }
-        self._inbox, self._freed, self.skipped = [], [], {}
-        self.unload(dropped)
-        self.generation += 1
-        self.read_from(min([stamp, *(row.stamp for row in dropped)]) - 1)
+        if self.cancelling or any(map(attrgetter("is_being_cancelled"), rows)):
+            rows = [row for row in rows if not self._skip_if_cancelling(row, check_cancellations_at)]
+        self._place(rows)
 
     def read_from(self, cursor: int) -> None:
         self.cursor = cursor if self.cursor is None else min(self.cursor, cursor)
 
+    def go_back_to(self, stamp: int) -> None:
+        self.generation += 1
+        self.read_from(stamp - 1)
+
+    def rewind(self, stamp: int) -> None:
+        """Drop every waiting row, and read again from the first of them or from `stamp`, whichever is lower."""
+        dropped = self._drop_waiting(self._queues.values())
+        self.skipped = {}
+        self.go_back_to(min([stamp, *(chunk.rows[0].stamp for chunk in dropped)]))
+
     def known(self, cursor: int) -> list[str]:
         """The events above the cursor that need not be read again."""
         self.skipped = {event_id: stamp for event_id, stamp in self.skipped.items() if stamp > cursor}
-        # A row that was not overtaken has a higher stamp than all those loaded before it, so the search can end there.
-        latest = takewhile(lambda row: row.stamp > cursor or row.overtaken, reversed(self.loaded.values()))
-        return [*self.skipped, *[row.id for row in latest if row.stamp > cursor]]
+        loaded = [*self._out, *(chunk for number in self._has_waiting for chunk in self._queues[number].waiting)]
+        ids = list(self.skipped)
+        for chunk in loaded:
+            if chunk.rows[-1].stamp > cursor:
+                ids += [row.id for row in takewhile(lambda row: row.stamp > cursor, reversed(chunk.rows))]
+        return ids
 
-    def in_flight(self, *, before: float = float("inf")) -> list[Row]:
-        return [row for row in self.loaded.values() if 0 < row.sent_at < before] if self.unconfirmed else []
-
-    def set_aside(self, stalled: list[Row], place: Callable[[bytes], int], partitions: int) -> None:
-        """Skip the keys of the stalled rows' partitions from now on. `place` gives a key's partition."""
-        if not self.stuck:
-            self._place, self._partitions = place, partitions  # they must not change while keys are being skipped
-        found = {self._place(row.key) for row in stalled if row.key is not None} - self.stuck.keys()
-        if not found:
-            return
-        self.stuck.update({partition: [] for partition in found})
-        for row in self.in_flight():
-            if row.key is not None and (partition := self._place(row.key)) in found:
-                self.stuck[partition].append(row)
-        self._reread_unsent()
-
-    def is_aside(self, rows: list[Row]) -> bool:
-        aside = {row.id for row in chain(*self.stuck.values())}
-        return bool(aside) and all(row.id in aside or row.key is None for row in rows)
+    def load(self) -> tuple[int, int]:
+        """The rows and bytes that count against the topic's share of the buffer. A stuck partition's do not."""
+        aside = [chunk for number in self.stuck for chunk in self._queues[number].in_flight]
+        return self.rows - sum(len(chunk.rows) for chunk in aside), self.bytes - sum(chunk.size for chunk in aside)
 
     def is_wholly_stuck(self) -> bool:
-        return 0 < self._partitions == len(self.stuck)
+        return self.destination is not None and len(self.stuck) >= self.destination.partitioning.partitions
 
-    def resume_partitions(self) -> None:
-        """Go back for the skipped keys of each partition that has answered."""
-        answered = [partition for partition, rows in self.stuck.items() if not any(row.sent_at for row in rows)]
-        for partition in answered:
-            del self.stuck[partition]
-            self.trouble = self.trouble if self.stuck else None
-        if answered and self._skipped_from is not None:
-            self.rewind(self._skipped_from)
-            self._skipped_from = None
+    def is_idle(self, now: float) -> bool:
+        """Whether nothing would be lost by forgetting this object."""
+        has_work = self.cursor is not None or self.rows or self.stuck or self.cancelling or self.is_suspended
+        return not has_work and now >= max(self._isolated_until, self._confirmed_at + PIPELINED_FOR)
 
-    def reconsider(self, still_open: set[int], now: float) -> None:
+    # Sending
+
+    def use(self, destination: Destination) -> None:
+        """If it has another number of partitions, nothing may be in flight."""
+        before = self.destination and self.destination.partitioning.partitions
+        self.destination, self.is_suspended = destination, False
+        if before is None:
+            self.trouble = None
+        if before != destination.partitioning.partitions:
+            self._resume(list(self.stuck))
+            waiting = [row for chunk in self._drop_waiting(self._queues.values()) for row in chunk.rows]
+            self._place(sorted(waiting, key=attrgetter("stamp")))
+
+    def take(self, now: float, *, is_fenced: bool) -> list[Chunk]:
+        if not (self._has_waiting and self.destination) or self.is_suspended:
+            return []
+        batch_bytes = int(min(self.destination.batch_bytes, self._batch_cap))
+        route = Route(is_fenced, ISOLATED if now < self._isolated_until else batch_bytes)
+        taken = [chunk for number in self._has_waiting for chunk in self._queues[number].take(route, now)]
+        self._has_waiting = {number for number in self._has_waiting if self._queues[number].waiting}
+        for chunk in taken:
+            chunk.route, chunk.partitioning, chunk.sent_at = route, self.destination.partitioning, now
+        self._out.update(taken)
+        return taken
+
+    def take_expired(self, now: float) -> list[Chunk]:
+        """The waiting rows whose deadline has passed. They stay loaded until they are in the held table."""
+        if now < self._next_deadline:
+            return []
+        expired = [chunk for queue in self._queues.values() for chunk in queue.take_expired(now)]
+        left = (chunk.expires_at for queue in self._queues.values() for chunk in queue.waiting)
+        self._next_deadline = min(left, default=math.inf)
+        self._out.update(expired)
+        return expired
+
+    def in_flight(self) -> list[Chunk]:
+        return [chunk for queue in self._queues.values() for chunk in queue.in_flight]
+
+    def confirm(self, chunk: Chunk, now: float) -> None:
+        """Kafka has it. It stays loaded, so that it is not read again, until it is marked."""
+        self._queues[chunk.partition].confirm(chunk, now)
+        self._confirmed_at, self._failures = now, 0
+        self.trouble = self.trouble if self.stuck else None
+        if chunk.size > LARGE * len(chunk.rows):  # its room is freed now, or few large events could be in flight
+            for row in chunk.rows:
+                row.drop_content()
+            self.bytes, chunk.size = self.bytes - chunk.size, 0
+
+    def unload(self, chunk: Chunk) -> None:
+        """It has left the pending table. If it was refused, its key's later rows are read again, and found held."""
+        self._out.remove(chunk)
+        self.rows, self.bytes = self.rows - len(chunk.rows), self.bytes - chunk.size
+        if chunk in (refused := self._queues[chunk.partition].refused):
+            refused.remove(chunk)
+            self.rewind(chunk.rows[0].stamp)
+
+    # Failures
+
+    def retry(self, chunk: Chunk) -> None:
+        """Drop a chunk that was in flight, to be read and sent again."""
+        self._queues[chunk.partition].forget(chunk)
+        self.unload(chunk)
+        self.rewind(chunk.rows[0].stamp)
+
+    def abandon(self, route: Route) -> None:
+        """That route's producer has been discarded, and no broker has seen the next one."""
+        for queue in self._queues.values():
+            if queue.pipelined_on == route:
+                queue.pipelined_on = None
+        for chunk in self.in_flight():
+            if chunk.route == route:
+                self.retry(chunk)
+
+    def refuse(self, chunk: Chunk) -> None:
+        """Its one event is to be a dead letter."""
+        queue = self._queues[chunk.partition]
+        queue.forget(chunk)
+        queue.refused.append(chunk)
+
+    def isolate(self, now: float) -> None:
+        self._isolated_until = max(now, self.paused_until) + ISOLATED_SECONDS
+
+    def shrink_batches(self, refused: Chunk) -> bool:
+        """A batch of this chunk was too large. Returns False if smaller batches would not help."""
+        smaller = batch_bytes_within(refused.route.batch_bytes // 3)
+        helps = len(refused.rows) > 1 and max(row.size for row in refused.rows) < smaller
+        if helps:
+            self._batch_cap = min(self._batch_cap, smaller)
+        return helps
+
+    def pause(self, trouble: str, now: float) -> None:
+        """Kafka has refused the topic. Each time in a row, it waits longer."""
+        if now >= self.paused_until:
+            self._failures += 1
+            self.paused_until, self.trouble = now + backoff.delay(self._failures, 0.25, 4), trouble
+
+    def set_aside(self, partition: int, now: float, *, is_fenced: bool) -> None:
+        """Skip a partition's rows, until what it has in flight is confirmed.
+
+        A transaction cannot be kept open for that, so a fenced partition is tried again after a time.
+        """
+        queue = self._queues[partition]
+        queue.stalls += 1
+        self.stuck[partition] = now + backoff.delay(queue.stalls, 1, 15) if is_fenced else now
+        self.trouble = f"Kafka is not confirming writes to partition {', '.join(map(str, sorted(self.stuck)))}"
+        for chunk in self._drop_waiting([queue]):
+            self._skip_stuck(chunk.rows)
+
+    def resume_partitions(self, now: float) -> None:
+        self._resume([number for number, at in self.stuck.items() if now >= at and not self._queues[number].in_flight])
+
+    def reconsider(self, still_open: set[int], check_again_at: float) -> None:
         """Go back for the skipped keys if any cancellation has ended. Going back sooner could starve the other keys."""
         if self.cancelling and still_open == self.cancelling.stamps:
-            self.cancelling.check_at = now + self._check_every
+            self.cancelling.check_at = check_again_at
         elif self.cancelling:
             self.rewind(self.cancelling.lowest_stamp)
             self.cancelling = None
 
-    def load(self) -> tuple[int, int]:
-        """The rows and bytes that count against the topic's share of the buffer."""
-        aside = [row.size for row in chain(*self.stuck.values()) if row.sent_at]
-        return len(self.loaded) - len(aside), self.bytes - sum(aside)
-
-    def is_idle(self, now: float) -> bool:
-        return self.cursor is None and not (self.loaded or self.stuck or self.cancelling) and now >= self.isolated_until
-
-    def _unsent(self) -> list[Row]:
-        return list(chain(self._inbox, *(queue.waiting for queue in self._keys.values() if queue)))
-
-    def _reread_unsent(self) -> None:
-        if stamps := [row.stamp for row in self._unsent()]:
-            self.rewind(min(stamps))
-
-    def _without_cancelling(self, rows: list[Row], now: float) -> list[Row]:
-        kept = []
-        for row in rows:
-            if not (row.is_being_cancelled or (self.cancelling and row.key in self.cancelling.keys)):
-                kept.append(row)
+    def _place(self, rows: list[Row]) -> None:
+        for number, placed in self._by_partition(rows).items():
+            if number in self.stuck:
+                self._skip_stuck(placed)
                 continue
-            cancelling = self.cancelling or OpenCancellations(set(), set(), row.stamp, now + self._check_every)
-            self.cancelling = cancelling
-            cancelling.lowest_stamp = min(cancelling.lowest_stamp, row.stamp)
-            if row.is_being_cancelled:
-                cancelling.stamps.add(row.stamp)
-            if row.key is not None:
-                cancelling.keys.add(row.key)
-            self.skipped[row.id] = row.stamp
-        return kept
+            chunk = Chunk(self.name, number, placed)
+            self._queues[number].waiting.append(chunk)
+            self._has_waiting.add(number)
+            self.rows, self.bytes = self.rows + len(placed), self.bytes + chunk.size
+            self._next_deadline = min(self._next_deadline, chunk.expires_at)
 
-    def _without_stuck(self, rows: list[Row]) -> list[Row]:
-        kept = []
+    def _by_partition(self, rows: list[Row]) -> dict[int, list[Row]]:
+        if not (rows and self.destination):
+            return {UNPLACED: rows} if rows else {}
+        partitioner, count = self.destination.partitioning.partitioner, self.destination.partitioning.partitions
+        for_keyless = (self.stuck and [number for number in range(count) if number not in self.stuck]) or range(count)
+        found = defaultdict(list)
         for row in rows:
-            if row.key is None or self._place(row.key) not in self.stuck:
-                kept.append(row)
-                continue
-            self.skipped[row.id] = row.stamp
-            if self._skipped_from is None or row.stamp < self._skipped_from:
-                self._skipped_from = row.stamp
-        return kept
+            found[random.choice(for_keyless) if row.key is None else partitioner(row.key, count)].append(row)
+        return found
 
-    def _end_flight(self, rows: list[Row], *, confirmed: bool) -> None:
-        keys = self._keys
-        self.unconfirmed -= len(rows)
-        for row in rows:
-            row.sent_at = 0
-            key = row.key
-            if key is None or not (queue := keys.pop(key)):
-                continue
-            queue.unconfirmed -= 1
-            if queue.unconfirmed or queue.waiting:
-                keys[key] = queue
-            if queue.waiting and not queue.unconfirmed:
-                queue.pipelined = confirmed and not row.isolated
-                self._freed.append(queue)
+    def _drop_waiting(self, queues: Iterable[PartitionQueue]) -> list[Chunk]:
+        dropped: list[Chunk] = []
+        for queue in queues:
+            dropped += queue.waiting
+            queue.waiting.clear()
+        self.rows -= sum(len(chunk.rows) for chunk in dropped)
+        self.bytes -= sum(chunk.size for chunk in dropped)
+        return dropped
+
+    def _skip_stuck(self, rows: list[Row]) -> None:
+        self.skipped.update({row.id: row.stamp for row in rows})
+        self._skipped_from = min(self._skipped_from, rows[0].stamp)
+
+    def _resume(self, partitions: list[int]) -> None:
+        """Go back for the rows that were skipped. Those of partitions that are still stuck will be skipped again."""
+        for number in partitions:
+            del self.stuck[number]
+        if partitions and self._skipped_from < math.inf:
+            self.rewind(int(self._skipped_from))
+            self._skipped_from = math.inf
+
+    def _skip_if_cancelling(self, row: Row, check_at: float) -> bool:
+        if not (row.is_being_cancelled or (self.cancelling and row.key in self.cancelling.keys)):
+            return False
+        self.cancelling = self.cancelling or OpenCancellations(row.stamp, check_at)
+        self.cancelling.add(row)
+        self.skipped[row.id] = row.stamp
+        return True

@@ -11,7 +11,7 @@ from confluent_kafka.admin import AdminClient
 
 from outbox.kafka import clients
 from outbox.lifecycle import ThreadGroup
-from outbox.relay.buffer.state import RelayProgress
+from outbox.relay.state import RelayProgress
 from outbox.settings import Settings
 
 ASK_EVERY, ANSWER_WITHIN = 1.0, 1.5

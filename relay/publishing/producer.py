@@ -1,27 +1,25 @@
-"""A Kafka producer that reports on each row by itself."""
+"""A Kafka producer that reports on whole chunks."""
 
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import confluent_kafka
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, Message
 
-from outbox.errors import OutboxError
+from outbox import wire
 from outbox.kafka import clients
-from outbox.relay.buffer.row import Row
-from outbox.relay.publishing import partitioner
+from outbox.relay.buffer.buffer import Blame, Failure
+from outbox.relay.buffer.chunk import Chunk, Route
+from outbox.relay.publishing import blame
+from outbox.relay.publishing.client import ClientFailed, taking_positions
 from outbox.settings import Settings
 
 DEFAULTS = {
     "client.id": "outbox-relay",
-    "partitioner": partitioner.DEFAULT,
     "linger.ms": 5,  # only within a backlog, where small requests would cost the broker more than the events do
-    "batch.size": 1_000_000,
     "message.max.bytes": 100_000_000,  # the broker judges sizes; above this it would only hang up
     "topic.metadata.propagation.max.ms": 3000,
 }
@@ -32,113 +30,94 @@ _FIXED = {
     "queue.buffering.max.messages": 10_000_000,
     "queue.buffering.max.kbytes": 2_147_483_647,
 }
-# The usual producer. It stops for good at the first refusal, so that nothing is written after a gap.
-_FAST = {"enable.idempotence": True, "enable.gapless.guarantee": True}
-# For a topic that has just had a refusal: one event to a request, so that the next refusal is that event's own.
-# It keeps no order, so it is given only one event of a key at a time.
+# The usual producer stops for good at the first refusal, so that nothing is written after a gap.
+_GAPLESS = {"enable.idempotence": True, "enable.gapless.guarantee": True}
+# An isolated one goes on after a refusal. It keeps no order, so it is given only one event of a key at a time.
 _ISOLATED = {"enable.idempotence": False, "batch.num.messages": 1}
 
 # librdkafka infers some successes from a later batch's, which a broker that has not yet seen this producer accepts
 # whatever came before it. Only a report with an offset shows that the row is in the log.
-UNCONFIRMED = KafkaError(KafkaError._STATE, "the broker did not confirm an offset")
+_UNCONFIRMED = KafkaError(KafkaError._STATE, "the broker did not confirm an offset")
 
 # An idempotent producer sends nothing until a broker has given it an id. It asks on hearing metadata from a broker that
-# is up, or else only after this long. So for that long after the first send, `reports` keeps asking for metadata.
+# is up, or else only after this long. So for that long after the first send, `delivered` keeps asking for metadata.
 ID_RETRY_SECONDS = 0.5
+LAST_REPORTS_WITHIN = 0.2
 _NO_ID = (
     "Kafka refuses the relay a producer id (CLUSTER_AUTHORIZATION_FAILED). "
     "Give its login Write on the topics, and before Kafka 2.8 IdempotentWrite on the cluster"
 )
 
 
-class ClientFailed(OutboxError):
-    """Ends the relay. The call may or may not have taken the event, so nothing that this client says can be trusted."""
-
-    def __init__(self, error: Exception) -> None:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        text = f": {error}" if isinstance(error, TypeError) else ""  # that of another class could quote a payload
-        super().__init__(
-            f"The Kafka client raised {type(error).__name__} at {place.filename}:{place.lineno}{text}. The events are "
-            "still pending. If a tracing agent wraps confluent_kafka, turn that off for the relay."
-        )
-
-
-class _KeptHeaders(dict[str, Any]):
-    """A tracer may add headers. It may not replace the event's, such as the `traceparent` of the request behind it."""
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.setdefault(name, value)
-
-
-def _taking_positions(produce: Callable[..., None]) -> Callable[..., None]:
-    """The client's `produce`, to be called with positional arguments: naming them costs a tenth of the relay's time.
-
-    Tracing agents, such as ddtrace, wrap the method and find its arguments only by name. So a wrapper is given names.
-    """
-    if type(produce) is BuiltinMethodType:  # not isinstance, since a wrapper can claim the class of what it wraps
-        return produce
-
-    def by_name(topic: str, value: Any, key: Any, partition: int, report: Any, _: None, __: int, headers: Any) -> None:
-        produce(topic, value=value, key=key, partition=partition, on_delivery=report, headers=_KeptHeaders(headers))
-
-    return by_name
+def usual_route(settings: Settings) -> Route:
+    """That of a topic with a broker's default limit on the size of a batch."""
+    return Route(is_fenced=False, batch_bytes=max(1, int(settings.kafka.get("batch.size", 1_000_000))))
 
 
 class Producer:
-    def __init__(self, settings: Settings, *, isolated: bool) -> None:
-        fixed = _FIXED | (_ISOLATED if isolated else _FAST)
-        self._client = clients.client(confluent_kafka.Producer, settings, defaults=DEFAULTS, fixed=fixed)
-        self.isolated = isolated
-        self._with_debezium_id = settings.debezium_id_header
-        self._scatters_empty_key = partitioner.chosen(settings) == "consistent_random"
-        self._starting_until: float | None = 0 if isolated else None
-        self._delivered: dict[str, list[Row]] = {}
-        self._failed: list[tuple[str, Row, KafkaError]] = []
-        self.broken: KafkaError | None = None  # once set, it must be given nothing more
-        self.has_delivered = False
+    """`transactional` has the properties that make it a transactional producer, if it is to be one."""
 
-    def send(self, topic: str, rows: list[Row], origin: bytes) -> None:
+    def __init__(self, settings: Settings, route: Route, transactional: dict[str, Any] | None = None) -> None:
+        fixed = _FIXED | (_ISOLATED if route.is_isolated else _GAPLESS | {"batch.size": route.batch_bytes})
+        fixed |= transactional or {}
+        self.client = clients.client(confluent_kafka.Producer, settings, defaults=DEFAULTS, fixed=fixed)
+        self.route = route
+        self.broken: KafkaError | None = None  # once set, it sends nothing more
+        self.has_delivered = False
+        self._goes_on_after_failure = route.is_isolated and not transactional
+        self._with_debezium_id = settings.debezium_id_header
+        self._starting_until: float | None = 0 if route.is_isolated or transactional else None
+        self._partitions: dict[str, int] = {}  # by topic, how many it was last told of
+        self._offsets: dict[Chunk, list[int]] = {}  # those reported so far, for each chunk in flight
+        self._failures: dict[Chunk, Failure] = {}
+
+    def send(self, chunks: list[Chunk], origin: bytes) -> None:
         if self._starting_until is None:
             self._starting_until = time.monotonic() + ID_RETRY_SECONDS
-        self._serve(self._client.poll, 0)  # these rows may follow one that has failed since the last reports
-        produce, report = _taking_positions(self._client.produce), self._reporter(topic)
-        with_id = self._with_debezium_id
-        if self._scatters_empty_key:  # as if it were no key, which would lose its order. Its hash is 0
-            for row in rows:
-                row.partition = 0 if row.key == b"" else -1
-        for row in rows:
+        self.poll()  # these chunks may follow one that has failed since the last reports
+        for chunk in chunks:
             if self.broken:
                 return
+            self._learn_partitions(chunk)
             try:
-                headers = row.headers(with_id, origin)
-            except (ValueError, msgspec.DecodeError) as error:
-                self._fail(topic, row, KafkaError(KafkaError.INVALID_RECORD, f"The event is malformed: {error}"))
-                continue
-            try:
-                produce(topic, row.payload, row.key, row.partition, MethodType(report, row), None, 0, headers)
-                row.drop_content()
+                self._produce(chunk, origin)
             except KafkaException as error:
-                self._fail(topic, row, error.args[0])
-            except Exception as error:
-                raise ClientFailed(error) from None
+                self._fail(chunk, error.args[0])
 
     def hurry(self) -> None:
         """Send without lingering. librdkafka does that only during a flush, and this is the shortest."""
-        self._serve(self._client.flush, 0.001)
+        self.flush(0.001)
 
-    def reports(self, wait: float = 0) -> tuple[dict[str, list[Row]], list[tuple[str, Row, KafkaError]]]:
-        """The rows delivered since the last call, by topic, and those that failed."""
-        self._serve(self._client.poll, wait)
-        delivered = {topic: rows.copy() for topic, rows in self._delivered.items() if rows}
-        for topic in delivered:
-            self._delivered[topic].clear()
-        failed, self._failed = self._failed, []
-        self.has_delivered = self.has_delivered or bool(delivered)
-        if delivered or failed:
-            self._starting_until = 0
-        elif self._starting_until and time.monotonic() < self._starting_until:
-            self.partitions(next(iter(self._delivered)), wait=0.05)
-        return delivered, failed
+    def flush(self, seconds: float) -> None:
+        self._serve(self.client.flush, seconds)
+
+    def poll(self, seconds: float = 0) -> None:
+        """Hear the delivery reports that have come."""
+        self._serve(self.client.poll, seconds)
+
+    def hear_last_reports(self) -> None:
+        """Before it is given up. Each report that still comes saves a duplicate, or names the cause of a failure."""
+        deadline = time.monotonic() + LAST_REPORTS_WITHIN
+        while self.outstanding() and time.monotonic() < deadline:
+            self.poll(0.005)
+
+    def delivered(self) -> list[Chunk]:
+        """The chunks whose last report has come since the last call. Their rows now have their offsets."""
+        chunks = [chunk for chunk, offsets in self._offsets.items() if len(offsets) == len(chunk.rows)]
+        for chunk in chunks:
+            # The broker has written the rows in order, in whatever order the reports came.
+            for row, offset in zip(chunk.rows, sorted(self._offsets.pop(chunk)), strict=True):
+                row.partition, row.offset = chunk.partition, offset
+        if chunks:
+            self.has_delivered, self._starting_until = True, 0
+        elif self._offsets and self._starting_until and time.monotonic() < self._starting_until:
+            self.reaches_a_broker(next(iter(self._offsets)).topic, wait=0.05)
+        return chunks
+
+    def failures(self) -> list[Failure]:
+        """The chunks that have failed since the last call. Some of a chunk's rows may be in Kafka all the same."""
+        found, self._failures = list(self._failures.values()), {}
+        return found
 
     def refusal(self) -> str | None:
         """Why Kafka has turned this producer itself away, as by refusing it an id. The next would fare no better."""
@@ -150,24 +129,73 @@ class Producer:
         return f"Kafka refuses the relay's producer ({error.name()}: {error.str()})"
 
     def outstanding(self) -> int:
-        return len(self._client)
+        return len(self.client)
 
-    def partitions(self, topic: str, wait: float) -> int | None:
-        """How many the topic has: 0 if it is missing or denied, None if no broker says in time."""
-        try:
-            return len(self._client.list_topics(topic, timeout=wait).topics[topic].partitions)
-        except (KafkaException, KeyError):
-            return None
+    def reaches_a_broker(self, topic: str, wait: float) -> bool:
+        """It asks for the topic's metadata, which the client then uses too."""
+        with suppress(KafkaException):
+            return self.client.list_topics(topic, timeout=wait) is not None
+        return False
+
+    def purge(self) -> None:
+        """Send nothing more. What is in flight is purged with the queue, or its retry could be written after a gap."""
+        with suppress(KafkaException):
+            self.client.purge(in_queue=True, in_flight=True, blocking=True)
+        for _ in range(3):  # frees the chunks, which the callbacks refer to; a fatal error cuts a poll short
+            with suppress(Exception):
+                self.client.poll(0)
+        self._offsets, self._failures = {}, {}
 
     def discard(self) -> None:
-        """Send nothing more. What is in flight is purged with the queue, or its retry could be written after a gap."""
-        client = self._client
-        del self._client
-        with suppress(KafkaException):
-            client.purge(in_queue=True, in_flight=True, blocking=True)
-        for _ in range(3):  # frees the rows, which the callbacks refer to; a fatal error cuts a poll short
-            with suppress(Exception):
-                client.poll(0)
+        self.purge()
+        del self.client
+
+    def _produce(self, chunk: Chunk, origin: bytes) -> None:
+        """The only code that runs for each event on its way out."""
+        produce, report = taking_positions(self.client.produce), self._reporter(chunk)
+        topic, partition, with_id = chunk.topic, chunk.partition, self._with_debezium_id
+        moved_from = chunk.partitioning.moved_from if chunk.partitioning.has_changed() else None
+        for row in chunk.rows:
+            try:
+                headers = row.headers(with_id, origin)
+            except (ValueError, msgspec.DecodeError) as error:
+                self._fail(chunk, KafkaError(KafkaError.INVALID_RECORD, f"The event is malformed: {error}"))
+                return
+            if moved_from and row.key is not None and (old_places := moved_from(row.key, partition)):
+                headers[wire.MOVED_FROM] = old_places
+            try:
+                produce(topic, row.payload, row.key, partition, report, None, 0, headers)
+            except KafkaException:
+                raise
+            except Exception as error:
+                raise ClientFailed(error) from None
+
+    def _reporter(self, chunk: Chunk) -> Callable[[KafkaError | None, Message], None]:
+        offsets = self._offsets[chunk] = []
+
+        def report(error: KafkaError | None, message: Message) -> None:
+            offset = message.offset()
+            if error is None and offset is not None and offset >= 0:
+                offsets.append(offset)
+            else:
+                self._fail(chunk, error or _UNCONFIRMED)
+
+        return report
+
+    def _fail(self, chunk: Chunk, error: KafkaError) -> None:
+        """A chunk fails once. Of its rows' errors, one that says more than that the producer has stopped is kept."""
+        earlier = self._failures.get(chunk)
+        if self._offsets.pop(chunk, None) is not None or (earlier and earlier.blame is Blame.PRODUCER):
+            self._failures[chunk] = blame.failure(chunk, error)
+        if not self._goes_on_after_failure:
+            self.broken = self.broken or error
+
+    def _learn_partitions(self, chunk: Chunk) -> None:
+        """The client refuses a partition that has been added since it last asked about the topic."""
+        count = chunk.partitioning.partitions
+        if self._partitions.setdefault(chunk.topic, count) < count:
+            self.reaches_a_broker(chunk.topic, wait=1)
+        self._partitions[chunk.topic] = count
 
     def _serve(self, call: Callable[[float], object], wait: float) -> None:
         try:
@@ -176,21 +204,3 @@ class Producer:
             self.broken = error.args[0]
         except Exception as error:  # from a wrapper around the delivery callback
             raise ClientFailed(error) from None
-
-    def _reporter(self, topic: str) -> Callable[[Row, KafkaError | None, Message], None]:
-        deliver = self._delivered.setdefault(topic, []).append
-
-        def report(row: Row, error: KafkaError | None, message: Message) -> None:
-            offset = message.offset()
-            if error is None and offset is not None and offset >= 0:
-                row.offset, row.partition = offset, message.partition()  # type: ignore[assignment]
-                deliver(row)
-            else:
-                self._fail(topic, row, error or UNCONFIRMED)
-
-        return report
-
-    def _fail(self, topic: str, row: Row, error: KafkaError) -> None:
-        self._failed.append((topic, row, error))
-        if not self.isolated:
-            self.broken = self.broken or error

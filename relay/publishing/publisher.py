@@ -1,41 +1,22 @@
-"""The thread that hands events to Kafka and decides what each failure means."""
+"""The thread that hands the chunks of unfenced topics to Kafka, and hears what became of them."""
 
 import logging
-import time
-from itertools import groupby
-from operator import itemgetter
-
-from confluent_kafka import KafkaError
+from collections import defaultdict
 
 from outbox import backoff
 from outbox.errors import OutboxError
 from outbox.pacing import LogThrottle
-from outbox.relay.buffer.row import Row
-from outbox.relay.buffer.state import LeadershipState
-from outbox.relay.buffer.topic import TopicBuffer
-from outbox.relay.publishing import partitioner
-from outbox.relay.publishing.producer import UNCONFIRMED, Producer
+from outbox.relay.buffer.chunk import Chunk, Route
+from outbox.relay.publishing.producer import Producer, usual_route
+from outbox.relay.state import LeadershipState
 
 log = logging.getLogger("outbox.relay")
 
 STALLED_AFTER = 1.0  # seconds without a report, after which a partition is stuck and its keys are skipped
-ISOLATED_SECONDS = 5.0  # after a failure, for which a topic sends one event to a request
-LAST_REPORTS_WITHIN = 0.2
 RECALL_EVERY = 5.0  # taking expired events back from a producer interrupts every topic
-WARN_AFTER, WARN_EVERY = 5.0, 60.0
+WARN_EVERY = 60.0
 ACCEPTED_AFTER = 5.0  # seconds in which Kafka has not refused an idle producer, which asks for its id in the first
 AMPLE_BYTES = 1_000_000  # for a request to Kafka
-
-# The broker refuses a whole batch for these, so they blame an event only if it went alone.
-_ABOUT_THE_EVENT = {
-    KafkaError.MSG_SIZE_TOO_LARGE,
-    KafkaError.RECORD_LIST_TOO_LARGE,
-    KafkaError.INVALID_RECORD,
-    KafkaError.INVALID_MSG,
-    KafkaError._INVALID_DIFFERENT_RECORD,
-}
-_ABOUT_THE_PRODUCER = {KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._FATAL, UNCONFIRMED.code()}
-# Any other error is about the topic, whose events wait until it is mended.
 
 
 class ProducerSilent(OutboxError):
@@ -46,9 +27,9 @@ class Publisher:
     def __init__(self, state: LeadershipState) -> None:
         self._state, self._buffer, self._clock = state, state.buffer, state.tuning.clock
         self._warnings = LogThrottle(WARN_EVERY, self._clock)
-        self._fast = Producer(state.settings, isolated=False)
-        self._isolated: Producer | None = None
-        self._partitioner = partitioner.chosen(state.settings)
+        self._producers: dict[Route, Producer] = {}
+        self._usual = usual_route(state.settings)
+        self._producer(self._usual)  # now, so that it is connected before the first event, and a mistake shows at once
         self._checked_at = self._active_at = self._unproven_since = self._clock()
         self._recalled_at = float("-inf")
 
@@ -57,171 +38,114 @@ class Publisher:
         try:
             while not state.threads.ended.is_set():
                 state.progress.liveness.beat()
-                state.wake_publisher.clear()
-                self._collect()
+                self._buffer.wake_publisher.clear()
                 self._check_acceptance()
-                for producer in self._producers():
-                    if producer.broken:
-                        log.warning("Replacing the producer after: %s", producer.broken.str())
-                        self._replace(producer)
+                for producer in list(self._producers.values()):
+                    self._collect(producer)
                 self._check_stalls()
                 if not self._send():
-                    state.wake_publisher.wait(self._rest())
+                    self._buffer.wake_publisher.wait(self._rest())
         finally:
-            for producer in self._producers():
+            for producer in self._producers.values():
                 producer.discard()
 
-    def _producers(self) -> list[Producer]:
-        return [self._fast, self._isolated] if self._isolated else [self._fast]
-
-    def _check_acceptance(self) -> None:
-        """After a refusal of the producer itself, wait longer and longer before the next, and keep the reason."""
-        progress = self._state.progress
-        if refusal := self._fast.refusal():
-            progress.refusal, progress.refusals = refusal, progress.refusals + 1
-            if self._warnings.allows():
-                log.warning("Not publishing: %s.", refusal)
-            if not self._state.threads.ended.wait(backoff.delay(progress.refusals, 0.5, 8)):
-                self._replace(self._fast)
-                self._unproven_since = self._clock()
-        elif progress.unreachable:
-            self._unproven_since = self._clock()
-        elif self._fast.has_delivered or self._clock() - self._unproven_since > ACCEPTED_AFTER:
-            progress.refusal, progress.refusals = None, 0
+    def _producer(self, route: Route) -> Producer:
+        if route not in self._producers:
+            self._producers[route] = Producer(self._state.settings, route)
+        return self._producers[route]
 
     def _rest(self) -> float:
         """A delivery report arrives only when this thread polls for it, so it polls often while one is likely."""
-        if not any(producer.outstanding() for producer in self._producers()):
+        if not any(producer.outstanding() for producer in self._producers.values()):
             return 0.25
         return min(max((self._clock() - self._active_at) / 10, 0.001), 0.05)
 
     def _send(self) -> bool:
-        now = self._clock()
-        with self._state.lock:
-            waiting, was_ahead = len(self._buffer.expired), self._buffer.is_ahead()
-            batches = self._buffer.take(now)
-            expired = len(self._buffer.expired) > waiting
-            has_caught_up = was_ahead and not self._buffer.is_ahead()
-            has_more = bool(batches) or self._buffer.untaken() > 0
-            is_urgent = any(_gains_nothing_by_lingering(*batch) for batch in batches)
-        if expired or has_caught_up:
-            self._state.wake_reader.set()
-        for topic, rows in sorted(batches, key=lambda batch: len(batch[1])):
-            if rows[0].isolated:
-                self._isolated = self._isolated or Producer(self._state.settings, isolated=True)
-                self._isolated.send(topic.name, rows, self._state.lease.origin)
-            else:
-                self._fast.send(topic.name, rows, self._state.lease.origin)
-            self._active_at = now
-        if is_urgent:
-            self._fast.hurry()
-        return expired or has_more
-
-    def _collect(self, wait: float = 0) -> None:
-        state = self._state
-        for producer in self._producers():
-            delivered, failed = producer.reports(wait)
-            if not (delivered or failed):
-                continue
+        by_route: defaultdict[Route, list[Chunk]] = defaultdict(list)
+        for chunk in self._buffer.take(is_fenced=False):
+            by_route[chunk.route].append(chunk)
+        for route, chunks in by_route.items():
+            is_urgent = gains_nothing_by_lingering(chunks, self._buffer.with_more_to_read())
+            self._producer(route).send(chunks, self._state.lease.origin)
+            if is_urgent:
+                self._producer(route).hurry()
             self._active_at = self._clock()
-            with state.lock:
-                loaded = self._buffer.bytes()
-                for name, rows in delivered.items():
-                    self._buffer.topics[name].acknowledge(rows)
-                    self._buffer.acknowledged.append((self._buffer.topics[name], rows))
-                for name, failures in groupby(sorted(failed, key=itemgetter(0)), itemgetter(0)):
-                    self._judge(self._buffer.topics[name], [failure[1:] for failure in failures])
-                has_more_room = self._buffer.bytes() < loaded and self._buffer.has_more_to_read()
-            state.wake_marker.set()
-            if failed or has_more_room:
-                state.wake_reader.set()
+        return bool(by_route)
 
-    def _judge(self, topic: TopicBuffer, failures: list[tuple[Row, KafkaError]]) -> None:
-        now, again = self._clock(), []
-        for row, error in failures:
-            if error.code() in _ABOUT_THE_EVENT and row.isolated:
-                self._buffer.refuse(topic, row, error.name(), error.str())
-            else:
-                again.append(row)
-            if error.code() in _ABOUT_THE_PRODUCER:
-                continue
-            if error.code() not in _ABOUT_THE_EVENT and now >= topic.paused_until:
-                topic.failures += 1
-                topic.paused_until = now + backoff.delay(topic.failures, 0.25, 4)
-                self._note(topic, f"{error.name()}: {error.str()}", warn=True)
-            topic.isolated_until = max(now, topic.paused_until) + ISOLATED_SECONDS
-        if again:
-            topic.abandon(again)
+    def _collect(self, producer: Producer) -> None:
+        producer.poll()
+        if not producer.broken:
+            self._pass_on_reports(producer)
+        elif refusal := producer.refusal():
+            self._replace_refused(producer, refusal)
+        else:
+            log.warning("Replacing the producer after: %s", producer.broken.str())
+            self._replace(producer)
+
+    def _pass_on_reports(self, producer: Producer) -> None:
+        if delivered := producer.delivered():
+            self._buffer.confirm(delivered)
+            self._active_at = self._clock()
+        if failures := producer.failures():
+            self._buffer.fail(failures)
+            self._active_at = self._clock()
 
     def _replace(self, old: Producer) -> None:
-        deadline = time.monotonic() + LAST_REPORTS_WITHIN  # each report that still comes saves a duplicate
-        while old.outstanding() and time.monotonic() < deadline:
-            self._collect(0.005)
-        if old.isolated:
-            self._isolated = None
-        else:
-            self._fast = Producer(self._state.settings, isolated=False)
-        old.discard()
-        with self._state.lock:
-            self._buffer.restart(isolated=old.isolated)
-        self._state.wake_reader.set()
+        old.hear_last_reports()
+        self._pass_on_reports(old)
+        self._producers.pop(old.route).discard()
+        self._buffer.abandon(old.route)
+        self._producer(self._usual)
+
+    def _replace_refused(self, producer: Producer, refusal: str) -> None:
+        """After a refusal of the producer itself, wait longer and longer before the next, and keep the reason."""
+        progress = self._state.progress
+        progress.refusal, progress.refusals = refusal, progress.refusals + 1
+        if self._warnings.allows():
+            log.warning("Not publishing: %s.", refusal)
+        if not self._state.threads.ended.wait(backoff.delay(progress.refusals, 0.5, 8)):
+            self._replace(producer)
+            self._unproven_since = self._clock()
+
+    def _check_acceptance(self) -> None:
+        progress, has_delivered = self._state.progress, self._producer(self._usual).has_delivered
+        if progress.unreachable:
+            self._unproven_since = self._clock()
+        elif has_delivered or self._clock() - self._unproven_since > ACCEPTED_AFTER:
+            progress.refusal, progress.refusals = None, 0
 
     def _check_stalls(self) -> None:
-        now = self._clock()
+        now, patience = self._clock(), self._state.tuning.kafka_patience
         if now - self._checked_at < STALLED_AFTER / 4:
             return
         self._checked_at = now
-        with self._state.lock:
-            topics = self._buffer.topics.values()
-            if any(topic.stuck for topic in topics):
-                self._state.wake_reader.set()
-            for topic in topics:
-                topic.resume_partitions()
-            stalls = [(topic, rows) for topic in topics if (rows := topic.in_flight(before=now - STALLED_AFTER))]
-        if self._recall_expired([row for _, rows in stalls for row in rows], now):
+        self._buffer.resume_partitions()
+        stalled = self._buffer.stalled(now - STALLED_AFTER)
+        if not stalled or self._recall_expired(stalled, now):
             return
-        answering, patience = True, self._state.tuning.kafka_patience
-        for topic, stalled in stalls:
-            waited = now - min(row.sent_at for row in stalled)
-            if waited > patience:
-                raise ProducerSilent(f"Kafka has not answered for topic {topic.name!r} in {patience:g} s")
-            answering = answering and self._skip_stuck_partitions(topic, stalled)
-            if not answering:
-                self._note(topic, "no broker answers", warn=waited > WARN_AFTER)
-            elif topic.stuck:
-                numbers = ", ".join(map(str, sorted(topic.stuck)))
-                self._note(topic, f"Kafka is not confirming writes to partition {numbers}", warn=waited > WARN_AFTER)
-            elif waited > WARN_AFTER:
-                self._note(topic, "Kafka is not confirming writes", warn=True)
+        oldest = min(stalled, key=lambda chunk: chunk.sent_at)
+        if now - oldest.sent_at > patience:
+            raise ProducerSilent(f"Kafka has not answered for topic {oldest.topic!r} in {patience:g} s")
+        if not (stalled := self._buffer.not_set_aside(stalled)):
+            return
+        if self._producer(self._usual).reaches_a_broker(stalled[0].topic, wait=0.2):
+            self._buffer.set_aside(stalled)
+        else:  # skipping a partition's keys would help no other
+            for topic in {chunk.topic for chunk in stalled}:
+                self._buffer.note_trouble(topic, "no broker answers")
 
-    def _recall_expired(self, stalled: list[Row], now: float) -> bool:
+    def _recall_expired(self, stalled: list[Chunk], now: float) -> bool:
         """A producer would send an expired event whenever Kafka came back, unless the whole producer is discarded."""
-        kinds = {row.isolated for row in stalled if row.expires_at is not None and row.expires_at <= now}
-        if not kinds or now - self._recalled_at < RECALL_EVERY:
+        routes = {chunk.route for chunk in stalled if chunk.expires_at <= now}
+        if not routes or now - self._recalled_at < RECALL_EVERY:
             return False
         self._recalled_at = now
-        for producer in self._producers():
-            if producer.isolated in kinds:
-                self._replace(producer)
+        for route in routes:
+            self._replace(self._producers[route])
         return True
 
-    def _skip_stuck_partitions(self, topic: TopicBuffer, stalled: list[Row]) -> bool:
-        """Returns False if no broker answers, in which case it is no use to ask about the other topics."""
-        if topic.isolated_until > self._clock() or topic.is_aside(stalled):
-            return True
-        partitions = self._fast.partitions(topic.name, wait=0.2)
-        if partitions:
-            with self._state.lock:
-                topic.set_aside(stalled, partitioner.for_topic(self._partitioner, partitions), partitions)
-            self._state.wake_reader.set()
-        return partitions is not None
 
-    def _note(self, topic: TopicBuffer, trouble: str, *, warn: bool) -> None:
-        topic.trouble = trouble
-        if warn and self._warnings.allows(topic.name):
-            log.warning("Topic %r is waiting: %s.", topic.name, trouble)
-
-
-def _gains_nothing_by_lingering(topic: TopicBuffer, rows: list[Row]) -> bool:
+def gains_nothing_by_lingering(chunks: list[Chunk], with_more_to_read: set[str]) -> bool:
     """A producer waits a little for more events. That is vain if none will follow, or if these fill a request."""
-    return not topic.untaken() and (topic.cursor is None or sum([row.size for row in rows]) >= AMPLE_BYTES)
+    is_last = any(chunk.topic not in with_more_to_read for chunk in chunks)
+    return is_last or sum(chunk.size for chunk in chunks) >= AMPLE_BYTES

@@ -12,8 +12,8 @@ import psycopg
 
 from outbox import backoff
 from outbox.db.connection import DatabaseConnection
-from outbox.relay.buffer.state import LeadershipState
 from outbox.relay.reading.pending import LAST_STAMP
+from outbox.relay.state import LeadershipState
 
 log = logging.getLogger("outbox.relay")
 
@@ -43,7 +43,7 @@ class Listener:
         self._refused = not armed  # the setting changes only with a restart, which ends the leadership
         if self.armed and drawn != [(last_stamp,)]:
             self.disarm(connection)
-            self._state.wake_reader.set()
+            self._state.buffer.wake_reader.set()
         return self.armed
 
     def disarm(self, connection: DatabaseConnection) -> None:
@@ -68,12 +68,12 @@ class Listener:
             try:
                 while not state.threads.ended.is_set():
                     for _ in connection.driver.notifies(timeout=0.1):
-                        state.wake_reader.set()
+                        state.buffer.wake_reader.set()
             except psycopg.OperationalError:
                 log.warning("The listening connection was lost. Polling until it is back.")
             finally:
                 self._hearing = False
-                state.wake_reader.set()
+                state.buffer.wake_reader.set()
         return True
 
     def _start_listening(self, connection: DatabaseConnection) -> bool:

@@ -13,7 +13,7 @@ import msgspec
 
 from outbox.db.connection import DatabaseConnection, array
 from outbox.pacing import Clock
-from outbox.relay.buffer.buffer import Request
+from outbox.relay.buffer.planning import Request
 from outbox.relay.buffer.row import Row
 from outbox.relay.lease import Lease, LeaseLost
 from outbox.relay.reading import visibility
@@ -168,7 +168,7 @@ def pages(
 
 def _page_values(requests: list[Request]) -> dict[str, str]:
     asked = [
-        {"request": n, "topic": each.topic.name, "above": each.cursor, "max_rows": each.rows, "max_bytes": each.bytes}
+        {"request": n, "topic": each.topic, "above": each.cursor, "max_rows": each.rows, "max_bytes": each.bytes}
         for n, each in enumerate(requests)
     ]
     known = [event_id for each in requests for event_id in each.known]

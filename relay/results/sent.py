@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from outbox.db.connection import DatabaseConnection, array
 from outbox.relay.buffer.row import Row
+from outbox.relay.lease import Lease
 
 WIDEST_GAP = 4  # between two stamps of one span: up to here, walking on is cheaper than a new look-up
 BATCH_ROWS = 100
@@ -13,6 +14,8 @@ SHARED_PREFIX = 10  # characters of the ids in a batch, as the table's check dem
 
 # `moved` deletes each row by both stamp and event, because after a failover the stamp may belong to another event. It
 # walks the index over spans of stamps, which costs a third as much as a look-up for each.
+# It locks the lease, so a deposed relay marks nothing. Its successor may already have sent a key's older event again,
+# and must then send the newer one again too.
 # `marked` has NULL for an event that was no longer pending. The INSERT cuts the arrays into batches at `ends`.
 # The commit does not wait for the disk, because a mark that is lost in a crash costs only a duplicate.
 _MARK = """
@@ -28,7 +31,7 @@ WITH given AS MATERIALIZED (
               AND ((event_id, stamp) IN (SELECT unnest(ids), unnest(stamps) FROM given)) IS TRUE
             ORDER BY stamp
         ) AS found
-    ))
+    )) AND EXISTS (SELECT FROM {schema}.lease WHERE term = %(term)s FOR SHARE)
     RETURNING event_id
 ), marked AS MATERIALIZED (
     SELECT *, CASE WHEN cardinality(ids) = (SELECT count(*) FROM moved) THEN ids ELSE ARRAY(
@@ -43,12 +46,13 @@ FROM marked, LATERAL (SELECT ends[n - 1] + 1, ends[n] FROM generate_series(2, ca
 WHERE cardinality(array_remove(moved_ids[low:high], NULL)) > 0"""
 
 
-def mark(connection: DatabaseConnection, rows: list[Row]) -> None:
+def mark(connection: DatabaseConnection, lease: Lease, rows: list[Row]) -> None:
     rows = sorted(rows, key=attrgetter("id"))
     ids, stamps = [row.id for row in rows], [row.stamp for row in rows]
     lows, highs = _spans(sorted(stamps))
     connection.often(
         _MARK,
+        term=lease.term,
         ids=array(ids),
         stamps=array(stamps),
         partitions=array([row.partition for row in rows]),

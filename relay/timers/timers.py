@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from outbox.db.connection import DatabaseConnection
-from outbox.relay.buffer.state import LeadershipState
 from outbox.relay.lease import Lease
 from outbox.relay.reading import pending
+from outbox.relay.state import LeadershipState
 from outbox.relay.timers.cron import Schedule
 from outbox.relay.timers.delayed import Promoter
 from outbox.relay.timers.schedules import Firing
@@ -35,12 +35,10 @@ class Timers:
             started = clock()
             queued, seconds = self.tick()
             if queued:
-                state.wake_reader.set()
+                state.buffer.wake_reader.set()
             if rescans.is_due():  # of the pending table. It can be slow, and the reader must not wait for it
                 with rescans.timing():
-                    first_stamps = pending.first_stamps(self._connection)
-                with state.lock:
-                    state.first_stamps = first_stamps
+                    state.buffer.rescanned(pending.first_stamps(self._connection))
             if seconds > 0:
                 state.threads.ended.wait(SHORTEST_REST)
                 state.wake_timers.wait(started + min(seconds, state.tuning.timers_rest) - clock())

@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from confluent_kafka import murmur2
 from confluent_kafka.admin import (
     AclBinding,
     AclBindingFilter,
@@ -15,13 +16,13 @@ from confluent_kafka.admin import (
 
 from outbox.console.sandbox import KafkaUnavailableError, LocalKafka
 from outbox.relay import Relay
-from outbox.relay.publishing import partitioner
 from outbox.relay.tuning import Tuning
 from tests.relay.ledger import changed, warnings
 from tests.support.running import running
 from tests.support.topics import Topics
 from tests.support.waiting import wait_until
 
+COMPACTED = {"cleanup.policy": "compact"}
 PROPERTIES = {
     "auto.create.topics.enable": "false",
     "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
@@ -122,8 +123,8 @@ def test_nothing_is_marked_sent_while_too_few_replicas_are_in_sync(relay, ledger
 
 
 def test_an_unavailable_partition_holds_only_its_keys(relay, ledger, topics, second):
-    topic, place = topics.create(2, replica_assignment=[[1], [2]]), partitioner.for_topic("murmur2", 2)
-    healthy = [key for key in (f"k{n}" for n in range(100)) if place(key.encode()) == 0]
+    topic = topics.create(2, replica_assignment=[[1], [2]])
+    healthy = [key for key in (f"k{n}" for n in range(100)) if murmur2(key.encode(), 2) == 0]
     with running(relay):
         ledger.fill(topic, 100, keys=100)
         ledger.drained()
@@ -155,3 +156,40 @@ def test_a_hot_key_keeps_its_order_through_broker_kills(relay, ledger, topics, s
             ledger.drained()
     for name in names:
         ledger.check(topics, name)
+
+
+def test_a_denied_fenced_topic_holds_no_other(relay, ledger, topics):
+    healthy, denied = topics.create(2, COMPACTED), topics.create(2, COMPACTED)
+    rule = (ResourceType.TOPIC, denied, ResourcePatternType.LITERAL, "User:*", "*")
+    rules = [(*rule, AclOperation.ALL, AclPermissionType.ALLOW), (*rule, AclOperation.WRITE, AclPermissionType.DENY)]
+    for created in topics.admin.create_acls([AclBinding(*each) for each in rules]).values():
+        created.result(30)
+    for topic in (healthy, denied):
+        ledger.fill(topic, 3000, keys=50)
+    with running(relay):
+        wait_until(lambda: not ledger.count("pending", f"topic = '{healthy}'"))
+        wait_until(lambda: "TOPIC_AUTHORIZATION_FAILED" in ledger.stuck().get(denied, ""))
+        assert (ledger.count("pending"), ledger.held()) == (3000, {})
+        next(iter(topics.admin.delete_acls([AclBindingFilter(*rules[1])]).values())).result(30)
+        ledger.drained()
+    assert [len(ledger.check(topics, topic)) for topic in (healthy, denied)] == [3000, 3000]
+
+
+def test_an_unavailable_partition_of_a_fenced_topic_holds_only_its_keys(relay, ledger, topics, second):
+    second.stop()  # so that the first transaction puts Kafka's own log of transactions on the other broker
+    other = topics.create(1, COMPACTED)
+    with running(relay):
+        ledger.fill(other, 1)
+        ledger.drained()
+        second.start()
+        topic = topics.create(2, COMPACTED, replica_assignment=[[1], [2]])
+        ledger.fill(topic, 100, keys=100)
+        ledger.drained()
+        second.stop()
+        for name in (topic, other):
+            ledger.fill(name, 30_000, keys=100)
+        wait_until(lambda: ledger.count("pending") == 300 * sum(murmur2(b"k%d" % n, 2) for n in range(100)))
+        wait_until(lambda: ledger.stuck() == {topic: "Kafka is not confirming writes to partition 1"})
+        second.start()
+        ledger.drained()
+    assert [len(ledger.check(topics, name)) for name in (topic, other)] == [30_100, 30_001]

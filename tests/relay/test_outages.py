@@ -24,7 +24,7 @@ def test_a_long_broker_outage_makes_no_dead_letters_and_drains_in_order(settings
         kafka.stop()
         try:
             ledger.fill(topic, 20_000)
-            wait_until(lambda: caplog.text.count("Kafka has not answered") >= 3)
+            wait_until(lambda: "no broker answers" in caplog.text.partition("Kafka has not answered")[2])
             assert (ledger.count("pending"), ledger.held()) == (20_000, {})
             from_the_client = [each.getMessage() for each in caplog.records if each.name == "outbox.kafka"]
         finally:

@@ -3,8 +3,8 @@
 import secrets
 from contextlib import closing, suppress
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewPartitions, NewTopic
 
 from tests.support.waiting import wait_until
 
@@ -33,6 +33,10 @@ class Topics:
 
         wait_until(applied)
 
+    def add_partitions(self, topic, total):
+        self.admin.create_partitions([NewPartitions(topic, total)])[topic].result(30)
+        wait_until(lambda: sum(each.leader >= 0 for each in self._partitions(topic).values()) == total)
+
     def recreate(self, topic, partitions=1):
         def created():
             with suppress(KafkaException):  # the old one is still being deleted
@@ -56,19 +60,18 @@ class Topics:
         assert not errors
 
     def read(self, topic):
-        """Every message that the topic has now, each partition's in order."""
+        """Every committed message that the topic has now, each partition's in order."""
         with closing(self._consumer("reader")) as consumer:
             partitions = [TopicPartition(topic, number, OFFSET_BEGINNING) for number in self._partitions(topic)]
-            ends = {each.partition: consumer.get_watermark_offsets(each, timeout=30) for each in partitions}
-            unread, messages = {number for number, (low, high) in ends.items() if low < high}, []
+            unread, messages = {each.partition for each in partitions}, []
+            ends = {each.partition: consumer.get_watermark_offsets(each, timeout=30)[1] for each in partitions}
             consumer.assign(partitions)
 
             def complete():
-                while batch := consumer.consume(10_000, 0.01):
-                    messages.extend(batch := [message for message in batch if not message.error()])
-                    unread.difference_update(
-                        it.partition() for it in batch if it.offset() == ends[it.partition()][1] - 1
-                    )
+                while unread and (batch := consumer.consume(10_000, 0.01)):
+                    messages.extend(message for message in batch if not message.error())
+                    at_end = (it for it in batch if it.error() and it.error().code() == KafkaError._PARTITION_EOF)
+                    unread.difference_update(it.partition() for it in at_end if it.offset() >= ends[it.partition()])
                 return not unread
 
             wait_until(complete, 300)
@@ -91,7 +94,7 @@ class Topics:
         return found.partitions if found else {}
 
     def _consumer(self, group):
-        tuning = {"fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10}
+        tuning = {"fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10, "enable.partition.eof": True}
         return Consumer(self._config | tuning | {"group.id": group, "enable.auto.commit": False})
 
 

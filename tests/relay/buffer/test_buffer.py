@@ -1,75 +1,89 @@
-"""The scheduling objects against a model of PostgreSQL and Kafka, in any interleaving of the relay's threads."""
+"""The buffer against a model of PostgreSQL and Kafka, in any interleaving of the relay's threads."""
 
 from collections import defaultdict
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from outbox.relay.buffer import buffer
+from outbox.relay.buffer import planning
+from outbox.relay.buffer.buffer import Blame, Buffer, Failure
+from outbox.relay.buffer.destination import Destination, Partitioning
 from outbox.relay.buffer.row import Row
 from outbox.relay.reading.watermark import Watermark
 from outbox.relay.tuning import Tuning
 
-TOPICS, KEYS, PARTITIONS = ("a", "b"), (b"\0", b"\1", b"\2", None), 2
-SMALL, USUAL = Tuning(buffer_rows=8, buffer_bytes=80, page_rows=4, page_bytes=40), Tuning()
+TOPICS, KEYS = ("a", "b"), (b"\0", b"\1", b"\2", b"\3")
+SMALL = {"buffer_rows": 8, "buffer_bytes": 80, "page_rows": 4, "page_bytes": 40}
+USUAL = Tuning()
 LARGEST = 50
+a_topic, a_queue = st.sampled_from(TOPICS), st.integers(0, 5)
 
 
-def place(key):
-    return key[0] % PARTITIONS if key else 0
+def destination(partitions=2, *, is_fenced=False, batch_bytes=1000):
+    return Destination(Partitioning(lambda key, count: key[0] % count, partitions), is_fenced, batch_bytes)
 
 
 def row(stamp, key, size=1, expires_at=None):
     return Row(0, stamp, str(stamp), size, key, b"", "type", "source", "", None, None, None, None, expires_at, None)
 
 
+def stamps(chunks):
+    return [each.stamp for chunk in chunks for each in chunk.rows]
+
+
 class Model(RuleBasedStateMachine):
+    """Every event has a key, since the buffer gives a keyless one a partition at random."""
+
     def __init__(self):
         super().__init__()
-        self.buffer, self.watermark, self.now = buffer.Buffer(SMALL), Watermark(), 1.0
+        self.tuning = Tuning(clock=lambda: self.now, **SMALL)
+        self.buffer, self.watermark, self.now = Buffer(self.tuning), Watermark(), 1.0
         self.events = {}  # stamp: (topic, key, size, expires_at)
         self.committing, self.pending, self.committed, self.expired = {}, set(), set(), set()
         self.follows = {}  # stamp: the events that must reach Kafka first
-        self.queues = defaultdict(list)  # what the producer holds, by topic and partition
-        self.seen = set()  # the partitions that have accepted something from this producer
+        self.queues = defaultdict(list)  # the chunks that the producers hold, by route, topic and partition
+        self.seen = set()  # the queues from which a broker has accepted something
         self.log = set()
         self.cancelling, self.read_up_to = set(), 0
+        self.dead, self.held, self.replayed = set(), set(), set()
+        self.partitions = {"a": 2}  # Kafka has yet to describe the other topic
+        self.buffer.send_to("a", destination())
         self.reading = self.read()
 
     # Writers
 
     @rule(
-        topic=st.sampled_from(TOPICS),
-        events=st.lists(st.tuples(st.sampled_from(KEYS), st.sampled_from([1, 1, LARGEST])), min_size=1, max_size=6),
-        life=st.sampled_from([None, None, None, 2]),
+        topic=a_topic,
+        events=st.lists(st.tuples(st.sampled_from(KEYS), st.sampled_from([1, 1, 1, LARGEST])), min_size=1, max_size=6),
+        life=st.sampled_from([None, None, None, 0.5]),
         slow=st.booleans(),
     )
     def begin_commit(self, topic, events, life, slow):
-        stamps = []
+        drawn = []
         for key, size in events:
             stamp = len(self.events) + 1
             self.events[stamp] = (topic, key, size, life and self.now + life)
-            earlier = (*self.committed, *stamps)
-            self.follows[stamp] = {each for each in earlier if key and self.events[each][:2] == (topic, key)}
-            stamps.append(stamp)
-        self.committing[str(stamps[0])] = stamps
+            self.follows[stamp] = {each for each in (*self.committed, *drawn) if self.events[each][:2] == (topic, key)}
+            drawn.append(stamp)
+        self.committing[str(drawn[0])] = drawn
         if not slow:
             self.end_commit(-1, succeeds=True)
 
     @rule(which=st.sampled_from([0, -1]), succeeds=st.booleans())
     def end_commit(self, which, succeeds):
         if self.committing:
-            stamps = self.committing.pop(list(self.committing)[which])
+            drawn = self.committing.pop(list(self.committing)[which])
             if succeeds:
-                self.pending.update(stamps)
-                self.committed.update(stamps)
+                self.pending.update(drawn)
+                self.committed.update(drawn)
 
     @rule(which=st.sampled_from([min, max]))
     def begin_cancel(self, which):
         if unread := [stamp for stamp in self.pending if stamp > self.read_up_to]:
             self.cancelling.add(which(unread))
 
+    @precondition(lambda self: self.cancelling)
     @rule(succeeds=st.booleans())
     def end_cancel(self, succeeds):
         if succeeds:
@@ -79,40 +93,56 @@ class Model(RuleBasedStateMachine):
                 earlier -= self.cancelling
         self.cancelling = set()
 
+    @precondition(lambda self: self.dead)
+    @rule()
+    def replay(self):
+        self.replayed |= self.dead
+
     # The reader and the marker
 
     def read(self):
         """The reader's pass. Anything else can happen at each yield."""
+        above = 0
         while True:
             last = len(self.events)
             yield
             self.watermark.observe(last, frozenset(self.committing))
-            for topic, rows in self.buffer.expired:
-                self.expired.update(each.stamp for each in rows)
-                self.pending -= self.expired
-                topic.unload(rows)
-            self.buffer.expired = []
-            for topic in self.buffer.topics.values():
-                topic.reconsider(self.cancelling & topic.cancelling.stamps if topic.cancelling else set(), self.now)
-            above, self.read_up_to = self.buffer.watermark, len(self.events)
+            self.hold_and_release()
+            for name, watched in self.buffer.cancellations_to_check().items():
+                self.buffer.reconsider(name, self.cancelling & set(watched))
+            self.read_up_to = len(self.events)
             names = sorted({self.events[stamp][0] for stamp in self.pending if stamp > above})
             yield
-            self.buffer.discovered(names, new_watermark=self.watermark.value)
-            requests = self.buffer.plan(self.now)
+            self.buffer.discovered(names, new_watermark=(above := self.watermark.value))
+            requests = self.buffer.plan(self.tuning.page_rows)
             yield
             pages = list(map(self.page, requests))
             yield
-            for request, rows in zip(requests, pages, strict=True):
-                self.buffer.receive(request, rows, self.now)
+            self.buffer.receive(requests, pages)
+            self.held |= {each.stamp for rows in pages for each in rows if each.hold}
+            self.pending -= self.held
+
+    def hold_and_release(self):
+        if self.replayed and self.replayed == self.dead:
+            back, self.dead, self.held, self.replayed = self.dead | self.held, set(), set(), set()
+            self.pending |= back
+            self.buffer.released({self.events[stamp][0]: stamp for stamp in sorted(back, reverse=True)})
+        refused, expired = self.buffer.to_hold()
+        refused = [failure.chunk for failure in refused]
+        self.dead.update(stamps(refused))
+        self.expired.update(stamps(expired))
+        self.pending -= self.dead | self.expired
+        self.buffer.unload(refused + expired)
 
     def page(self, request):
-        rows = []
+        rows, held_keys = [], {self.events[stamp][:2] for stamp in self.dead}
         for stamp in sorted(each for each in self.pending if each <= self.read_up_to):
             topic, *rest = self.events[stamp]
-            wanted = topic == request.topic.name and stamp > request.cursor and str(stamp) not in request.known
+            wanted = topic == request.topic and stamp > request.cursor and str(stamp) not in request.known
             if wanted and len(rows) < request.rows and sum(each.size for each in rows) < request.bytes:
-                rows.append(row(stamp, *rest))
-                rows[-1].is_being_cancelled = stamp in self.cancelling
+                rows.append(new := row(stamp, *rest))
+                new.is_being_cancelled = stamp in self.cancelling
+                new.hold = "waiting" if (topic, new.key) in held_keys and not new.is_being_cancelled else None
         return rows
 
     @rule(steps=st.sampled_from([1, 2, 4, 8]))
@@ -122,170 +152,210 @@ class Model(RuleBasedStateMachine):
 
     @rule()
     def marker(self):
-        for topic, rows in self.buffer.acknowledged:
-            self.pending -= {each.stamp for each in rows}
-            topic.unload(rows)
-        self.buffer.acknowledged = []
+        self.pending -= set(stamps(chunks := self.buffer.confirmed()))
+        self.buffer.marked(chunks)
 
-    # The publisher and Kafka
+    # The describer
 
-    @rule()
-    def publisher(self):
-        self.now += 1
-        for topic in self.buffer.topics.values():
-            topic.resume_partitions()
-        for topic, rows in self.buffer.take(self.now):
-            for each in rows:
-                assert each.expires_at is None or each.expires_at > self.now
-                self.queues[topic.name, place(each.key)].append(each)
+    @rule(name=a_topic, partitions=st.sampled_from([2, 2, 3]), is_fenced=st.booleans())
+    def describe(self, name, partitions, is_fenced):
+        if self.partitions.get(name) == partitions or self.buffer.suspend(name):
+            self.partitions[name] = partitions
+            self.buffer.send_to(name, destination(partitions, is_fenced=is_fenced))
 
-    @rule(name=st.sampled_from(TOPICS), partition=st.integers(0, PARTITIONS - 1), count=st.sampled_from([1, 100]))
-    def accept(self, name, partition, count):
-        queue = self.queues[name, partition]
-        rows, queue[:] = queue[:count], queue[count:]
-        if rows:
-            self.append(name, partition, rows)
-            self.buffer.topics[name].acknowledge(rows)
-            self.buffer.acknowledged.append((self.buffer.topics[name], rows))
+    # The publishers and Kafka
 
-    def append(self, name, partition, rows):
-        self.seen.add((name, partition))
-        for each in rows:
-            assert each.stamp not in self.cancelling
-            missing = self.follows[each.stamp] - self.log
-            assert all((self.events[stamp][3] or self.now + 1) <= self.now for stamp in missing), "out of order"
-            self.log.add(each.stamp)
+    @rule(seconds=st.sampled_from([0.1, 0.3, 6]))
+    def publishers(self, seconds):
+        self.now += seconds
+        self.buffer.resume_partitions()
+        for chunk in self.buffer.take(is_fenced=False) + self.buffer.take(is_fenced=True):
+            assert chunk.expires_at > self.now
+            assert {each.key[0] % self.partitions[chunk.topic] for each in chunk.rows} == {chunk.partition}
+            assert len(chunk.rows) == 1 or not chunk.route.is_isolated
+            self.queues[chunk.route, chunk.topic, chunk.partition].append(chunk)
 
-    @rule(unreported=st.booleans())
-    def replace_producer(self, unreported):
+    @rule(steps=st.integers(1, 3))
+    def flow(self, steps):
+        for _ in range(steps):
+            self.reader(4)
+            self.publishers(0.1)
+            self.accept(0, 1)
+
+    def chosen(self, which):
+        busy = [where for where, queue in self.queues.items() if queue]
+        return busy[which % len(busy)] if busy else None
+
+    @rule(which=a_queue, count=st.sampled_from([1, 100]))
+    def accept(self, which, count):
+        if where := self.chosen(which):
+            queue = self.queues[where]
+            if where[0].is_isolated:  # it keeps no order
+                queue.reverse()
+            chunks, queue[:] = queue[:count], queue[count:]
+            self.append(where, stamps(chunks))
+            self.buffer.confirm(chunks)
+
+    def append(self, where, arrived):
+        self.seen.add(where)
+        for stamp in arrived:
+            assert stamp not in self.cancelling
+            missing = self.follows[stamp] - self.log
+            assert all((self.events[each][3] or self.now + 1) <= self.now for each in missing), "out of order"
+            self.log.add(stamp)
+
+    @rule(which=a_queue, blame=st.sampled_from(Blame))
+    def refuse(self, which, blame):
+        if where := self.chosen(which):
+            self.buffer.fail([Failure(self.queues[where].pop(0), blame, "REFUSED", "why")])
+            if not where[0].is_isolated:
+                self.discard(where[0])
+
+    @rule(which=a_queue, unreported=st.booleans())
+    def replace_producer(self, which, unreported):
         """A broker may have taken more than it reported, and after a gap too if it had never seen this producer."""
+        known = sorted({*self.seen, *self.queues})
+        route = known[which % len(known)][0] if known else None
         for where, queue in self.queues.items():
-            if unreported:
-                self.append(*where, queue[:2] if where in self.seen else queue[1:])
-        self.queues.clear()
-        self.seen.clear()
-        self.buffer.restart(isolated=False)
+            if unreported and where[0] == route:
+                self.append(where, stamps(queue)[:2] if where in self.seen else stamps(queue)[1:])
+        self.discard(route)
 
-    @rule(name=st.sampled_from(TOPICS), partition=st.integers(0, PARTITIONS - 1))
-    def stall(self, name, partition):
-        if stalled := self.queues[name, partition]:
-            self.buffer.topics[name].set_aside(stalled, place, PARTITIONS)
+    def discard(self, route):
+        self.queues = defaultdict(list, {where: queue for where, queue in self.queues.items() if where[0] != route})
+        self.seen = {where for where in self.seen if where[0] != route}
+        self.buffer.abandon(route)
+
+    @rule(which=a_queue)
+    def stall(self, which):
+        if where := self.chosen(which):
+            self.buffer.set_aside(self.queues[where])
+            if where[0].is_fenced:
+                self.discard(where[0])
 
     @invariant()
-    def memory_is_counted_and_bounded(self):
-        loaded = [each for topic in self.buffer.topics.values() for each in topic.loaded.values()]
-        assert self.buffer.bytes() == sum(each.size for each in loaded)
-        assert len(loaded) <= (buffer.HARD_LIMIT + 1) * SMALL.buffer_rows
+    def memory_is_bounded(self):
+        rows, size = self.buffer.size()
+        assert 0 <= rows <= (planning.HARD_LIMIT + 1) * self.tuning.buffer_rows
+        assert rows <= size <= rows * LARGEST
 
     def teardown(self):
         self.end_cancel(succeeds=False)
-        for _ in range(len(self.events) + 3):
+        for name in TOPICS:
+            self.describe(name, self.partitions.get(name, 2), is_fenced=False)
+        for _ in range(2 * len(self.events) + 6):
             self.end_commit(0, succeeds=True)
-            self.turn()
+            self.replay()
+            self.reader(8)
+            self.publishers(6)
+            while self.chosen(0):
+                self.accept(0, 100)
+            self.marker()
         assert not self.pending, "these were never read"
         assert self.committed - self.expired <= self.log <= self.committed
-        assert not self.buffer.rows()
-
-    def turn(self):
-        self.reader(8)
-        self.publisher()
-        for name, partition in list(self.queues):
-            self.accept(name, partition, 100)
-        self.marker()
+        assert self.buffer.size() == (0, 0)
 
 
 TestNothingIsLostOrReordered = Model.TestCase
 TestNothingIsLostOrReordered.settings = settings(max_examples=250, stateful_step_count=60)
 
 
-def loaded_buffer(rows):
-    state = buffer.Buffer(USUAL)
-    state.discovered(["a"], new_watermark=100)
-    state.receive(state.plan(1)[0], rows, 0)
-    return state, state.topics["a"]
+class Driven:
+    """A buffer with one topic, on a clock that stands still."""
+
+    def __init__(self, rows):
+        self.now, self.buffer = 1, Buffer(Tuning(clock=lambda: self.now))
+        self.buffer.send_to("a", destination())
+        self.read(rows)
+
+    def plan(self):
+        self.buffer.discovered(["a"], new_watermark=100)
+        return self.buffer.plan(USUAL.page_rows)
+
+    def read(self, rows):
+        self.buffer.receive(self.plan(), [rows])
+
+    def take(self):
+        return self.buffer.take(is_fenced=False)
+
+    def arrives(self, stamp, key=b"\0"):
+        self.read([row(stamp, key)])
+        return stamps(self.take())
 
 
-def taken(state, now=1):
-    return [each for _, rows in state.take(now) for each in rows]
+def test_each_partition_sends_one_event_and_then_all_that_it_has():
+    it = Driven([row(stamp, KEYS[stamp % 4]) for stamp in range(1, 7)])
+    even, odd = sorted(it.take(), key=lambda chunk: chunk.partition)
+    assert (stamps([even, odd]), it.take()) == ([2, 1], [])
+    it.buffer.confirm([odd])
+    assert stamps(it.take()) == [3, 5]
+    assert (it.arrives(7, b"\1"), it.arrives(8)) == ([7], [])
 
 
-def test_a_key_sends_one_event_and_then_a_whole_run():
-    state, topic = loaded_buffer([row(stamp, b"k") for stamp in (1, 2, 3)])
-    [first] = taken(state)
-    assert taken(state) == []
-    topic.acknowledge([first])
-    assert [each.stamp for each in taken(state)] == [2, 3]
+def test_a_partition_that_has_been_quiet_starts_again_with_a_single_event():
+    it = Driven([row(1, b"\0")])
+    it.buffer.confirm(it.take())
+    it.now += 2
+    assert (it.arrives(2), it.arrives(3)) == ([2], [])
 
 
-def arrives(state, stamp, now=1):
-    state.topics["a"].admit([row(stamp, b"k")], now)
-    return [each.stamp for each in taken(state, now)]
+def test_a_new_producer_starts_each_partition_with_a_single_event():
+    it = Driven([row(stamp, b"\0") for stamp in (1, 2, 3)])
+    it.buffer.confirm(first := it.take())
+    it.buffer.abandon(first[0].route)
+    assert stamps(it.take()) == [2]
 
 
-def test_a_run_grows_in_flight_only_after_its_keys_first_acknowledgement():
-    state, topic = loaded_buffer([row(1, b"k")])
-    first = taken(state)
-    assert arrives(state, 2) == arrives(state, 3) == []
-    topic.acknowledge(first)
-    assert (arrives(state, 4), arrives(state, 5)) == ([2, 3, 4], [5])
-    topic.stop_pipelining()
-    assert arrives(state, 6) == []
+def test_a_partition_changes_producers_only_with_nothing_in_flight():
+    it = Driven([row(1, b"\0"), row(2, b"\0")])
+    it.buffer.confirm(it.take())
+    second = it.take()
+    it.buffer.send_to("a", destination(batch_bytes=64))
+    assert it.arrives(3) == []
+    it.buffer.confirm(second)
+    assert [(stamps([chunk]), chunk.route.batch_bytes) for chunk in it.take()] == [([3], 64)]
 
 
-def test_nothing_joins_a_run_across_a_change_between_the_two_producers():
-    state, topic = loaded_buffer([row(1, b"k"), row(2, b"k")])
-    topic.acknowledge(taken(state))
-    topic.isolated_until = 2
-    assert [(each.stamp, each.isolated) for each in taken(state)] == [(2, True)]
-    assert arrives(state, 3, now=3) == []
-
-    state, topic = loaded_buffer([row(1, b"k"), row(2, b"k")])
-    topic.acknowledge(taken(state))
-    assert [(each.stamp, each.isolated) for each in taken(state)] == [(2, False)]
-    topic.isolated_until = 2
-    assert arrives(state, 3) == arrives(state, 4, now=3) == []
+def test_an_expired_event_does_not_count_as_its_partitions_first():
+    it = Driven([row(1, b"\0", expires_at=1), row(2, b"\0"), row(3, b"\0")])
+    assert stamps(it.take()) == [2]
+    assert stamps(it.buffer.to_hold()[1]) == [1]
 
 
-def test_a_new_producer_starts_each_key_with_a_single_event():
-    state, topic = loaded_buffer([row(stamp, b"k") for stamp in (1, 2, 3)])
-    topic.acknowledge(taken(state))
-    state.restart(isolated=False)
-    assert [each.stamp for each in taken(state)] == [2]
-
-
-def test_an_expired_event_does_not_count_as_its_keys_first_acknowledgement():
-    state, _ = loaded_buffer([row(1, b"k", expires_at=1), row(2, b"k"), row(3, b"k")])
-    assert taken(state) == []
-    assert [each.stamp for each in taken(state)] == [2]
+def test_keyless_events_are_spread_over_the_partitions_that_are_not_stuck():
+    it = Driven([row(1, b"\0")])
+    it.buffer.send_to("a", destination(2))
+    it.buffer.set_aside(it.take())
+    it.read([row(stamp, None) for stamp in range(2, 60)])
+    it.buffer.confirm(first := it.take())
+    assert stamps(first + it.take()) == list(range(2, 60))
 
 
 def test_reading_moves_past_a_stuck_event_that_fills_a_page_by_itself():
-    state, topic = loaded_buffer([row(1, b"\0")])
-    topic.set_aside(taken(state), place, PARTITIONS)
-    topic.read_from(1)
-    state.receive(state.plan(1)[0], [row(2, b"\0", size=USUAL.page_bytes)], 0)
-    [request] = state.plan(1)
+    it = Driven([row(1, b"\0")])
+    it.buffer.set_aside(it.take())
+    it.read([row(2, b"\0", size=USUAL.page_bytes)])
+    [request] = it.buffer.plan(USUAL.page_rows)
     assert request.cursor >= 2 or "2" in request.known
 
 
 def test_a_stuck_key_is_not_passed_by_a_read_that_was_under_way_when_its_partition_came_back():
-    state, topic = loaded_buffer([row(1, b"\0")])
-    topic.set_aside(stalled := taken(state), place, PARTITIONS)
-    topic.read_from(1)
-    state.receive(state.plan(1)[0], [row(2, b"\0", size=USUAL.page_bytes)], 0)
-    [request] = state.plan(1)
-    topic.acknowledge(stalled)
-    topic.resume_partitions()
-    state.receive(request, [row(3, b"\0")], 0)
-    assert taken(state) == []
-    [request] = state.plan(1)
+    it = Driven([row(1, b"\0")])
+    it.buffer.set_aside(stalled := it.take())
+    it.read([row(2, b"\0", size=USUAL.page_bytes)])
+    requests = it.plan()
+    it.buffer.confirm(stalled)
+    it.buffer.resume_partitions()
+    it.buffer.receive(requests, [[row(3, b"\0")]])
+    assert it.take() == []
+    [request] = it.plan()
     assert (request.cursor, request.known) == (1, [])
 
 
 def test_stuck_topics_together_cannot_fill_memory():
-    state = buffer.Buffer(USUAL)
+    buffer = Buffer(USUAL)
     for number in range(1, 300):
-        state.discovered([f"t{number}"], new_watermark=1000)
-        for request in state.plan(1):
-            state.receive(request, [row(number, None, size=1_000_000)], 0)
-    assert USUAL.buffer_bytes < state.bytes() <= buffer.HARD_LIMIT * USUAL.buffer_bytes
+        buffer.discovered([f"t{number}"], new_watermark=1000)
+        requests = buffer.plan(USUAL.page_rows)
+        buffer.receive(requests, [[row(number, None, size=1_000_000)] for _ in requests])
+    assert USUAL.buffer_bytes < buffer.size()[1] <= planning.HARD_LIMIT * USUAL.buffer_bytes

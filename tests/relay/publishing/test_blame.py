@@ -7,8 +7,7 @@ from outbox.console.doctor import grants
 from outbox.db.connection import DatabaseConnection
 from outbox.errors import ConfigurationError, OutboxError
 from outbox.relay import Relay
-from outbox.relay.buffer.buffer import Request
-from outbox.relay.buffer.topic import TopicBuffer
+from outbox.relay.buffer.planning import Request
 from outbox.relay.lease import Lease
 from outbox.relay.reading import pending, visibility
 from tests.console.doctor.support import new_role
@@ -106,7 +105,7 @@ def test_a_page_never_passes_a_hidden_event_off_as_deleted(ledger, role):
         lease.acquire(connection)
         pending.topics(connection, 0)
         with pytest.raises(ConfigurationError, match="Row-level security"):
-            pending.pages(connection, lease, [Request(TopicBuffer("orders"), 0, 0, 10, 1000, [])])
+            pending.pages(connection, lease, [Request("orders", 0, 0, 10, 1000, [])])
         ledger.sql("ALTER TABLE outbox.events DISABLE ROW LEVEL SECURITY")
         with pytest.raises(visibility.EventsReappeared):
             visibility.require_deleted(connection, [event_id])

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
+import confluent_kafka
 import pytest
 from cloudevents.core.bindings.kafka import KafkaMessage, from_binary
 from cloudevents.core.formats.json import JSONFormat
@@ -9,8 +10,7 @@ from cloudevents.core.formats.json import JSONFormat
 import outbox
 from outbox.errors import ConfigurationError, InvalidEventError
 from outbox.relay import Relay
-from outbox.relay.publishing import partitioner
-from outbox.relay.publishing.producer import Producer
+from outbox.relay.publishing.producer import Producer, usual_route
 from outbox.settings import Settings
 from tests.relay.ledger import changed
 from tests.support.running import running
@@ -76,13 +76,17 @@ def test_a_stock_broker_accepts_the_largest_event_that_record_does(settings, led
 
 
 @pytest.mark.parametrize("name", ["murmur2_random", "consistent_random", "fnv1a"])
-def test_the_relay_knows_where_each_partitioner_puts_a_key(settings, ledger, topics, name):
-    topic = topics.create(7)
-    ledger.fill(topic, 1500, keys=1500)
+def test_keys_land_where_librdkafkas_partitioner_of_that_name_puts_them(settings, ledger, topics, name):
+    ours, theirs = topics.create(7), topics.create(7)
+    ledger.fill(ours, 1500, keys=1500)
     with running(Relay(changed(settings, kafka={"partitioner": name}))):
         ledger.drained()
-    place = partitioner.for_topic(name, 7)
-    assert all(place(message.key()) == message.partition() for message in ledger.check(topics, topic))
+    other = confluent_kafka.Producer({"bootstrap.servers": settings.bootstrap_servers, "partitioner": name})
+    for key in ledger.committed[ours]:
+        other.produce(theirs, b"", key)
+    assert other.flush(30) == 0
+    placed = [{message.key(): message.partition() for message in topics.read(topic)} for topic in (ours, theirs)]
+    assert placed[0] == placed[1]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +102,8 @@ def test_the_empty_key_keeps_to_one_partition_like_any_other(settings, ledger, t
 
 
 def producer(properties):
-    return Producer(Settings(bootstrap_servers=",", kafka=properties), isolated=False)
+    settings = Settings(bootstrap_servers=",", kafka=properties)
+    return Producer(settings, usual_route(settings))
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,7 @@ import pytest
 
 from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
-from outbox.relay.buffer.buffer import Request
-from outbox.relay.buffer.topic import TopicBuffer
+from outbox.relay.buffer.planning import Request
 from outbox.relay.lease import Lease
 from outbox.relay.reading import pending
 from outbox.relay.results import holds, sent
@@ -79,12 +78,9 @@ def test_each_query_scans_its_batch_and_not_the_backlog(settings, ledger, statis
         assert not holds.any_due(connection)
         assert max(map(buffers, connection.plans)) < FEW_BUFFERS
 
-        requests = [
-            Request(TopicBuffer(name), 0, cursor, BATCH, 10**6, [])
-            for name, cursor in (("a", start + 20_000), ("b", 0))
-        ]
+        requests = [Request(name, 0, cursor, BATCH, 10**6, []) for name, cursor in (("a", start + 20_000), ("b", 0))]
         delivered, refused = pending.pages(connection, lease, requests)
-        sent.mark(connection, delivered)
+        sent.mark(connection, lease, delivered)
         holds.hold(connection, lease, refused[:1], [("REFUSED", "why")])
         [waiting] = pending.pages(connection, lease, requests[1:])
         holds.hold(connection, lease, waiting)
@@ -107,7 +103,7 @@ def test_loaded_events_are_excluded_by_hashing_even_with_little_work_mem(setting
         (lease := Lease("test", 600)).acquire(connection)
         pending.topics(connection, 0)
         connection.plans = []
-        [[row]] = pending.pages(connection, lease, [Request(TopicBuffer("a"), 0, 0, BATCH, 10**6, known)])
+        [[row]] = pending.pages(connection, lease, [Request("a", 0, 0, BATCH, 10**6, known)])
     assert row.id == last
     assert rows(connection.plans[0]) < 3 * len(known)
 

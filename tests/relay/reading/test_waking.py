@@ -11,7 +11,7 @@ import pytest
 
 import outbox
 from outbox.relay import Relay
-from outbox.relay.buffer.topic import TopicBuffer
+from outbox.relay.buffer.chunk import Chunk
 from outbox.relay.publishing import producer, publisher
 from outbox.relay.reading import pending, reader
 from outbox.relay.tuning import Tuning
@@ -147,7 +147,6 @@ def test_a_fresh_event_does_not_linger_beside_a_stuck_topics_backlog(settings, l
 
 @pytest.mark.parametrize(("size", "is_hurried"), [(10, False), (100_000, True)])
 def test_within_a_backlog_only_large_events_skip_the_lingering(size, is_hurried):
-    topic = TopicBuffer("orders")
-    topic.read_from(0)
-    topic.admit([row(stamp, b"%d" % stamp, size) for stamp in range(1, 31)], 1)
-    assert publisher._gains_nothing_by_lingering(topic, topic.take(1)) is is_hurried
+    chunks = [Chunk("orders", 0, [row(stamp, b"key", size) for stamp in range(1, 31)])]
+    assert publisher.gains_nothing_by_lingering(chunks, with_more_to_read={"orders"}) is is_hurried
+    assert publisher.gains_nothing_by_lingering(chunks, with_more_to_read={"other"})

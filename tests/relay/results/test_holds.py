@@ -4,17 +4,20 @@ import os
 from datetime import timedelta
 
 import pytest
+from confluent_kafka import murmur2
 
 import outbox
 from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
-from outbox.relay.buffer.buffer import Request
-from outbox.relay.buffer.row import Row
-from outbox.relay.buffer.topic import TopicBuffer
+from outbox.relay.buffer.chunk import Chunk
+from outbox.relay.buffer.destination import Partitioning
+from outbox.relay.buffer.planning import Request
 from outbox.relay.lease import Lease, LeaseLost
-from outbox.relay.publishing.producer import Producer
+from outbox.relay.publishing.producer import Producer, usual_route
 from outbox.relay.reading import pending
 from outbox.relay.results import holds
+from outbox.relay.tuning import Tuning
+from tests.relay.buffer.test_buffer import row
 from tests.relay.ledger import id_of, unreachable_kafka
 from tests.support.running import running
 from tests.support.waiting import wait_until
@@ -42,14 +45,28 @@ def test_only_the_oversized_event_among_small_ones_is_a_dead_letter(settings, le
     ledger.check(topics, topic)
 
 
-def test_after_a_fatal_error_mid_batch_a_new_producer_resends_in_order(settings, ledger, topics, topic, caplog):
-    """Each key's first event fits in a batch. The runs that follow do not, which stops the producer for good."""
-    ledger.fill(topic, 1500, keys=3)
-    with running(Relay(settings)):
+def test_after_a_fatal_error_mid_batch_a_new_producer_resends_in_order(settings, ledger, topics, caplog):
+    """The topic's limit is lowered behind the relay's back. So a batch is refused, which stops the producer."""
+    topic = topics.create()
+    with running(Relay(settings, tuning=Tuning(describe_every=3600))):
+        ledger.fill(topic, 1)
         ledger.drained()
-    assert "Replacing the producer" in caplog.text
+        topics.alter(topic, {"max.message.bytes": "20000"})
+        ledger.fill(topic, 20_000, keys=3)
+        ledger.drained()
+    assert 1 <= caplog.text.count("Replacing the producer") <= 4  # each makes the batches a quarter as large
     assert ledger.held() == {}
     ledger.check(topics, topic)
+
+
+def test_batches_fit_a_topics_small_limit_from_the_start(settings, ledger, topics, caplog):
+    small, stock = topics.create(3, {"max.message.bytes": "10000"}), topics.create(3)
+    for topic in (small, stock):
+        ledger.fill(topic, 10_000, keys=50, size=400)
+    with running(Relay(settings)):
+        ledger.drained()
+    assert "Replacing the producer" not in caplog.text
+    assert [len(ledger.check(topics, topic)) for topic in (small, stock)] == [10_000, 10_000]
 
 
 def test_a_refused_event_holds_its_key_across_a_restart_and_a_replay_keeps_order(settings, ledger, topics, topic):
@@ -172,14 +189,14 @@ def test_a_deposed_relay_can_neither_hold_nor_release(settings, ledger):
         assert old.acquire(connection)
         assert not new.acquire(connection)
         pending.topics(connection, 0)
-        [rows] = pending.pages(connection, old, [Request(TopicBuffer("t"), 0, 0, 10, 1000, [])])
+        [rows] = pending.pages(connection, old, [Request("t", 0, 0, 10, 1000, [])])
         holds.hold(connection, old, rows[:1], [("REFUSED", "why")])
         decide(ledger, first, "replaying")
         ledger.sql("UPDATE outbox.lease SET expires_at = now()")
         assert new.acquire(connection)
 
         with pytest.raises(LeaseLost):
-            pending.pages(connection, old, [Request(TopicBuffer("t"), 0, 0, 10, 1000, [])])
+            pending.pages(connection, old, [Request("t", 0, 0, 10, 1000, [])])
         holds.hold(connection, old, rows[1:], [("REFUSED", "why")])
         assert holds.release(connection, old) == {}
         assert ledger.held() == {first: "replaying"}
@@ -188,12 +205,15 @@ def test_a_deposed_relay_can_neither_hold_nor_release(settings, ledger):
 
 
 def test_a_producer_hears_of_a_refusal_before_it_takes_more(settings, topic):
-    def row(payload):
-        return Row(0, 1, "id", 0, b"key", payload, "type", "source", "", None, None, None, None, None, None)
+    def chunk(payload):
+        made = Chunk(topic, 0, [row(1, b"key")])
+        made.rows[0].payload, made.partitioning = payload, Partitioning(murmur2, 1)
+        return made
 
-    producer, later = Producer(settings, isolated=False), row(b"later")
-    producer.send(topic, [row(BIG)], b"")
-    wait_until(lambda: producer.send(topic, [], b"") or producer.broken, 20)  # nobody asks for its reports
-    producer.send(topic, [later], b"")
+    producer = Producer(settings, usual_route(settings))
+    producer.send([refused := chunk(BIG)], b"")
+    wait_until(lambda: producer.send([], b"") or producer.broken, 20)  # nobody asks for its reports
+    producer.send([chunk(b"later")], b"")
+    producer.hear_last_reports()
+    assert ([failure.chunk for failure in producer.failures()], producer.delivered()) == ([refused], [])
     producer.discard()
-    assert later.payload == b"later"  # a producer that had taken it would have dropped its payload

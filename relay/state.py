@@ -3,12 +3,14 @@
 import threading
 import time
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from outbox.db.connection import DatabaseConnection
 from outbox.lifecycle import ThreadGroup
 from outbox.monitoring.liveness import Liveness
 from outbox.relay.buffer.buffer import Buffer
+from outbox.relay.buffer.chunk import Chunk
 from outbox.relay.buffer.row import Row
 from outbox.relay.lease import Lease
 from outbox.relay.tuning import Tuning
@@ -36,6 +38,9 @@ class RelayProgress:
     unreachable: str | None = None  # why it cannot reach Kafka now
     refusal: str | None = None  # why Kafka does not accept its producer
     refusals: int = 0  # of producers, in a row
+    fenced_topics: set[str] = field(default_factory=set)  # those that it should fence
+    no_transactions: str | None = None  # why it cannot
+    unreadable_topics: dict[str, str] = field(default_factory=dict)  # why it cannot tell whether to fence each
     unmarked: list[Row] = field(default_factory=list)  # in Kafka, but the leadership ended before they were marked
     liveness: Liveness = field(default_factory=Liveness)
     meter: "RelayMeter | None" = None
@@ -47,13 +52,23 @@ class RelayProgress:
     def can_lead(self) -> bool:
         return self.serving and self.has_reached_kafka and not self.fault()
 
-    def marked(self, topic: str, rows: list[Row]) -> None:
-        self.sent, self.sent_at = self.sent + len(rows), time.monotonic()
+    def unfenced(self) -> dict[str, str]:
+        """Why each topic that may need fencing is being published without it."""
+        reason, reasons = self.no_transactions, self.unreadable_topics.copy()
+        reasons |= dict.fromkeys(self.fenced_topics.copy(), reason) if reason else {}
+        return dict(islice(reasons.items(), REMEMBERED_TOPICS))
+
+    def marked(self, chunk: Chunk) -> None:
+        self.sent, self.sent_at = self.sent + len(chunk.rows), time.monotonic()
         if len(self.topics) < REMEMBERED_TOPICS:
-            self.topics.add(topic)
+            self.topics.add(chunk.topic)
         if self.meter:
             now = time.time()
-            self.meter.published(topic, [now - row.ready_at() for row in rows])
+            self.meter.published(chunk.topic, [now - row.ready_at() for row in chunk.rows])
+
+    def leadership_ended(self) -> None:
+        self.serving = self.leading = False
+        self.troubles, self.fenced_topics, self.no_transactions, self.unreadable_topics = {}, set(), None, {}
 
 
 @dataclass
@@ -66,15 +81,8 @@ class LeadershipState:
     connections: list[DatabaseConnection] = field(default_factory=list)
     draining: threading.Event = field(default_factory=threading.Event)  # read no more; finish what is loaded
 
-    buffer: Buffer = field(init=False)
-    first_stamps: dict[str, int] = field(default_factory=dict)  # by topic, from the timers' rescan, for the reader
-    lock: threading.Lock = field(default_factory=threading.Lock)  # for those two
-
-    # Each thread clears its own event before it looks at the buffer, so a change made meanwhile wakes it again.
-    wake_reader: threading.Event = field(default_factory=threading.Event)
-    wake_publisher: threading.Event = field(default_factory=threading.Event)
     wake_timers: threading.Event = field(default_factory=threading.Event)
-    wake_marker: threading.Event = field(default_factory=threading.Event)
+    buffer: Buffer = field(init=False)
 
     def __post_init__(self) -> None:
         self.buffer = Buffer(self.tuning)
@@ -86,5 +94,5 @@ class LeadershipState:
         return connection
 
     def wake_all(self) -> None:
-        for event in (self.wake_reader, self.wake_publisher, self.wake_timers, self.wake_marker):
-            event.set()
+        self.wake_timers.set()
+        self.buffer.wake_all()

@@ -1,0 +1,133 @@
+"""A relay that has lost the lease cannot write to a fenced topic, however far it had got."""
+
+import os
+
+import pytest
+from confluent_kafka import KafkaException, murmur2
+
+import outbox
+from outbox.db.connection import DatabaseConnection
+from outbox.relay import Relay
+from outbox.relay.buffer.chunk import Chunk, Route
+from outbox.relay.buffer.destination import Partitioning
+from outbox.relay.lease import Lease, LeaseLost
+from outbox.relay.publishing import transactional
+from outbox.relay.publishing.transactional import TransactionalProducer
+from tests.relay.buffer.test_buffer import row
+from tests.relay.ledger import changed
+from tests.support.running import running
+from tests.support.waiting import wait_until
+
+COMPACTED = {"cleanup.policy": "compact"}
+
+
+def bounded(tries=60):
+    left = iter(range(tries))
+    return lambda: next(left, None) is not None
+
+
+def send_old_value(producer, topic):
+    chunk = Chunk(topic, 0, [row(1, b"k")])
+    chunk.rows[0].payload, chunk.partitioning = b"old", Partitioning(murmur2, 1)
+    producer.send([chunk], b"")
+    producer.deliver(bounded(500))
+
+
+@pytest.fixture
+def frozen(settings):
+    """The producer and the lease of a relay that stands still, and whose lease has run out."""
+    lease, producer = Lease("frozen", 0), TransactionalProducer(settings, Route(True, 100_000))
+    producer.initialise(bounded())
+    with DatabaseConnection(settings) as connection:
+        assert lease.acquire(connection)
+        producer.store_id(connection, lease)
+    yield producer, lease
+    producer.discard()
+
+
+@pytest.mark.parametrize("had_sent", [False, True], ids=["before-sending", "before-committing"])
+def test_a_deposed_relay_cannot_undo_a_tombstone(settings, ledger, topics, frozen, had_sent):
+    (producer, _), topic = frozen, topics.create(1, COMPACTED)
+    producer.begin()
+    if had_sent:
+        send_old_value(producer, topic)
+    ledger.record(topic, "k", None)
+    with running(Relay(settings)):
+        ledger.drained()
+        assert ledger.count("transactional_ids", f"id = '{producer.name}'") == 0
+        send_old_value(producer, topic)
+        with pytest.raises(KafkaException, match=r"(?i)fenced"):
+            producer.commit(bounded())
+    assert [message.value() for message in topics.read(topic)] == [None]
+    assert ledger.count("transactional_ids") == 0
+
+
+def test_a_deposed_relay_neither_gets_a_new_producer_nor_fences_its_successor(settings, ledger, topics, frozen):
+    producer, lease = frozen
+    ledger.record(topics.create(1, COMPACTED), "k")
+    with running(Relay(settings)), DatabaseConnection(settings) as connection:
+        ledger.drained()
+        assert ledger.count("transactional_ids") == 1
+        assert transactional.earlier_ids(connection, lease) == []
+        with pytest.raises(LeaseLost):
+            producer.store_id(connection, lease)
+
+
+def test_a_relay_that_is_fenced_by_a_copy_of_its_database_goes_on(settings, ledger, topics):
+    topic = topics.create(3, COMPACTED)
+    with running(Relay(settings)):
+        ledger.fill(topic, 100)
+        ledger.drained()
+        [(name,)] = ledger.sql("SELECT id FROM outbox.transactional_ids")
+        copy = TransactionalProducer(settings, Route(True, 100_000), name)
+        copy.initialise(bounded())
+        copy.discard()
+        ledger.fill(topic, 100)
+        ledger.drained()
+    assert len(ledger.check(topics, topic)) == 200
+
+
+def test_a_relay_frozen_in_a_backlog_leaves_every_key_on_its_last_value(settings, ledger, topics, spawn):
+    topic = topics.create(4, COMPACTED)
+    active = spawn("relay", settings=changed(settings, lease_seconds=1), OUTBOX_LEASE_SECONDS="1")
+    ledger.fill(topic, 30_000, keys=30_000)
+    wait_until(lambda: ledger.count("sent_batches") > 10)
+    active.freeze()
+    ledger.fill(topic, 30_000, keys=30_000)
+    with running(Relay(settings)):
+        ledger.drained()
+        active.thaw()
+        wait_until(lambda: "Standing by" in active.log)
+    last = {message.key(): dict(message.headers())["ce_id"].decode() for message in ledger.check(topics, topic)}
+    assert last == {key: ids[-1] for key, ids in ledger.committed[topic].items()}
+
+
+@pytest.mark.parametrize(
+    ("which", "fenced"), [("compacted", [False, True]), ("all", [True, True]), ("none", [False, False])]
+)
+def test_the_setting_says_which_topics_are_written_in_transactions(settings, ledger, topics, which, fenced):
+    names = [topics.create(), topics.create(1, {"cleanup.policy": "compact,delete"})]
+    with running(Relay(changed(settings, fenced_topics=which))):
+        for name in names * 2:
+            ledger.record(name, "k")
+            ledger.drained()
+    # A transaction's marker takes an offset.
+    assert [ledger.check(topics, name)[1].offset() == 2 for name in names] == fenced
+
+
+def test_refused_events_of_a_fenced_topic_are_the_only_dead_letters(settings, ledger, topics):
+    topic, other = topics.create(2, COMPACTED | {"max.message.bytes": "4096"}), topics.create(2, COMPACTED)
+    refused = []
+    for turn in range(3):
+        for name in (topic, other):
+            ledger.fill(name, 200, keys=20)
+        with ledger.connect() as connection:
+            refused.append(str(outbox.record(connection, topic, b"a compacted topic needs a key")))
+            refused.append(str(outbox.record(connection, topic, os.urandom(5000), key=f"big{turn}")))
+    with running(Relay(settings)):
+        ledger.drained()
+    assert ledger.held() == dict.fromkeys(refused, "dead")
+    for name in (topic, other):  # what was aborted is neither read nor marked
+        read = sorted((dict(it.headers())["ce_id"].decode(), it.offset()) for it in ledger.check(topics, name))
+        where = "SELECT id::text, kafka_offset FROM outbox.sent JOIN outbox.events ON id = event_id WHERE topic = %s"
+        assert read == sorted(ledger.sql(where, [name]))
