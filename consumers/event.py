@@ -27,7 +27,7 @@ class _Connected:
         self._reporter = reporter
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Event(_Connected, Generic[T]):
     """`data` is decoded to the `T` of the handler's `Event[T]` annotation. `attempt` starts at 1."""
 

@@ -4,8 +4,7 @@ import logging
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -79,16 +78,18 @@ class Dispatcher:
 
     def add(self, deliveries: Iterable[Delivery], *, unmatched: int = 0, dead: int = 0) -> None:
         """Take events in the order of their offsets, and count those beside them that no handler will get."""
-        with self._changing():
+        with self._lock:
             for delivery in deliveries:
                 self._scheduler.add(delivery)
             self._counts.unmatched += unmatched
             self._counts.dead += dead
+            self._dispatch()
 
     def drop(self, partitions: Iterable[Partition]) -> None:
         """Start no more of their events. Those that are running go on."""
-        with self._changing():
+        with self._lock:
             self._drop(partitions)
+            self._dispatch()
 
     def wait_for_revoked(self) -> None:
         """Return once the next owner of a dropped partition cannot overtake a call that is running here.
@@ -121,15 +122,16 @@ class Dispatcher:
 
     def loaded_retries(self) -> LoadedRetries:
         with self._lock:
-            lanes = {each.envelope.lane for partition in self._partitions.values() for each in partition.retries}
+            lanes = {lane for partition in self._partitions.values() for lane in partition.retries}
             adopted = {(it.topic, number): it for it in self._partitions.values() for number in it.adopted}
             return LoadedRetries(adopted | self._partitions, lanes, self._scheduler.retry_weights(lanes))
 
     def add_retries(self, lanes: Iterable[list[Delivery]]) -> None:
-        with self._changing():
+        with self._lock:
             for deliveries in lanes:
                 if deliveries and not any(delivery.partition.revoked for delivery in deliveries):
                     self._scheduler.add_retries(deliveries)
+            self._dispatch()
 
     def wants_measurement(self) -> bool:
         with self._lock:
@@ -141,9 +143,10 @@ class Dispatcher:
             was_full = quota.measured >= quota.limit
             quota.begin_measuring()
         size = measure()
-        with self._changing():
+        with self._lock:
             quota.end_measuring(size)
             self._apply_quota()
+            self._dispatch()
         if quota.measured >= quota.limit and not was_full:
             log.error(
                 "There are %s bytes parked, and max_parked_bytes is %s. The partitions that have parked the most "
@@ -171,7 +174,7 @@ class Dispatcher:
 
     def reserve_parking(self, job: Job, deliveries: list[Delivery], held_lanes: Iterable[int]) -> list[Delivery]:
         """Returns what the job is to park: these, and as much as fits of what waits behind them in `held_lanes`."""
-        with self._changing():
+        with self._lock:
             room = min(FOLLOWER_BYTES, *(self._quota.room(each.partition.name) for each in job.deliveries))
             followers, sizes = self._scheduler.add_followers(job, held_lanes, int(room)), Bytes()
             for delivery in (*deliveries, *followers):
@@ -179,10 +182,11 @@ class Dispatcher:
             self._reserved.setdefault(job, Bytes()).update(sizes)
             self._quota.reserve(sizes)
             self._apply_quota()
+            self._dispatch()
         return deliveries + followers
 
     def finish(self, job: Job, outcome: Outcome) -> None:
-        with self._changing():
+        with self._lock:
             breaker = self._scheduler.queues[job.handler].breaker
             was_open, now = breaker.is_open, self._clock()
             if outcome.is_another_instance:
@@ -195,6 +199,7 @@ class Dispatcher:
                 self._timings.add(job.handler, outcome.seconds, now)
             has_closed = was_open and not breaker.is_open
             self._job_ended.notify_all()
+            self._dispatch()
         if has_closed:
             log.info("%s works again, and resumes.", job.handler.name)
         if outcome.stale_lanes or job.deliveries[-1].parked:
@@ -232,12 +237,6 @@ class Dispatcher:
                 {handler for handler, queue in queues.items() if queue.breaker.is_open},
                 {handler: self._timings.total(handler, now) for handler in self._routes},
             )
-
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        with self._lock:
-            yield
-            self._dispatch()
 
     def _drop(self, partitions: Iterable[Partition]) -> None:
         for partition in partitions:

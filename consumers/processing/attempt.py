@@ -63,11 +63,11 @@ class Attempts:
     def _decode(self, job: Job) -> tuple[list[Any], list[Candidate]]:
         try:
             with self.watchdog.watching(job):
-                events = [event_of(each, self._consumer, self._reporter(each)) for each in job.deliveries]
+                events = [event_of(each, self._reporter(each)) for each in job.deliveries]
                 ids = [business_id(job.handler, event) for event in events]
         except HandlerFailed:
             if len(job.deliveries) == 1 and self._reporter(job.deliveries[0]).is_cancelled():
-                return [None], [Candidate(job.deliveries[0], None)]  # its verdict cannot be "run"
+                return [None], [Candidate(job.deliveries[0])]  # its verdict cannot be "run"
             raise
         return events, list(map(Candidate, job.deliveries, ids))
 

@@ -92,9 +92,7 @@ class Processor:
             self._crashes.end(job)
 
     def _attempt(self, job: Job) -> Outcome:
-        if (
-            job.handler is AWAITED
-        ):  # only a newer process can handle these, so they are parked as if their key were held
+        if job.handler is AWAITED:  # only a newer process can handle these, so they wait as if their key were held
             return Outcome(verdicts=tuple("held" for _ in job.deliveries))
         if job.deliveries[0].crashes >= FATAL_CRASHES:
             return Outcome(error=ProcessCrashed("The process died twice while this was the only event running."))
@@ -109,6 +107,9 @@ class Processor:
 
     def _park_the_rest(self, job: Job, outcome: Outcome) -> Outcome:
         """Park the events that the claim did not let run, and update the lanes whose retries are all done."""
+        finished_lanes = [delivery.envelope.lane for delivery in job.deliveries if delivery.last_loaded]
+        if outcome.called == len(job.deliveries) and not finished_lanes:
+            return outcome
         pairs = list(zip(job.deliveries, outcome.verdicts, strict=True))
         # A message that only an `id` header identifies may not be the copy that it seems. Parking compares its content.
         unrun = [
@@ -118,7 +119,6 @@ class Processor:
             or (verdict in ("done", "parked") and delivery.envelope.digest is not None)
         ]
         stale = frozenset(delivery.envelope.lane for delivery, verdict in pairs if verdict in ("held", "expired"))
-        finished_lanes = [delivery.envelope.lane for delivery in job.deliveries if delivery.last_loaded]
         if not (unrun or stale or finished_lanes):
             return outcome
         held = {delivery.envelope.lane for delivery, verdict in pairs if verdict == "held" and not delivery.parked}

@@ -5,9 +5,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from outbox.consumers.processing.errors import HandlerFailed, HandlerTimeout
 from outbox.consumers.scheduling.jobs import Job
@@ -15,18 +13,35 @@ from outbox.consumers.scheduling.jobs import Job
 log = logging.getLogger("outbox.consumers")
 
 
-@dataclass(eq=False)
 class Call:
-    job: Job
-    cut: Callable[[], None] | None  # breaks the connection of its transaction
-    thread: int
-    started_at: float
+    """A block of the application's code. Leaving it raises `HandlerFailed` if the block has raised or ends late.
+
+    If it does neither, the connection was not cut.
+    """
+
     seconds: float = 0  # once it has ended
     stack: str | None = None  # where it was when its time ran out
 
-    @property
-    def deadline(self) -> float:
-        return self.started_at + self.job.handler.timeout
+    def __init__(self, job: Job, cut: Callable[[], None] | None, running: set["Call"], lock: threading.Lock) -> None:
+        self.job, self.cut, self._running, self._lock = job, cut, running, lock
+        self.thread, self.started_at = threading.get_ident(), time.monotonic()
+        self.deadline = self.started_at + job.handler.timeout
+
+    def __enter__(self) -> "Call":
+        with self._lock:
+            self._running.add(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with self._lock:
+            self._running.remove(self)
+        now = time.monotonic()
+        self.seconds = now - self.started_at
+        if now >= self.deadline:
+            late = self.timeout()
+            late.__context__, error = error, late
+        if error is not None:  # of any class: sys.exit() in a handler is that event's failure
+            raise HandlerFailed(error, self.seconds)
 
     def timeout(self) -> HandlerTimeout:
         error = HandlerTimeout(f"The call ran past its timeout of {self.job.handler.timeout:g} s.")
@@ -40,26 +55,9 @@ class Watchdog:
         self._lock = threading.Lock()
         self._calls: set[Call] = set()
 
-    @contextmanager
-    def watching(self, job: Job, cut: Callable[[], None] | None = None) -> Iterator[Call]:
-        """Raises `HandlerFailed` if the block raises or ends late. If it does neither, the connection was not cut."""
-        call = Call(job, cut, threading.get_ident(), time.monotonic())
-        with self._lock:
-            self._calls.add(call)
-        error = None
-        try:
-            yield call
-        except BaseException as raised:  # sys.exit() in a handler is that event's failure
-            error = raised
-        with self._lock:
-            self._calls.remove(call)
-        now = time.monotonic()
-        call.seconds = now - call.started_at
-        if now >= call.deadline:
-            late = call.timeout()
-            late.__context__, error = error, late
-        if error is not None:
-            raise HandlerFailed(error, call.seconds)
+    def watching(self, job: Job, cut: Callable[[], None] | None = None) -> Call:
+        """`cut` breaks the connection of the call's transaction."""
+        return Call(job, cut, self._calls, self._lock)
 
     def running(self) -> list[Call]:
         with self._lock:

@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 OVERHEAD = 1400  # about what its objects take in memory, besides the message's own bytes
 
 
-class Delivery(msgspec.Struct, eq=False):
+class Delivery(msgspec.Struct, eq=False, gc=False):
+    """Thousands wait in memory, long enough to set off full garbage collections, so the collector does not track it.
+
+    A cycle through it would therefore never be freed: its partition must not refer back to it.
+    """
+
     envelope: Envelope
     handler: Handler
     partition: "Partition"

@@ -42,6 +42,8 @@ class Breaker:
         self.ready_at = float("-inf")
 
     def succeeded(self) -> None:
+        if not self._streak:  # which an open breaker has
+            return
         self._poison.update(dict.fromkeys(self._streak))
         while len(self._poison) > KNOWN_POISON:
             self._poison.popitem(last=False)

@@ -1,6 +1,6 @@
 """Each partition's unfinished events, and how the partitions share the buffer. No I/O and no locks."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection
 
 from outbox.consumers.scheduling.delivery import Delivery
@@ -21,8 +21,9 @@ class Partition:
         # The numbers that only an earlier topic of this name had. Partition 0 runs the events that they parked.
         self.adopted = range(0)
         self.weight = 0  # of `unfinished`
-        self.unfinished = OrderedDict[Delivery, None]()  # from Kafka, and neither processed nor parked yet
-        self.retries: set[Delivery] = set()  # from the parked table
+        # The lane of each offset that has come from Kafka, and is neither processed nor parked yet.
+        self.unfinished = OrderedDict[int, int]()
+        self.retries = Counter[int]()  # how many events of each lane have been loaded from the parked table
         self.external_retries = 0  # how many of those have ended that were for @external handlers
         self.crashes: dict[int, int] = {}  # by offset: the calls that earlier owners began and never ended
         # After an unclean stop, the crash detector writes down this many calls, until this time.
@@ -30,22 +31,23 @@ class Partition:
 
     def begin(self, delivery: Delivery) -> None:
         if delivery.parked:
-            self.retries.add(delivery)
+            self.retries[delivery.envelope.lane] += 1
         else:
-            self.unfinished[delivery] = None
+            self.unfinished[delivery.envelope.offset] = delivery.envelope.lane
             self.weight += delivery.weight
 
     def finish(self, delivery: Delivery) -> None:
         if delivery.parked:
-            self.retries.remove(delivery)
+            if (left := self.retries.pop(delivery.envelope.lane) - 1) > 0:
+                self.retries[delivery.envelope.lane] = left
             self.external_retries += not delivery.handler.is_transactional
         else:
-            del self.unfinished[delivery]
+            del self.unfinished[delivery.envelope.offset]
             self.weight -= delivery.weight
 
     def first_unfinished(self) -> int | None:
-        """The position cannot pass this offset. Messages are added in the order of their offsets."""
-        return next((delivery.envelope.offset for delivery in self.unfinished), None)
+        """The position cannot pass this offset. Messages are added once each, in the order of their offsets."""
+        return next(iter(self.unfinished), None)
 
 
 def overfull(partitions: Collection[Partition], buffer_bytes: float) -> list[Partition]:

@@ -3,45 +3,70 @@
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
+import msgspec
+
 from outbox.consumers.handlers import Handler
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.scheduling.limits import Breaker, RateLimit
 
-Line = OrderedDict["Lane", None]
+Line = OrderedDict[int, None]  # of lanes, by their numbers
 
 
-class Lane:
-    """The events of one key. Those from the parked table are older than those from Kafka, and go first."""
+class Lane(msgspec.Struct, gc=False):
+    """The events of one key. Those from the parked table are older than those from Kafka, and go first.
 
-    __slots__ = ("fresh", "line", "retries", "running")
+    With many keys, most events have a lane to themselves. So, like `Delivery`, the garbage collector does not track
+    it, and lines hold only its number. It makes a container only for a second event.
+    """
 
-    def __init__(self) -> None:
-        self.fresh: deque[Delivery] = deque()
-        self.retries: list[Delivery] = []  # the oldest last
-        self.running = False
-        self.line: Line | None = None  # where it waits for its turn
+    number: int
+    fresh: Delivery | None = None  # the oldest from Kafka
+    _later: deque[Delivery] | None = None  # the others from Kafka
+    retries: list[Delivery] | None = None  # the oldest last
+    running: bool = False
+    line: Line | None = None  # where it waits for its turn
+
+    def append(self, delivery: Delivery) -> None:
+        if self.fresh is None:
+            self.fresh = delivery
+        else:
+            self._others().append(delivery)
 
     def head(self) -> Delivery | None:
-        return self.retries[-1] if self.retries else self.fresh[0] if self.fresh else None
+        return self.retries[-1] if self.retries else self.fresh
 
-    def pop(self) -> Delivery:
-        return self.retries.pop() if self.retries else self.fresh.popleft()
+    def drop_head(self) -> None:
+        if self.retries:
+            self.retries.pop()
+        else:
+            self.drop_fresh()
+
+    def drop_fresh(self) -> None:
+        self.fresh = self._later.popleft() if self._later else None
 
     def put_back(self, delivery: Delivery) -> None:
         if delivery.parked:
-            self.retries.append(delivery)
-        else:
-            self.fresh.appendleft(delivery)
+            self.retries = [*(self.retries or ()), delivery]
+            return
+        if self.fresh:
+            self._others().appendleft(self.fresh)
+        self.fresh = delivery
 
     def drop_revoked(self) -> None:
-        self.fresh = deque(delivery for delivery in self.fresh if not delivery.partition.revoked)
-        self.retries = [delivery for delivery in self.retries if not delivery.partition.revoked]
+        self._later = deque(each for each in (self.fresh, *self._others()) if each and not each.partition.revoked)
+        self.drop_fresh()
+        self.retries = [each for each in self.retries or () if not each.partition.revoked]
 
     def leave_line(self) -> None:
         if self.line is not None:
-            del self.line[self]
+            del self.line[self.number]
             self.line = None
+
+    def _others(self) -> deque[Delivery]:
+        if self._later is None:
+            self._later = deque()
+        return self._later
 
 
 @dataclass(eq=False)
@@ -53,8 +78,9 @@ class Pool:
 
     def has_room_for(self, queue: "Queue") -> bool:
         """The last place is kept for a handler that has none, so that a slow one cannot shut the others out."""
-        free = self.size - sum(each.running for each in self.queues)
-        return free > (1 if queue.running and not all(each.running for each in self.queues) else 0)
+        running = [each.running for each in self.queues]
+        free = self.size - sum(running)
+        return free > (1 if queue.running and 0 in running else 0)
 
 
 class Queue:

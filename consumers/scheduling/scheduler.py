@@ -3,6 +3,7 @@
 The events of one topic and key form a lane. A lane's events are handed out in order, and to one job at a time.
 """
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
@@ -41,7 +42,7 @@ class Scheduler:
         if delivery.partition.revoked:  # it stays unfinished, so the position stays below it
             return
         lane = self._lane(delivery)
-        lane.fresh.append(delivery)
+        lane.append(delivery)
         if lane.line is None and not lane.running:
             self._line_up(lane, delivery)
 
@@ -66,29 +67,33 @@ class Scheduler:
     def next_job(self, now: float) -> Job | None:
         if self._alone:
             return None
-        ready = [queue for queue in self.queues.values() if queue.has_work() and queue.ready_at <= now]
-        if suspect := next((queue for queue in ready if queue.suspects), None):
-            return None if self.running else self._start(suspect, suspect.suspects, now)
-        ready = [queue for queue in ready if queue.has_room()]
+        ready = []
+        for queue in self.queues.values():
+            if queue.has_work() and queue.ready_at <= now:
+                if queue.suspects:
+                    return None if self.running else self._start(queue, queue.suspects, now)
+                if queue.has_room():
+                    ready.append(queue)
         if not ready:
             return None
         for queue in ready:
             queue.waiting_since = now if queue.waiting_since is None else queue.waiting_since
-        chosen = min(ready, key=lambda queue: _rank(queue, now))
+        chosen = min(ready, key=lambda queue: _rank(queue, now)) if len(ready) > 1 else ready[0]
         return self._start(chosen, chosen.next_line(), now)
 
     def wake_at(self, now: float) -> float:
         """When time alone may let another job start."""
-        times = (queue.ready_at for queue in self.queues.values() if queue.has_work())
-        return min((time for time in times if time > now), default=float("inf"))
+        times = [queue.ready_at for queue in self.queues.values() if queue.has_work() and queue.ready_at > now]
+        return min(times) if times else math.inf
 
     def add_followers(self, job: Job, lanes: Iterable[int], room: int) -> list[Delivery]:
         """Give the job what waits behind it in these lanes, up to a weight."""
         followers = self.running[job]
         for lane in map(self._lanes.__getitem__, lanes):
-            while lane.fresh and lane.fresh[0].weight <= room:
-                followers.append(lane.fresh.popleft())
-                room -= followers[-1].weight
+            while lane.fresh and lane.fresh.weight <= room:
+                followers.append(lane.fresh)
+                room -= lane.fresh.weight
+                lane.drop_fresh()
         return followers
 
     def finish(self, job: Job, outcome: Outcome, now: float) -> None:
@@ -110,7 +115,7 @@ class Scheduler:
             while lane.retries and number in outcome.stale_lanes and not outcome.again:
                 stale = lane.retries.pop()
                 stale.partition.finish(stale)
-            self._review(number, first=to_front)
+            self._review(lane, first=to_front)
 
     def revoke(self, partition: Partition) -> None:
         """Forget what has not started. It stays unfinished, so the position stays below it."""
@@ -123,18 +128,18 @@ class Scheduler:
             self._review_all(partition)
 
     def _review_all(self, partition: Partition) -> None:
-        for number in dict.fromkeys(delivery.envelope.lane for delivery in (*partition.retries, *partition.unfinished)):
+        for number in dict.fromkeys((*partition.retries, *partition.unfinished.values())):
             if lane := self._lanes.get(number):
                 lane.drop_revoked()
                 if not lane.running:
                     lane.leave_line()
-                    self._review(number)
+                    self._review(lane)
 
     def _start(self, queue: Queue, line: Line, now: float) -> Job:
         alone, probe = line is queue.suspects, queue.breaker.is_open
         limit = 1 if alone or probe else min(queue.handler.size, queue.rate.most_at_once)
         # A probe is the newest event, which is the least likely to be one of those that opened the breaker.
-        deliveries = _take(queue.handler, line, limit, newest=probe)
+        deliveries = self._take(queue.handler, line, limit, newest=probe)
         partitions = {delivery.partition for delivery in deliveries}
         tracked = alone or any(each.tracked_calls > 0 and now < each.tracked_until for each in partitions)
         job = Job(queue.handler, tuple(deliveries), alone, probe, tracked)
@@ -144,48 +149,49 @@ class Scheduler:
         queue.start(job, self._jobs, now)
         return job
 
-    def _review(self, number: int, *, first: bool = False) -> None:
-        lane = self._lanes[number]
+    def _take(self, handler: Handler, line: Line, limit: int, *, newest: bool) -> list[Delivery]:
+        """Up to `limit` events for one call, from the heads of the lanes in the line."""
+        taken: list[Delivery] = []
+        weight = 0
+        while line:
+            lane = self._lanes[next(reversed(line) if newest else iter(line))]
+            while (head := lane.head()) and head.handler is handler:
+                if head.batch_limit < limit:
+                    limit = head.batch_limit
+                if taken and (len(taken) >= limit or weight > BATCH_BYTES):
+                    return taken
+                if not lane.running:
+                    lane.leave_line()
+                    lane.running = True
+                elif head.crashes or head.parked != taken[-1].parked:
+                    break
+                taken.append(head)
+                lane.drop_head()
+                weight += head.weight
+        return taken
+
+    def _review(self, lane: Lane, *, first: bool = False) -> None:
         if head := lane.head():
-            self._line_up(lane, head).move_to_end(lane, last=not first)
+            self._line_up(lane, head).move_to_end(lane.number, last=not first)
         else:
-            del self._lanes[number]
+            del self._lanes[lane.number]
 
     def _line_up(self, lane: Lane, head: Delivery) -> Line:
         waits = head.partition.is_at_cap and not head.parked
         line = lane.line = self._at_cap if waits else self.queues[head.handler].line_for(head)
-        line[lane] = None
+        line[lane.number] = None
         return line
 
     def _lane(self, delivery: Delivery) -> Lane:
-        lane = self._lanes.get(delivery.envelope.lane)
-        if lane is None:
-            lane = self._lanes[delivery.envelope.lane] = Lane()
+        number = delivery.envelope.lane
+        if (lane := self._lanes.get(number)) is None:
+            lane = self._lanes[number] = Lane(number)
         return lane
 
     def _share(self, size: int, queues: list[Queue]) -> None:
         pool = Pool(size, queues)
         for queue in queues:
             queue.pools.append(pool)
-
-
-def _take(handler: Handler, line: Line, limit: int, *, newest: bool) -> list[Delivery]:
-    """Up to `limit` events for one call, from the heads of the lanes in the line."""
-    taken: list[Delivery] = []
-    weight = 0
-    while line:
-        lane = next(reversed(line) if newest else iter(line))
-        while (head := lane.head()) and head.handler is handler:
-            limit = min(limit, head.batch_limit)
-            if taken and (len(taken) >= limit or weight > BATCH_BYTES):
-                return taken
-            if lane.running and (head.crashes or head.parked != taken[-1].parked):
-                break
-            lane.leave_line()
-            lane.running = True
-            taken.append(lane.pop())
-            weight += head.weight
-    return taken
 
 
 def _remember(job: Job, outcome: Outcome) -> None:

@@ -1,10 +1,7 @@
 """Ask the database whether events may run, and note that they have. The verdicts are listed with the SQL function."""
 
-from collections.abc import Callable
 from datetime import datetime
-from functools import partial
-from itertools import starmap
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -22,7 +19,7 @@ SERVER_MARGIN_SECONDS = 1
 
 # After a failover or a restore, no event may run until the consumer has gone back for the effects that were lost.
 _CLAIM = """
-SELECT {schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s, %(oldest)s, %(any_parked)s)
+SELECT {schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s, %(oldest)s, %(any_parked)s)::text
 FROM {schema}.require_instance(nullif(%(instance)s, ''))"""
 _MARK = """
 WITH given AS MATERIALIZED (
@@ -46,9 +43,9 @@ WHERE name.id IS NOT NULL ORDER BY name.id, name.source
 ON CONFLICT DO NOTHING"""
 
 
-class Candidate(NamedTuple):
+class Candidate(msgspec.Struct, gc=False):
     delivery: Delivery
-    business_id: Identity | None
+    business_id: Identity | None = None
 
 
 class Ended(NamedTuple):
@@ -69,20 +66,22 @@ class _Asked(msgspec.Struct, omit_defaults=True, gc=False):
     parked: bool
     at: datetime
     deadline: datetime | None = None
+    digest: int | None = None
     attempts: int = 0
     error: str | None = None
-    digest: int | None = None
     alias_source: str | None = None
     alias: str | None = None
     cancelled: bool = False
     seconds: float | None = None
 
-    @classmethod
-    def of(cls, n: int, candidate: Candidate) -> "_Asked":
-        each, business_id = candidate
-        it = each.envelope
-        times, tries = (it.event_time, it.deadline), (each.history.attempts, each.error)
-        return cls(n, it.lane, it.source, it.id, each.parked, *times, *tries, it.digest, *(business_id or ()))
+
+def _asked(n: int, candidate: Candidate) -> _Asked:
+    each, it = candidate.delivery, candidate.delivery.envelope
+    asked = _Asked(n, it.lane, it.source, it.id, each.parked, it.event_time, it.deadline, it.digest)
+    asked.attempts, asked.error = each.history.attempts, each.error
+    if candidate.business_id:
+        asked.alias_source, asked.alias = candidate.business_id
+    return asked
 
 
 class Claims:
@@ -90,36 +89,40 @@ class Claims:
         self._store, self._consumer = store, consumer
 
     def ask(self, connection: Connection, candidates: list[Candidate]) -> list[Verdict]:
-        return self._verdicts(partial(self._store.run, connection, take=False), candidates)
+        _, values = self._question(candidates, take=False)
+        return _verdicts(self._store.run(connection, _CLAIM, **values)[0][0])
 
     def take(self, transaction: HandlerTransaction, candidates: list[Candidate]) -> list[Verdict]:
         """Ask, and claim the events that may run until the transaction ends."""
+        asked, values = self._question(candidates, take=True)
         # A business id comes from the payload, and a last error can quote it, so the server must not log either.
-        confidential = any(each.business_id or each.delivery.error for each in candidates)
-        return self._verdicts(partial(self._store.claim, transaction, confidential, take=True), candidates)
-
-    def _verdicts(self, run: Callable[..., list[Any]], candidates: list[Candidate]) -> list[Verdict]:
-        handler = candidates[0][0].handler
-        asked = list(starmap(_Asked.of, enumerate(candidates)))
-        verdicts: list[Verdict] = run(
-            _CLAIM,
-            consumer=self._consumer,
-            events=as_json(asked),
-            instance=_instance(candidates),
-            oldest=min([each.at for each in asked]),
-            any_parked=any(each.parked for each in asked),
-            timeout_ms=int((handler.timeout + SERVER_MARGIN_SECONDS) * 1000),
-        )[0][0]
-        return _without_repeats(asked, verdicts) if handler.kind == "batch" else verdicts
+        confidential = any(each.alias is not None or each.error for each in asked)
+        verdicts = _verdicts(transaction.claim(self._store.qualify(_CLAIM), values, confidential=confidential))
+        may_repeat = confidential or len({each.id for each in asked}) < len(asked)
+        return _without_repeats(asked, verdicts) if may_repeat else verdicts
 
     def mark(self, connection: Connection, ended: list[Ended]) -> None:
-        rows = [replace(_Asked.of(0, each.candidate), cancelled=each.cancelled, seconds=each.seconds) for each in ended]
+        rows = [replace(_asked(0, each.candidate), cancelled=each.cancelled, seconds=each.seconds) for each in ended]
         self._store.run(connection, _MARK, consumer=self._consumer, events=as_json(rows))
 
+    def _question(self, candidates: list[Candidate], *, take: bool) -> tuple[list[_Asked], dict[str, object]]:
+        asked = [_asked(n, each) for n, each in enumerate(candidates)]
+        timeout = candidates[0].delivery.handler.timeout + SERVER_MARGIN_SECONDS
+        return asked, {
+            "consumer": self._consumer,
+            "events": as_json(asked),
+            "take": take,
+            "timeout_ms": int(timeout * 1000) if self._store.enforces_timeouts else 0,
+            "oldest": min([each.at for each in asked]),
+            "any_parked": any(each.parked for each in asked),
+            # Questions that travel together can be from before and after a restart. The joined text matches neither.
+            "instance": ",".join({each.delivery.partition.instance or "" for each in candidates}),
+        }
 
-def _instance(candidates: list[Candidate]) -> str:
-    """Questions that travel together can be from before and after a restart. The joined text then matches neither."""
-    return ",".join({each.delivery.partition.instance or "" for each in candidates})
+
+def _verdicts(array: str) -> list[Verdict]:
+    """From PostgreSQL's text for an array of plain words, such as {run,done}."""
+    return cast(list[Verdict], array[1:-1].split(","))
 
 
 def _without_repeats(asked: list[_Asked], verdicts: list[Verdict]) -> list[Verdict]:

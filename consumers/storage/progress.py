@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
 from sqlalchemy import exc
 
 from outbox.consumers.storage.store import Store
@@ -30,15 +31,17 @@ Defer = Callable[[Callable[[], object]], None]
 _reports = threading.Lock()  # protects every reporter's `_unsent`
 
 
-class ProgressReporter:
-    """With `defer`, nothing depends on time: each write is handed to it, and each question goes to the database."""
+class ProgressReporter(msgspec.Struct, eq=False, gc=False):
+    """With `_defer`, nothing depends on time: each write is handed to it, and each question goes to the database."""
 
+    _store: Store
+    scope: tuple[str, str, str]  # the consumer, and the event's source and id
+    _attempt: int
+    _defer: Defer | None
     _unsent: dict[str, object] | None = None  # while it is set, one write is under way or waiting for its timer
-    _reported_at = _asked_at = float("-inf")
-    _cancelled = False
-
-    def __init__(self, store: Store, scope: tuple[str, str, str], attempt: int, defer: Defer | None) -> None:
-        self._store, self._scope, self._attempt, self._defer = store, scope, attempt, defer
+    _reported_at: float = -math.inf
+    _asked_at: float = -math.inf
+    _cancelled: bool = False
 
     def report(self, done: float, total: float | None, message: str | None) -> None:
         text = None if message is None else self._store.text(str(message), LONGEST_MESSAGE)
@@ -53,7 +56,7 @@ class ProgressReporter:
     def is_cancelled(self) -> bool:
         if not self._cancelled and (self._defer or time.monotonic() - self._asked_at > PAUSE_SECONDS):
             with suppress(exc.SQLAlchemyError), self._store.transaction() as connection:
-                self._cancelled = bool(self._store.run(connection, _CANCELLED, id=self._scope[2]))
+                self._cancelled = bool(self._store.run(connection, _CANCELLED, id=self.scope[2]))
             self._asked_at = time.monotonic()
         return self._cancelled
 
@@ -66,7 +69,7 @@ class ProgressReporter:
 
     def _write_latest(self) -> bool:
         """Return False if a newer report has come meanwhile."""
-        values, names = self._unsent, dict(zip(("consumer", "source", "id"), self._scope, strict=True))
+        values, names = self._unsent, dict(zip(("consumer", "source", "id"), self.scope, strict=True))
         with suppress(exc.SQLAlchemyError), self._store.transaction() as connection:
             self._store.run(connection, _REPORT, **names, attempt=self._attempt, **values or {})
         self._reported_at = time.monotonic()

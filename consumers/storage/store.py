@@ -12,8 +12,7 @@ import msgspec
 from sqlalchemy import Connection, Engine, exc
 
 from outbox import migrations
-from outbox.consumers.transactions.checkout import READ_ONLY, driver_of, dropped_if_read_only, end_autocommit
-from outbox.consumers.transactions.interface import HandlerTransaction
+from outbox.consumers.transactions.checkout import READ_ONLY, driver_of, drop_if_read_only, end_autocommit
 from outbox.consumers.transactions.scope import independent
 from outbox.db import transactions
 from outbox.db.database import Rows
@@ -50,13 +49,15 @@ WHERE name IN ('transaction_timeout', 'idle_in_transaction_session_timeout') AND
 
 
 class Store:
+    enforces_timeouts = True  # whether the server is to end the connection of a handler that runs too long
+
     def __init__(self, engine: Engine, settings: Settings) -> None:
         if engine.dialect.driver not in ("psycopg", "psycopg2") or engine.dialect.is_async:
             raise ConfigurationError(
                 f"Consumers need a synchronous engine on psycopg or psycopg2, and this one is {engine.url.drivername}."
             )
         self.engine = engine
-        self._settings = settings
+        self._settings, self.qualify = settings, settings.qualify
         self._connections = threading.Semaphore(CONNECTIONS)
         self._encoding = "ascii"
 
@@ -71,9 +72,13 @@ class Store:
     @contextmanager
     def connection(self) -> Iterator[Connection]:
         """Whatever is done on it is rolled back."""
-        with independent(), self._connections, self.engine.connect() as connection, dropped_if_read_only(connection):
+        with independent(), self._connections, self.engine.connect() as connection:
             end_autocommit(connection)
-            yield connection
+            try:
+                yield connection
+            except exc.DBAPIError as error:
+                drop_if_read_only(connection, error)
+                raise
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
@@ -109,14 +114,8 @@ class Store:
         return False
 
     def run(self, connection: Connection, statement: str, /, **values: object) -> list[Any]:
-        result = connection.exec_driver_sql(self._settings.qualify(statement), values)
+        result = connection.exec_driver_sql(self.qualify(statement), values)
         return list(result) if result.returns_rows else []
-
-    def claim(
-        self, transaction: HandlerTransaction, confidential: bool, statement: str, /, **values: object
-    ) -> list[Any]:
-        """Run the statement that opens a handler's transaction."""
-        return transaction.claim(self._settings.qualify(statement), values, confidential=confidential)
 
     def rows(self, statement: str, /, **values: object) -> list[Any]:
         with self.transaction() as connection:

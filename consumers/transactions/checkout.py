@@ -1,7 +1,5 @@
 """Care for a connection that comes from the application's pool, in whatever state the application left it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import psycopg
@@ -32,12 +30,7 @@ def end_autocommit(connection: Connection) -> None:
         driver.autocommit = False
 
 
-@contextmanager
-def dropped_if_read_only(connection: Connection) -> Iterator[None]:
+def drop_if_read_only(connection: Connection, error: object) -> None:
     """After a failover, a connection can stay open to a server that takes no more writes. Have the pool replace it."""
-    try:
-        yield
-    except exc.DBAPIError as error:
-        if sqlstate(error) == READ_ONLY and not connection.closed:
-            connection.invalidate()
-        raise
+    if isinstance(error, exc.DBAPIError) and sqlstate(error) == READ_ONLY and not connection.closed:
+        connection.invalidate()

@@ -11,11 +11,13 @@ transaction, and in one that an error has aborted, where a bare COMMIT would rol
 
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import datetime
 from functools import cache
 from typing import Any
 
 import psycopg
-from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
+from psycopg.pq import DiagnosticField, Escaping, ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
 from psycopg.rows import tuple_row
 from sqlalchemy import Connection, exc
 
@@ -28,39 +30,42 @@ _BLOCK_COMMITS = """DECLARE outbox_commit_blocker CURSOR WITH HOLD FOR
 SELECT current_setting('A handler cannot COMMIT by itself. Use session.commit(), or nothing')"""
 _ALLOW_COMMIT = "CLOSE outbox_commit_blocker"
 _AFTER_CLAIM = (_BLOCK_COMMITS, f"SAVEPOINT {FIRST_SAVEPOINT}")
+# Of several statements in one string, libpq gives only the last one's rows. So the claim's answer waits in a setting,
+# which ends with the transaction.
+_KEEP_ANSWER, _SHOW_ANSWER = "SELECT set_config('outbox.claim', ({}), true)", "SHOW outbox.claim"
+_INERT = (bool, int, datetime)  # their text has nothing to escape
 
 
 class Commands:
     def __init__(self, connection: Connection) -> None:
         self._connection, self.driver = connection, driver_of(connection)
-        # psycopg's ClientCursor writes values into the SQL as quoted literals and prepares nothing, so it can send
-        # several statements at once. A subclass or wrapper of the connection may count on making every cursor itself.
+        # A subclass or wrapper of the connection may count on making every cursor itself, and on seeing all statements.
         self._is_plain = type(self.driver) is psycopg.Connection
         # It is made before the guard, which therefore does not see what it sends.
-        self._cursor: Any = (
-            psycopg.ClientCursor(self.driver, row_factory=tuple_row) if self._is_plain else self.driver.cursor()
-        )
+        self._cursor: Any = None if self._is_plain else self.driver.cursor()
 
     @property
     def is_sound(self) -> bool:
         """Whether a transaction is open, and no error has aborted it."""
         return status_of(self.driver) == TransactionStatus.INTRANS
 
-    def claim(self, statement: str, values: Mapping[str, object], confidential: bool) -> list[Any]:
-        """Begin, run the statement, block commits and set `FIRST_SAVEPOINT`. Returns the statement's rows."""
+    def claim(self, query: str, values: Mapping[str, object], confidential: bool) -> str:
+        """Begin, run the query, block commits and set `FIRST_SAVEPOINT`. Returns the query's one text."""
         if not self._is_plain or confidential:
-            rows = list(self._connection.exec_driver_sql(statement, values))
+            answer: str = self._connection.exec_driver_sql(query, values).scalar_one()
             self.send(*_AFTER_CLAIM)
-            return rows
-        driver, begin = self.driver, []
+            return answer
+        driver, encoding = self.driver, self.driver.info.encoding
+        quote = Escaping(driver.pgconn).escape_literal
+        literals = {
+            name: f"'{value}'" if type(value) in _INERT else quote(str(value).encode(encoding)).decode(encoding)
+            for name, value in values.items()
+        }
+        commands = [_KEEP_ANSWER.format(query % literals), *_AFTER_CLAIM, _SHOW_ANSWER]
         if status_of(driver) == TransactionStatus.IDLE:  # unless a "begin" listener has run SQL
-            # Otherwise psycopg sends a BEGIN of its own, and waits for the answer. `restore` turns it off again.
-            driver.autocommit = True
-            begin = [_begin(driver.isolation_level, driver.read_only, driver.deferrable)]
-        self._execute("; ".join([*begin, statement, *_AFTER_CLAIM]), values)
-        if begin:
-            self._cursor.nextset()
-        return list(self._cursor.fetchall())
+            commands.insert(0, _begin(driver.isolation_level, driver.read_only, driver.deferrable))
+        result = self._in_libpq("; ".join(commands).encode(encoding))
+        return (result.get_value(0, 0) or b"").decode(encoding)
 
     def send(self, *commands: str) -> None:
         """None of the commands runs after one that fails."""
@@ -69,30 +74,41 @@ class Commands:
             self._execute(each)
 
     def value(self, query: str) -> Any:
-        self._execute(query)
-        return self._cursor.fetchone()[0]
+        return self._execute(query).fetchone()[0]
 
     def commit(self) -> None:
         """The real COMMIT."""
-        if not self._is_plain:
-            self.send(_ALLOW_COMMIT)
+        if self._is_plain:
+            self._in_libpq(f"{_ALLOW_COMMIT}; COMMIT".encode())
+            return
+        self.send(_ALLOW_COMMIT)
         try:
-            if self._is_plain:
-                _execute_in_libpq(self.driver, f"{_ALLOW_COMMIT}; COMMIT")
-            else:
-                self.driver.commit()  # psycopg2 would not notice a COMMIT that was sent as text
+            self.driver.commit()  # psycopg2 would not notice a COMMIT that was sent as text
         except self._connection.dialect.loaded_dbapi.Error as error:
             raise self._as_sqlalchemys(error) from error
 
-    def restore(self) -> None:
-        """Leave the driver's connection as the pool expects it. Call it once the transaction has ended."""
-        if self._is_plain and not self.driver.closed:
-            self.driver.autocommit = False
-
-    def _execute(self, *arguments: Any) -> None:
+    def _execute(self, commands: str) -> Any:
         try:
-            self._cursor.execute(*arguments)
+            # A ClientCursor prepares nothing, so it can send several statements at once. The guard does not see it.
+            cursor = psycopg.ClientCursor(self.driver, row_factory=tuple_row) if self._is_plain else self._cursor
+            cursor.execute(commands)
         except self._connection.dialect.loaded_dbapi.Error as error:
+            raise self._as_sqlalchemys(error) from error
+        return cursor
+
+    def _in_libpq(self, commands: bytes) -> PGresult:
+        """One blocking call, which gives the last result. A cursor would add a tenth to a small handler's CPU time."""
+        driver = self.driver
+        try:
+            result: PGresult = driver.pgconn.exec_(commands)
+            if result.status in (ExecStatus.COMMAND_OK, ExecStatus.TUPLES_OK):
+                return result
+            # libpq's own errors have no SQLSTATE to choose a class by. A lost connection is an outage in any case.
+            if driver.closed or not result.error_field(DiagnosticField.SQLSTATE):
+                raise psycopg.OperationalError(result.get_error_message())
+            # Undocumented, but nothing else makes an error with the server's details, such as a constraint's name.
+            raise psycopg.errors.error_from_result(result, driver.info.encoding)
+        except psycopg.Error as error:
             raise self._as_sqlalchemys(error) from error
 
     def _as_sqlalchemys(self, error: Exception) -> exc.DBAPIError:
@@ -103,18 +119,6 @@ class Commands:
         kinds: list[Any] = [getattr(exc, base.__name__, object) for base in type(error).__mro__]
         kind: type[exc.DBAPIError] = next((each for each in kinds if issubclass(each, exc.DBAPIError)), exc.DBAPIError)
         return kind(None, None, error, connection_invalidated=self._connection.invalidated)
-
-
-def _execute_in_libpq(driver: psycopg.Connection[Any], commands: str) -> None:
-    """One blocking call, for commands that return no rows. A cursor would add a tenth to a small handler's CPU time."""
-    result = driver.pgconn.exec_(commands.encode())
-    if result.status == ExecStatus.COMMAND_OK:
-        return
-    # libpq's own errors have no SQLSTATE to choose a class by, and a lost connection is an outage whatever its code.
-    if driver.closed or not result.error_field(DiagnosticField.SQLSTATE):
-        raise psycopg.OperationalError(result.get_error_message())
-    # Undocumented, but nothing else makes an error with the server's details, such as a deferred constraint's name.
-    raise psycopg.errors.error_from_result(result, driver.info.encoding)
 
 
 @cache

@@ -8,7 +8,6 @@ from typing import Any
 from sqlalchemy import Engine, exc
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from outbox.consumers.transactions import joining
 from outbox.consumers.transactions.commit_listeners import Info
 from outbox.consumers.transactions.connection import SessionConnection
 from outbox.consumers.transactions.replicas import Bind, PrimaryFinder
@@ -58,44 +57,9 @@ def default_bind(session: Session) -> Bind | None:
             session.rollback()
 
 
-@contextmanager
-def handlers_session(factory: SessionFactory, scope: Scope) -> Iterator[Session]:
-    """If the block ends without an exception, the session's work is in the handler's transaction."""
-    with opened(factory) as session:
-        scope.at_end.append(partial(_quietly, session.close))  # and not sooner: the factory's exit code may write too
-        connection = _bind(session, scope)
-        if not isinstance(factory, sessionmaker):  # any other factory may give the same session again
-            scope.listeners.reset_on_failure(session, Info(session))
-        yield session
-        # After the handler's own last commit or rollback, another commit would only run the listeners once too often.
-        if session.in_transaction() or not connection.is_used:
-            session.commit()
-        if len(scope.sessions) > 1:
-            joining.check_none_left_open(scope)
-
-
-def opened(factory: SessionFactory) -> AbstractContextManager[Session]:
-    """The factory's session, or the one that its context manager gives."""
-    made = factory()
-    # Otherwise the thread's next event would get the same session, with this one's `info` and one-off listeners.
-    if isinstance(factory, scoped_session) and (scope := current()):
-        scope.at_end.append(partial(_quietly, factory.remove))
-    return nullcontext(made) if isinstance(made, Session) else _entered(made)
-
-
-@contextmanager
-def _entered(made: object) -> Iterator[Session]:
-    with ExitStack() as stack:
-        if isinstance(made, AbstractContextManager):
-            manager, made = made, made.__enter__()
-            # The manager sees a handler's error but cannot swallow it, or the claim would commit without the work.
-            stack.push(lambda *error: manager.__exit__(*error) and False)
-        if not isinstance(made, Session):
-            raise ConfigurationError(f"session_factory must return a Session, not {type(made).__name__}.")
-        yield made
-
-
-def _bind(session: Session, scope: Scope) -> SessionConnection:
+def enlist(session: Session, factory: SessionFactory, scope: Scope) -> SessionConnection:
+    """Until the call ends, send the factory's session's work to the handler's transaction. Then close the session."""
+    scope.at_end.append(partial(_quietly, session.close))  # and not sooner: the factory's exit code may write too
     if session.in_transaction():
         raise TransactionError(_ALREADY_BEGUN)
     connection, home = scope.connect(), scope.home
@@ -117,7 +81,30 @@ def _bind(session: Session, scope: Scope) -> SessionConnection:
     scope.sessions[session] = None
     scope.replace(session, get_bind=get_bind, bind=connection, join_transaction_mode="create_savepoint")
     scope.at_end.append(scope.listeners.watch(session, lambda: True))
+    if not isinstance(factory, sessionmaker):  # any other factory may give the same session again
+        scope.listeners.reset_on_failure(session, Info(session))
     return connection
+
+
+def opened(factory: SessionFactory) -> AbstractContextManager[Session]:
+    """The factory's session, or the one that its context manager gives."""
+    made = factory()
+    # Otherwise the thread's next event would get the same session, with this one's `info` and one-off listeners.
+    if isinstance(factory, scoped_session) and (scope := current()):
+        scope.at_end.append(partial(_quietly, factory.remove))
+    return nullcontext(made) if isinstance(made, Session) else _entered(made)
+
+
+@contextmanager
+def _entered(made: object) -> Iterator[Session]:
+    with ExitStack() as stack:
+        if isinstance(made, AbstractContextManager):
+            manager, made = made, made.__enter__()
+            # The manager sees a handler's error but cannot swallow it, or the claim would commit without the work.
+            stack.push(lambda *error: manager.__exit__(*error) and False)
+        if not isinstance(made, Session):
+            raise ConfigurationError(f"session_factory must return a Session, not {type(made).__name__}.")
+        yield made
 
 
 def _quietly(close: Callable[[], None]) -> None:

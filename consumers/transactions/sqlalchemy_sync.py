@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import Session
 
-from outbox.consumers.transactions import internals, other_connections, sessions  # noqa: F401 (it listens)
-from outbox.consumers.transactions.checkout import dropped_if_read_only, end_autocommit
+from outbox.consumers.transactions import internals, joining, other_connections, sessions  # noqa: F401 (it listens)
+from outbox.consumers.transactions.checkout import drop_if_read_only, end_autocommit
 from outbox.consumers.transactions.commands import Commands
 from outbox.consumers.transactions.commit_listeners import CommitListeners
 from outbox.consumers.transactions.guard import TransactionGuard
@@ -22,29 +21,42 @@ class SessionTransactions:
     def __init__(self, engine: Engine, factory: sessions.SessionFactory) -> None:
         self._engine, self._factory = engine, factory
 
-    @contextmanager
-    def begin(self) -> Iterator["_Transaction"]:
-        with self._engine.connect() as connection, dropped_if_read_only(connection):
-            end_autocommit(connection)
-            transaction = _Transaction(connection, self._factory)
-            try:
-                yield transaction
-            finally:
-                transaction.abort()
+    def begin(self) -> "_Transaction":
+        connection = self._engine.connect()
+        try:
+            return _Transaction(connection, self._factory)
+        except BaseException as error:
+            _release(connection, error)
+            raise
+
+
+def _release(connection: Connection, error: object) -> None:
+    drop_if_read_only(connection, error)
+    connection.close()
 
 
 class _Transaction:
     def __init__(self, connection: Connection, factory: sessions.SessionFactory) -> None:
+        end_autocommit(connection)
         self._connection, self._factory = connection, factory
         self._root, self._commands = connection.begin(), Commands(connection)
         self._listeners = CommitListeners()
         self._guard: TransactionGuard | None = None
         self._has_ended = False
 
-    def claim(self, statement: str, values: Mapping[str, object], *, confidential: bool = False) -> list[Any]:
-        rows = self._commands.claim(statement, values, confidential)
+    def __enter__(self) -> "_Transaction":
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        try:
+            self.abort()
+        finally:
+            _release(self._connection, error)
+
+    def claim(self, statement: str, values: Mapping[str, object], *, confidential: bool = False) -> str:
+        answer = self._commands.claim(statement, values, confidential)
         self._guard = TransactionGuard(self._commands.driver)
-        return rows
+        return answer
 
     @contextmanager
     def session(self) -> Iterator[Session]:
@@ -52,8 +64,14 @@ class _Transaction:
         assert guard is not None, "claim() comes first"
         scope = Scope(connection, commands, guard, self._listeners)
         guard.observer = scope.savepoints.note
-        with scope, sessions.handlers_session(self._factory, scope) as session:
+        with scope, sessions.opened(self._factory) as session:
+            own = sessions.enlist(session, self._factory, scope)
             yield session
+            # After the handler's own last commit or rollback, another commit would run the listeners once too often.
+            if session.in_transaction() or not own.is_used:
+                session.commit()
+            if len(scope.sessions) > 1:
+                joining.check_none_left_open(scope)
         if guard.is_shut or not commands.is_sound:  # COMMIT would roll back, or would commit without the claim
             guard.refuse(_HIDDEN_ERROR)
         guard.observer = None
@@ -67,7 +85,6 @@ class _Transaction:
             self._remove_guard()
             self._commands.commit()
             self._root.commit()  # which only tells SQLAlchemy, since the driver has nothing left to commit
-            self._commands.restore()
         except BaseException:
             self.abort()
             raise
@@ -88,7 +105,6 @@ class _Transaction:
                 self._connection.rollback()
                 if not self._commands.driver.closed:  # after a commit that failed, SQLAlchemy sends no ROLLBACK
                     self._commands.driver.rollback()
-                self._commands.restore()
             except Exception:
                 self._connection.invalidate()
         return bool(self._commands.driver.closed)

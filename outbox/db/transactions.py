@@ -130,11 +130,7 @@ def _checked(connection: Connection, writes: bool) -> Connection:
     if connection.dialect.name != "postgresql":
         raise TransactionError(f"The outbox needs a PostgreSQL connection, and this one is {connection.dialect.name}.")
     # The driver is asked, because SQLAlchemy does not know of autocommit that was turned on through connect_args.
-    driver: Any = connection.connection.dbapi_connection
-    # A handler's psycopg connection is in autocommit mode, but inside a transaction that was begun with BEGIN.
-    if writes and is_instance(driver, "psycopg", "Connection"):
-        checked_psycopg(driver, writes=writes)
-    elif writes and getattr(driver, "autocommit", False):
+    if writes and getattr(connection.connection.dbapi_connection, "autocommit", False):
         raise TransactionError(_AUTOCOMMIT)
     return connection
 

@@ -15,7 +15,6 @@ from sqlalchemy.util import greenlet_spawn
 
 from outbox.consumers.storage.store import Store
 from outbox.consumers.transactions.checkout import driver_of
-from outbox.consumers.transactions.interface import HandlerTransaction
 from outbox.db import statements
 from outbox.settings import Settings
 
@@ -38,6 +37,8 @@ WHERE condeferrable AND connamespace <> '{schema}'::regnamespace
 class BorrowedStore(Store):
     """`loop` is the test's, if its connection is asynchronous."""
 
+    enforces_timeouts = False  # the connection is the test's
+
     def __init__(self, lender: Connection, settings: Settings, loop: Loop | None) -> None:
         super().__init__(create_engine("postgresql+psycopg://"), settings)  # it never connects
         [(restoring,), (checking,)] = statements.run(lender, [(_RESTORING, ()), (_CHECKING, ())])
@@ -58,19 +59,6 @@ class BorrowedStore(Store):
         """Without Store's settings, which begin with an isolation level. The test's transaction already has one."""
         with self.connection() as connection, connection.begin():
             yield connection
-
-    def run(self, connection: Connection, statement: str, /, **values: object) -> list[Any]:
-        return super().run(connection, statement, **_without_timeout(values))
-
-    def claim(
-        self, transaction: HandlerTransaction, confidential: bool, statement: str, /, **values: object
-    ) -> list[Any]:
-        return super().claim(transaction, confidential, statement, **_without_timeout(values))
-
-
-def _without_timeout(values: dict[str, object]) -> dict[str, object]:
-    """The server would enforce a claim's timeout by ending the connection, which here is the test's."""
-    return values | {"timeout_ms": 0} if "timeout_ms" in values else values
 
 
 class _Loan:

@@ -1,6 +1,6 @@
 """The scheduler and the offset tracker, driven through random histories and checked against plain lists."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -58,7 +58,7 @@ class SchedulerHistory(RuleBasedStateMachine):
     def load_retries(self, key, owners):
         run = [self.new(to, key) for to in owners]
         lane = run[0].envelope.lane
-        if all(each.envelope.lane != lane for each in run[0].partition.retries):
+        if lane not in run[0].partition.retries:
             for each in run:
                 each.parked = True
             self.waiting[lane][:0] = run
@@ -129,9 +129,9 @@ class SchedulerHistory(RuleBasedStateMachine):
         known = [each for queue in self.waiting.values() for each in queue]
         known += [each for job in self.jobs for each in job.deliveries]
         for partition in self.partitions:
-            assert {*partition.unfinished, *partition.retries} == {
-                each for each in known if each.partition is partition
-            }
+            own = [each for each in known if each.partition is partition]
+            assert partition.unfinished == {it.envelope.offset: it.envelope.lane for it in own if not it.parked}
+            assert dict(partition.retries) == dict(Counter(it.envelope.lane for it in own if it.parked))
 
     def teardown(self):
         """Nothing is ever left behind."""

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.sqlalchemy
 
 def claim(engine, statement, values, **options):
     with SessionTransactions(engine, sessionmaker(engine)).begin() as transaction:
-        return [tuple(row) for row in transaction.claim(statement, values, **options)]
+        return transaction.claim(statement, values, **options)
 
 
 @pytest.mark.parametrize("encoding", ["UTF8", "LATIN1", "SJIS"])
@@ -25,14 +25,17 @@ def test_any_text_in_a_claim_stays_text(committing_app, encoding, conforming):
     engine = committing_app.new_engine(connect_args={"options": options})
     # In SJIS, the second byte of this character is that of a backslash.
     texts = [each.replace("é", "表") for each in AWKWARD] + ["表'; --"] if encoding == "SJIS" else AWKWARD
-    assert [claim(engine, "SELECT %(text)s::text", {"text": each})[0][0] for each in texts] == texts
+    assert [claim(engine, "SELECT %(text)s::text", {"text": each}) for each in texts] == texts
 
 
 @pytest.mark.parametrize(("code", "kind"), [("OB001", exc.DBAPIError), ("55P03", exc.OperationalError)])
 def test_a_claims_error_has_its_class_and_code_and_leaves_the_connection_clean(committing_app, code, kind):
     engine = committing_app.new_engine(pool_size=1, max_overflow=0)
+    with engine.begin() as connection:
+        body = f"BEGIN RAISE SQLSTATE '{code}'; END"
+        connection.exec_driver_sql(f"CREATE FUNCTION fail() RETURNS text LANGUAGE plpgsql AS $${body}$$")
     with pytest.raises(kind) as raised:
-        claim(engine, f"DO $$ BEGIN RAISE SQLSTATE '{code}'; END $$", {})
+        claim(engine, "SELECT fail()", {})
     assert (sqlstate(raised.value), raised.value.connection_invalidated) == (code, False)
     with engine.connect() as connection:
         assert not connection.connection.driver_connection.autocommit
@@ -41,7 +44,7 @@ def test_a_claims_error_has_its_class_and_code_and_leaves_the_connection_clean(c
 
 def test_confidential_values_stay_out_of_the_sql_where_the_driver_allows(committing_app):
     engine = committing_app.engine
-    [(_, sql)] = claim(engine, "SELECT %(error)s::text, current_query()", {"error": "a secret"}, confidential=True)
+    sql = claim(engine, "SELECT current_query() WHERE %(error)s::text <> ''", {"error": "a secret"}, confidential=True)
     assert ("secret" in sql) == (engine.dialect.driver == "psycopg2")
 
 
