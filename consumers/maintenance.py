@@ -70,8 +70,11 @@ class ConsumerMaintenance:
     @contextmanager
     def running(self, prune_every: float) -> Iterator[None]:
         tasks = retention.own(self._name, self._settings)
-        rows = self._store.rows
-        with MaintenanceThread(rows, self._heartbeat, self._liveness, lambda: tasks, prune_every=prune_every).working():
+        rows, poll = self._store.rows, self._store.poll
+        thread = MaintenanceThread(
+            rows, self._heartbeat, self._liveness, lambda: tasks, prune_every=prune_every, beat_rows=poll
+        )
+        with thread.working():
             yield
 
     def _subscriptions(self) -> list[tuple[str, str]]:

@@ -73,6 +73,7 @@ class Dispatcher:
     def assign(self, partitions: Iterable[Partition]) -> None:
         with self._lock:
             self._partitions.update({partition.name: partition for partition in partitions})
+            self._quota.is_needed = True
             self._apply_quota()
         self.wake_retry_loader.set()
 
@@ -83,6 +84,7 @@ class Dispatcher:
                 self._scheduler.add(delivery)
             self._counts.unmatched += unmatched
             self._counts.dead += dead
+            self._quota.is_needed |= dead > 0
             self._dispatch()
 
     def drop(self, partitions: Iterable[Partition]) -> None:
@@ -133,9 +135,9 @@ class Dispatcher:
                     self._scheduler.add_retries(deliveries)
             self._dispatch()
 
-    def wants_measurement(self) -> bool:
+    def wants_measurement(self, *, is_due: bool) -> bool:
         with self._lock:
-            return self._quota.is_full_by_estimate
+            return self._quota.is_full_by_estimate or (is_due and self._quota.is_needed)
 
     def measure_parked(self, measure: Callable[[], ParkedSize]) -> None:
         quota = self._quota
@@ -194,6 +196,7 @@ class Dispatcher:
             self._scheduler.finish(job, outcome, now)
             if reserved := self._reserved.pop(job, None):
                 self._quota.spend(reserved)
+            self._quota.is_needed = True
             self._counts.add(outcome)
             if outcome.called:
                 self._timings.add(job.handler, outcome.seconds, now)

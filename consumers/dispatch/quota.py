@@ -18,6 +18,8 @@ class Quota:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.measured = 0
+        # Whether to go on measuring. An idle process parks nothing, so under the cap it has no use for the size.
+        self.is_needed = True
         self._share = float(limit)
         self._estimate = Bytes()  # the measurement, and everything below
         self._reserved = Bytes()  # by jobs that are parking now
@@ -48,3 +50,4 @@ class Quota:
         self.measured, self._share = size.bytes.total(), self.limit / max(size.partitions, len(size.bytes), 1)
         self._estimate = size.bytes + self._reserved + self._added
         self._total = self._estimate.total()
+        self.is_needed = self._total >= self.limit or self._total > self.measured

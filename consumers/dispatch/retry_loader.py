@@ -16,16 +16,16 @@ from outbox.consumers.retry import History
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.partitions import Partition
-from outbox.consumers.storage import unhandled
 from outbox.consumers.storage.crashes import CrashDetector
-from outbox.consumers.storage.due import DueEvents, Wanted, envelope_of
+from outbox.consumers.storage.due import DueEvents, Wanted, envelope_of, news
 from outbox.consumers.storage.parked import ParkedEvents
 from outbox.consumers.storage.store import Store, is_outage
 from outbox.consumers.tuning import Tuning
 from outbox.monitoring.liveness import Liveness
 from outbox.pacing import Pacer
 
-SHORTEST_WAIT, LONGEST_WAIT = 0.01, 0.5  # the longest is how soon a replay is noticed
+SHORTEST_WAIT, LONGEST_WAIT = 0.01, 1.0  # the longest is how soon a replay is noticed
+LOOK_AHEAD = 2 * LONGEST_WAIT  # so that what falls due before the next look is known in time, even if that look is late
 TYPES_PER_PAGE = 20
 
 
@@ -42,34 +42,38 @@ class RetryLoader:
         self._consumer, self._routes, self._dispatcher, self._store = consumer, routes, dispatcher, store
         self._parked, self._room = ParkedEvents(store, consumer), tuning.retry_bytes_per_handler
         self._unrouted = UnroutedEvents(consumer, routes, store, crashes, tuning)
-        self._looking = Pacer(1, share=0.02, clock=tuning.clock)
+        self._looking = Pacer(LONGEST_WAIT, share=0.02, clock=tuning.clock)
         self._measuring = Pacer(1, share=0.02, clock=tuning.clock)  # which reads every parked event's size
 
     def run(self, process: str, liveness: Liveness) -> None:
-        dispatcher = self._dispatcher
+        dispatcher, wake = self._dispatcher, self._dispatcher.wake_retry_loader
 
-        def turn() -> float:
+        def turn(expects_work: bool) -> float:
             liveness.beat()
             self.measure_if_due()
-            self._look_for_later_processes(process)
-            return self.load()
+            if not expects_work or self._looking.is_due():
+                expects_work |= self._look_for_news(process)
+            return self.load() if expects_work else LONGEST_WAIT
 
         retrying = backoff.until_it_works("Cannot look for retries", is_outage, dispatcher.draining)
+        expects_work = False
         with suppress(backoff.Interrupted):
             while not dispatcher.draining.wait(SHORTEST_WAIT):
-                dispatcher.wake_retry_loader.clear()
-                dispatcher.wake_retry_loader.wait(retrying(turn))
+                wake.clear()
+                seconds = retrying(turn, expects_work)
+                expects_work = wake.wait(seconds) or seconds < LONGEST_WAIT
 
     def measure_if_due(self) -> None:
-        if self._measuring.is_due() or self._dispatcher.wants_measurement():
+        if self._dispatcher.wants_measurement(is_due=self._measuring.is_due()):
             with self._measuring.timing():
                 self._dispatcher.measure_parked(self._parked.size)
 
-    def _look_for_later_processes(self, process: str) -> None:
-        if self._looking.is_due():
-            with self._looking.timing():
-                later = unhandled.routes_of_later_processes(self._store.rows, self._consumer, process)
-            self._routes.of_later_processes = later
+    def _look_for_news(self, process: str) -> bool:
+        """Returns whether a parked event is due, or soon will be."""
+        with self._looking.timing():
+            found = news(self._store, self._consumer, process, self._routes.topics, LOOK_AHEAD)
+        self._routes.of_later_processes = found.later_routes
+        return found.is_any_due
 
     def load(self, skipped_lanes: Iterable[int] = (), accept: Callable[[Any], bool] = lambda row: True) -> float:
         """Give the dispatcher what is due, and return the seconds until more will be.

@@ -7,8 +7,22 @@ from sqlalchemy import Connection
 from outbox.consumers.messages.envelope import Envelope, unpack
 from outbox.consumers.scheduling.delivery import OVERHEAD
 from outbox.consumers.storage.store import Store, as_json
+from outbox.monitoring.heartbeat import SILENT_AFTER
 
 LANES_PER_PAGE, ROWS_PER_LANE = 500, 100
+
+# An idle consumer repeats this, so two questions share one statement. Each process lists its routes in its heartbeat.
+_NEWS = """
+SELECT EXISTS (
+    SELECT FROM {schema}.parked_keys
+    WHERE consumer = %(consumer)s AND topic = ANY (%(topics)s::text[])
+      AND due_at <= now() + %(within)s * interval '1 second'
+), ARRAY(
+    SELECT DISTINCT ARRAY[route ->> 0, route ->> 1]
+    FROM {schema}.processes, jsonb_array_elements(report -> 'routes') AS route
+    WHERE consumer = %(consumer)s AND NOT stopped AND seen_at > now() - %(silence)s * interval '1 second'
+      AND started_at > (SELECT started_at FROM {schema}.processes WHERE name = %(process)s)
+)"""
 
 # For each type of event that heads a lane: how long until the first such lane is due.
 # The recursion finds the types with one step through the index for each, however many lanes there are.
@@ -64,6 +78,20 @@ class Wanted(NamedTuple):
     partitions: list[int]
     type: str = ""
     room: int = 0  # in bytes
+
+
+class News(NamedTuple):
+    """What other processes and operators may have changed."""
+
+    is_any_due: bool
+    later_routes: list[tuple[str, str]]  # the topics and type patterns of the live processes that started after this
+
+
+def news(store: Store, consumer: str, process: str, topics: list[str], within: float) -> News:
+    """An event counts as due if it will be `within` so many seconds, whichever process has its partition."""
+    names = {"consumer": consumer, "process": process, "topics": topics}
+    [(is_any_due, routes)] = store.poll(_NEWS, **names, within=within, silence=SILENT_AFTER)
+    return News(is_any_due, [(topic, pattern) for topic, pattern in routes])
 
 
 class DueEvents:

@@ -12,7 +12,13 @@ import msgspec
 from sqlalchemy import Connection, Engine, exc
 
 from outbox import migrations
-from outbox.consumers.transactions.checkout import READ_ONLY, driver_of, drop_if_read_only, end_autocommit
+from outbox.consumers.transactions.checkout import (
+    READ_ONLY,
+    autocommitting,
+    driver_of,
+    drop_if_read_only,
+    end_autocommit,
+)
 from outbox.consumers.transactions.scope import independent
 from outbox.db import transactions
 from outbox.db.database import Rows
@@ -34,9 +40,10 @@ _REPLACED_MEANWHILE = re.compile("could not open relation with OID|cache lookup 
 # - offsets move past what these transactions store, so each commit must be durable.
 _PRELUDE = """
 SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL timezone = 'UTC';
-SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL jit = off;
-SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"""
+SELECT set_config('idle_in_transaction_session_timeout', '10s', true), set_config('timezone', 'UTC', true),
+    set_config('enable_seqscan', 'off', true), set_config('enable_hashjoin', 'off', true),
+    set_config('enable_mergejoin', 'off', true), set_config('jit', 'off', true),
+    CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
 
 # Naming the table locks it until the transaction ends. Otherwise a restore could commit just after this check, and the
 # statements that follow would write to the restored tables.
@@ -119,6 +126,11 @@ class Store:
 
     def rows(self, statement: str, /, **values: object) -> list[Any]:
         with self.transaction() as connection:
+            return self.run(connection, statement, **values)
+
+    def poll(self, statement: str, /, **values: object) -> list[Any]:
+        """`rows` without the four statements around it, for one that an idle consumer repeats and needs no prelude."""
+        with self.connection() as connection, connection.begin(), autocommitting(connection):
             return self.run(connection, statement, **values)
 
     def name(self, name: str) -> str:

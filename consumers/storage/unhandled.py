@@ -1,4 +1,4 @@
-"""The events that a consumer has no handler for: which it has passed over, and which a newer process would handle."""
+"""The events that a consumer has passed over, because it has no handler for their types."""
 
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -6,7 +6,6 @@ from typing import NamedTuple
 from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.consumers.storage.store import as_json
 from outbox.db.database import Rows
-from outbox.monitoring.heartbeat import SILENT_AFTER
 
 LONGEST_DEPLOY = timedelta(days=1)  # a type that was first passed over longer ago than this is not read back
 
@@ -33,12 +32,6 @@ SET first_offset = least(known.first_offset, excluded.first_offset),
 _FORGET = """
 DELETE FROM {schema}.unhandled_types
 WHERE (consumer, topic, kafka_partition) = (%(consumer)s, %(topic)s, %(number)s) AND type = ANY (%(types)s::text[])"""
-
-# Each process lists its routes in its heartbeat.
-_ROUTES_OF_LATER_PROCESSES = """
-SELECT DISTINCT route ->> 0, route ->> 1 FROM {schema}.processes, jsonb_array_elements(report -> 'routes') AS route
-WHERE consumer = %(consumer)s AND NOT stopped AND seen_at > now() - %(silence)s * interval '1 second'
-  AND started_at > (SELECT started_at FROM {schema}.processes WHERE name = %(process)s)"""
 
 
 class PassedOver(NamedTuple):
@@ -68,9 +61,3 @@ def add(rows: Rows, consumer: str, partition: PartitionName, more: list[PassedOv
 def forget(rows: Rows, consumer: str, partition: PartitionName, types: list[str]) -> None:
     if types:
         rows(_FORGET, consumer=consumer, topic=partition[0], number=partition[1], types=types)
-
-
-def routes_of_later_processes(rows: Rows, consumer: str, process: str) -> list[tuple[str, str]]:
-    """The topics and type patterns that the consumer's live processes handle, if they started after this one."""
-    found = rows(_ROUTES_OF_LATER_PROCESSES, consumer=consumer, process=process, silence=SILENT_AFTER)
-    return [(topic, pattern) for topic, pattern in found]

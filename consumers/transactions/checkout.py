@@ -1,5 +1,7 @@
 """Care for a connection that comes from the application's pool, in whatever state the application left it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psycopg
@@ -28,6 +30,21 @@ def end_autocommit(connection: Connection) -> None:
         driver.rollback()  # after a COMMIT as text, psycopg2 believes that it is in a transaction, and sends no BEGIN
     if driver.autocommit:
         driver.autocommit = False
+
+
+@contextmanager
+def autocommitting(connection: Connection) -> Iterator[None]:
+    """Send no BEGIN and no COMMIT, unless a "begin" listener has run SQL, such as SET LOCAL ROLE, which must hold."""
+    driver = driver_of(connection)
+    if status_of(driver) != TransactionStatus.IDLE:
+        yield
+        return
+    driver.autocommit = True
+    try:
+        yield
+    finally:
+        if not driver.closed:
+            driver.autocommit = False
 
 
 def drop_if_read_only(connection: Connection, error: object) -> None:

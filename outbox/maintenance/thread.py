@@ -33,10 +33,11 @@ class MaintenanceThread:
         tasks: Callable[[], list[PruneTask]],
         *,
         prune_every: float = PRUNE_EVERY,
+        beat_rows: Rows | None = None,
     ) -> None:
-        """`tasks` returns none while pruning is somebody else's work."""
+        """`tasks` returns none while pruning is somebody else's work. The heartbeat uses `beat_rows`, if given."""
         self._rows, self._heartbeat, self._liveness, self._tasks = rows, beat, liveness, tasks
-        self._prune_every = prune_every
+        self._prune_every, self._beat_rows = prune_every, beat_rows or rows
         self._stop = threading.Event()
         self._complaints = LogThrottle(COMPLAIN_EVERY)
 
@@ -62,13 +63,13 @@ class MaintenanceThread:
                 prune_at = next(pruning) + time.monotonic()
         with suppress(Exception):
             if self._heartbeat.is_heard:
-                self._heartbeat.beat(self._rows, stopped=True)
+                self._heartbeat.beat(self._beat_rows, stopped=True)
         done()
 
     def _beat(self) -> None:
         with self._logging_errors("Cannot record that this process is alive"):
             if not self._liveness.stalled():  # a process that is stuck must not look alive
-                self._heartbeat.beat(self._rows)
+                self._heartbeat.beat(self._beat_rows)
 
     def _pruning(self) -> Iterator[float]:
         """Each step does at most one batch, and yields the seconds until the next."""
