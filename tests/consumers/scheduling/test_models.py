@@ -1,5 +1,7 @@
 """The scheduler and the offset tracker, driven through random histories and checked against plain lists."""
 
+import gc
+import weakref
 from collections import Counter, defaultdict
 
 from hypothesis import settings
@@ -223,3 +225,16 @@ def test_an_urgent_handler_goes_first_but_cannot_starve_another():
         served.append(job.handler)
         scheduler.finish(job, Outcome(), 0)
     assert [step for step, each in enumerate(served) if each is bulk] == [10, 21]
+
+
+def test_waiting_events_are_freed_with_their_scheduler_although_the_collector_does_not_track_them():
+    to, partition = handler(), Partition("t", 0)
+    scheduler, retry = Scheduler([to], None, Tuning()), delivery(to, partition, 0, 0)
+    retry.parked = True
+    scheduler.add_retries([retry])
+    for offset in range(1, 5):
+        scheduler.add(delivery(to, partition, offset, offset % 2))
+    alive = weakref.ref(partition)
+    del scheduler, partition, retry
+    gc.collect()
+    assert alive() is None

@@ -33,7 +33,7 @@ def test_a_claims_error_has_its_class_and_code_and_leaves_the_connection_clean(c
     engine = committing_app.new_engine(pool_size=1, max_overflow=0)
     with engine.begin() as connection:
         body = f"BEGIN RAISE SQLSTATE '{code}'; END"
-        connection.exec_driver_sql(f"CREATE FUNCTION fail() RETURNS text LANGUAGE plpgsql AS $${body}$$")
+        connection.exec_driver_sql(f"CREATE OR REPLACE FUNCTION fail() RETURNS text LANGUAGE plpgsql AS $${body}$$")
     with pytest.raises(kind) as raised:
         claim(engine, "SELECT fail()", {})
     assert (sqlstate(raised.value), raised.value.connection_invalidated) == (code, False)
