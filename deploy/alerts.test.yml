@@ -311,6 +311,37 @@ tests:
           - {labels: '{alertname="OutboxScheduleOverdue"}', value: 1}
       - *quiet_after
 
+  - name: moved keys wait for their old partition
+    interval: 15s
+    input_series:
+      - *up
+      - series: 'outbox_partition_wait_seconds{consumer="billing", topic="orders", partition="3"}'
+        values: 30+15x7 stale
+    alert_rule_test:
+      - alertname: OutboxPartitionAwaited
+        eval_time: 55s
+        exp_alerts:
+          - exp_labels: {severity: warning, consumer: billing, topic: orders, partition: "3"}
+            exp_annotations:
+              summary: Consumer billing has waited 1m 15s for partition 3 of orders, from which keys have moved.
+              runbook_url: docs/runbook.md#outboxpartitionawaited
+    promql_expr_test:
+      - *quiet_before
+      - *quiet_after
+
+  - name: a relay cannot fence some topics
+    interval: 15s
+    input_series:
+      - *up
+      - {series: outbox_relay_unfenced_topics, values: 0 2x7 0x20}
+    promql_expr_test:
+      - *quiet_before
+      - expr: *firing
+        eval_time: 90s
+        exp_samples:
+          - {labels: '{alertname="OutboxUnfencedTopics"}', value: 1}
+      - *quiet_after
+
   - name: a transaction is old by its age, or by its distance where its age is hidden
     interval: 15s
     input_series:

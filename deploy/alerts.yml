@@ -124,6 +124,15 @@ groups:
           summary: Consumer {{ $labels.consumer }} is {{ $value | humanizeDuration }} behind.
           runbook_url: docs/runbook.md#outboxconsumerlag
 
+      - alert: OutboxPartitionAwaited
+        expr: max by (outbox, consumer, topic, partition) (outbox_partition_wait_seconds) > 60
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Consumer {{ $labels.consumer }} has waited {{ $value | humanizeDuration }} for partition
+            {{ $labels.partition }} of {{ $labels.topic }}, from which keys have moved.
+          runbook_url: docs/runbook.md#outboxpartitionawaited
+
       - alert: OutboxConsumerLagUnknown
         expr: |
           max by (outbox, consumer) (outbox_consumer_lag_known) == 0
@@ -149,6 +158,14 @@ groups:
         annotations:
           summary: Handler {{ $labels.handler }} of {{ $labels.consumer }} takes over half of its timeout.
           runbook_url: docs/runbook.md#outboxslowhandler
+
+      - alert: OutboxUnfencedTopics
+        expr: max by (outbox) (outbox_relay_unfenced_topics) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The relay cannot fence {{ $value }} of its topics.
+          runbook_url: docs/runbook.md#outboxunfencedtopics
 
       - alert: OutboxScheduleOverdue
         expr: max by (outbox, schedule) (outbox_schedule_overdue) == 1

@@ -16,6 +16,11 @@ CREATE TABLE {schema}.positions (
     sample_fingerprints bigint[] NOT NULL,
     owner text NOT NULL,  -- a token of the assignment that may write the row
     began_at timestamptz NOT NULL DEFAULT now(),
+    read_back_offset bigint,  -- while passed-over events are being read back: how far that has come
+    -- While the next message must wait, because its key has moved: the partition, end offset and old count that it names.
+    awaited bigint[],
+    waiting_since timestamptz,
+    waiting_seen_at timestamptz,  -- renewed every few seconds, since a process that dies leaves `awaited` behind
     PRIMARY KEY (consumer, topic, kafka_partition)
 ) WITH (fillfactor = 50);
 

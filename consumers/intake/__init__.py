@@ -6,5 +6,7 @@ The `poller` runs all of this on one thread.
   result is an `assignment`.
 - Messages come from the `client`. `verifying` checks them against the `logs`, `routing` finds each one's handler, and
   `screening` takes out those that a restore has made unsafe. The rest go to the dispatcher.
+- At a message whose key has moved, `moved_keys` keeps the partition waiting until `group_progress` shows that the
+  key's old partitions are finished.
 - `saving` stores the position as the dispatcher finishes them.
 """

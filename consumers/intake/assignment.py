@@ -12,6 +12,7 @@ from outbox.consumers.storage.positions import DatabaseState, Position, Sample
 from outbox.consumers.storage.unhandled import PassedOver
 from outbox.incidents import IncidentKind
 from outbox.kafka.commits import Commit
+from outbox.wire import OldPlace
 
 MOST_UNHANDLED_TYPES = 200  # a producer can make types from data
 OTHER_TYPES = "(other)"
@@ -29,7 +30,8 @@ class Update(NamedTuple):
 class ReadBack:
     """Picks the events of some types from below the position, where all other events have been dealt with."""
 
-    def __init__(self, types: list[PassedOver], position: Position) -> None:
+    def __init__(self, types: list[PassedOver], position: Position, keys_may_have_moved: bool) -> None:
+        self._keys_may_have_moved = keys_may_have_moved
         self.types = {it.type: it for it in types}
         # Keys run side by side, so the last owner may have handled any event that it had read, even above its position.
         self.end = max([position.next_offset, *(sample.offset + 1 for sample in position.samples)])
@@ -40,6 +42,8 @@ class ReadBack:
         it = self.types.get(stored_type) or self.types.get(OTHER_TYPES)
         if has_handler and it and it.first_offset <= envelope.offset <= it.last_offset:
             self._lanes[envelope.lane] = it.type
+            if self._keys_may_have_moved and envelope.key is not None:  # its later events are then out of our sight
+                self._overtaken[it.type].add(envelope.lane)
             return True
         if has_handler and envelope.lane in self._lanes:  # it may have been handled before that earlier event
             self._overtaken[self._lanes[envelope.lane]].add(envelope.lane)
@@ -77,13 +81,18 @@ class Assignment:
         self.verified_at = now  # when Kafka last showed that the log is the one that we have been reading
         self.asked_at = now  # when it was last checked for being quiet, even if Kafka did not answer
         self.is_broken = False  # Kafka has shown that it is another log
-        self.read_back = ReadBack(start.read_back, start.position) if start.read_back else None
+        self.read_back = ReadBack(start.read_back, start.position, start.has_grown) if start.read_back else None
+        self.awaited: tuple[OldPlace, ...] = ()  # what the message at `read_offset` waits for, since its key has moved
         self._storable = storable
         self._samples = start.position.samples
         self._last_read: Envelope | None = None
         self._incidents: list[Incident] = []
         self._left_out: Incident | None = None
         self._unhandled = {it.type: it._replace(events=0) for it in start.unhandled}
+
+    @property
+    def wants_messages(self) -> bool:
+        return not (self.partition.paused or self.is_broken or self.awaited)
 
     def samples(self) -> tuple[Sample, ...]:
         if self._last_read:
@@ -132,12 +141,14 @@ class Assignment:
     def update(self, first_unfinished: int | None) -> Update:
         """It stays to be stored, and is part of each later update, until `confirm`."""
         finished_below = self.read_offset if first_unfinished is None else first_unfinished
+        read_back = self.read_back if self.read_back and finished_below >= self.read_back.end else None
         position = self.stored._replace(
             next_offset=max(self.stored.next_offset, finished_below),
             revision=self._first_revision + self.partition.external_retries,
             samples=self.samples(),
+            read_back_offset=finished_below if self.read_back and not read_back else None,
+            awaited=self.awaited[0] if self.awaited and first_unfinished is None else None,
         )
-        read_back = self.read_back if self.read_back and finished_below >= self.read_back.end else None
         return Update(
             position,
             self._incidents + (read_back.incidents() if read_back else []),

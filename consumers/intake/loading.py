@@ -1,6 +1,7 @@
 """Take partitions over: load their positions, compare those with Kafka, and store where reading starts."""
 
 import secrets
+from collections.abc import Iterable
 from functools import partial
 
 import confluent_kafka
@@ -18,9 +19,24 @@ from outbox.consumers.storage.positions import DatabaseState
 from outbox.consumers.storage.store import Store
 from outbox.consumers.storage.unhandled import PassedOver
 from outbox.db.database import Rows
-from outbox.kafka.commits import read_commit
+from outbox.kafka.commits import Commit, read_commit
 from outbox.monitoring import subscriptions
 from outbox.pacing import Clock
+
+
+def group_commits(
+    client: confluent_kafka.Consumer, names: Iterable[PartitionName]
+) -> dict[PartitionName, Commit | None]:
+    """A partition that Kafka does not answer for is left out."""
+    committed = client.committed([TopicPartition(*name) for name in names], PATIENCE_SECONDS)
+    return {(it.topic, it.partition): read_commit(it) for it in committed if not it.error}
+
+
+def has_handler(routes: Routes, store: Store, topic: str, database: DatabaseState, it: PassedOver) -> bool:
+    if it.type == OTHER_TYPES:  # which types it stands for is not known, so any newer handler may be for one
+        return database.subscribed_at is not None and database.subscribed_at > it.first_event_at
+    patterns = [store.name(handler.type or "") for handler in routes if handler.topic == topic]
+    return any(subscriptions.matches(pattern, it.type) for pattern in patterns)
 
 
 class PositionLoader:
@@ -42,8 +58,7 @@ class PositionLoader:
     def load(self, names: list[PartitionName]) -> list[Assignment]:
         """A partition that Kafka does not answer for is left out. It is safe to try again after any error."""
         # Before the positions, since a commit that is newer than they are would look as if the database had gone back.
-        committed = self._client.committed([TopicPartition(*name) for name in names], PATIENCE_SECONDS)
-        commits = {(it.topic, it.partition): read_commit(it) for it in committed if not it.error}
+        commits = group_commits(self._client, names)
         # A second try would find this process to be the last owner, so it keeps what the first has learnt of a crash.
         partitions = self._partitions = {name: self._partitions.get(name) or Partition(*name) for name in names}
         # From here on, the last owner cannot pass over a parked event without our seeing it below.
@@ -58,7 +73,7 @@ class PositionLoader:
         logs = self._inspector.inspect({name: stored[name].samples if name in stored else () for name in commits})
         starts = {name: choose_start(stored.get(name), commits[name], log) for name, log in logs.items()}
         for name, start in starts.items():
-            handles = partial(self._handles, name[0], database)
+            handles = partial(has_handler, self._routes, self._store, name[0], database)
             choose_read_back(start, passed_over.get(name, []), handles, logs[name], database)
         self._add_first_samples(starts, logs)
 
@@ -75,12 +90,6 @@ class PositionLoader:
             incidents.log(self._consumer, name, start.incidents)
         self._partitions = {name: it for name, it in partitions.items() if name not in starts}
         return [Assignment(partitions[name], owner, it, database, self._store.name, now) for name, it in starts.items()]
-
-    def _handles(self, topic: str, database: DatabaseState, it: PassedOver) -> bool:
-        if it.type == OTHER_TYPES:  # which types it stands for is not known, so any newer handler may be for one
-            return database.subscribed_at is not None and database.subscribed_at > it.first_event_at
-        patterns = [self._store.name(handler.type or "") for handler in self._routes if handler.topic == topic]
-        return any(subscriptions.matches(pattern, it.type) for pattern in patterns)
 
     def _add_first_samples(self, starts: dict[PartitionName, Start], logs: dict[PartitionName, LogState]) -> None:
         """A consumer that goes on from a group's offset has read nothing yet, by which to tell that the log changes."""
@@ -101,6 +110,9 @@ class PositionLoader:
         incidents.report(rows, consumer, name, start.incidents)
         unhandled.forget(rows, consumer, name, [it.type for it in passed_over if it not in kept])
         unhandled.add(rows, consumer, name, [it for it in kept if it not in passed_over])
+        if start.read_back:
+            since = min(it.first_event_at for it in start.read_back)
+            start.has_grown = positions.has_grown(rows, consumer, partition.topic, log.partitions, since)
         if start.has_new_offsets:
             self._crashes.forget(rows, partition)
         if partition.number == 0:

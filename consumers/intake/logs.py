@@ -13,8 +13,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    Message,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from outbox.consumers.messages.envelope import Envelope, opened
 from outbox.consumers.scheduling.partitions import PartitionName
@@ -105,7 +113,41 @@ class LogInspector:
 
     def fetch(self, offsets: Mapping[PartitionName, int]) -> dict[PartitionName, Sample | None]:
         """The message at each of these offsets, or None where there is none."""
-        found: dict[PartitionName, Sample | None] = {}
+        return {
+            name: sample_of(opened(it)) if not it.error() and it.offset() == offsets[name] else None
+            for name, it in self._first_from(offsets).items()
+        }
+
+    def next_offsets(self, offsets: Mapping[PartitionName, int]) -> dict[PartitionName, int]:
+        """The offset of the first message from each of these on, or where the readable log ends if there is none."""
+        return {name: it.offset() or 0 for name, it in self._first_from(offsets).items()} if offsets else {}
+
+    def partition_count(self, topic: str) -> int | None:
+        with suppress(KafkaException):
+            return len(self._reader.list_topics(topic, timeout=PATIENCE_SECONDS).topics[topic].partitions) or None
+        return None
+
+    def high_watermarks(self, names: Collection[PartitionName]) -> dict[PartitionName, int]:
+        """Where these logs really end. A `LogState` ends before any Kafka transaction that is still open."""
+        asked = {TopicPartition(*name): OffsetSpec.latest() for name in names}  # type: ignore[no-untyped-call]
+        options: dict[str, Any] = {
+            "isolation_level": IsolationLevel.READ_UNCOMMITTED,
+            "request_timeout": PATIENCE_SECONDS,
+        }
+        found = {}
+        for it, answer in (self._admin.list_offsets(asked, **options) if asked else {}).items():
+            with suppress(KafkaException):
+                found[it.topic, it.partition] = answer.result().offset
+        return {name: offset for name, offset in found.items() if offset >= 0}
+
+    def starts(self, names: Collection[PartitionName]) -> dict[PartitionName, int]:
+        with suppress(KafkaException):
+            return self._bounds(names, OFFSET_BEGINNING)
+        return {}
+
+    def _first_from(self, offsets: Mapping[PartitionName, int]) -> dict[PartitionName, Message]:
+        """The first message from each of these offsets on, or the notice of the partition's end."""
+        found: dict[PartitionName, Message] = {}
         deadline = time.monotonic() + PATIENCE_SECONDS
         self._reader.incremental_assign([TopicPartition(*name, offset) for name, offset in offsets.items()])
         while len(found) < len(offsets) and (left := deadline - time.monotonic()) > 0:
@@ -113,16 +155,11 @@ class LogInspector:
             if message is None or ((error := message.error()) and error.code() != KafkaError._PARTITION_EOF):
                 continue
             if (name := (str(message.topic()), message.partition() or 0)) in offsets and name not in found:
-                found[name] = sample_of(opened(message)) if not error and message.offset() == offsets[name] else None
+                found[name] = message
                 self._reader.incremental_unassign([TopicPartition(*name)])
         if unanswered := offsets.keys() - found:
             self._reader.incremental_unassign([TopicPartition(*name) for name in unanswered])
         return found
-
-    def starts(self, names: Collection[PartitionName]) -> dict[PartitionName, int]:
-        with suppress(KafkaException):
-            return self._bounds(names, OFFSET_BEGINNING)
-        return {}
 
     def _describe(self, cluster: Any, topic: str, names: list[PartitionName]) -> dict[PartitionName, LogState]:
         partitions = cluster.topics[topic].partitions

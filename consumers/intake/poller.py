@@ -15,8 +15,10 @@ from outbox import backoff
 from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.intake.assignment import Assignment
 from outbox.consumers.intake.client import MessageReader, group_member
+from outbox.consumers.intake.group_progress import ProgressReader
 from outbox.consumers.intake.loading import PositionLoader
 from outbox.consumers.intake.logs import LogInspector
+from outbox.consumers.intake.moved_keys import MovedKeys
 from outbox.consumers.intake.routing import Router
 from outbox.consumers.intake.saving import PositionSaver
 from outbox.consumers.intake.screening import Screening
@@ -59,7 +61,6 @@ class Poller:
         self._screening = Screening(consumer, routes, store)
         self._reader = MessageReader(consumer, settings.ignore_id_header)
         self._verifier = Verifier(consumer, self._inspector, tuning)
-        self._router = Router(routes, self._screening, dispatcher)
         self._throttle = LogThrottle(3, tuning.clock)
         self._make_client()
 
@@ -80,6 +81,7 @@ class Poller:
                 self._unload_outdated()
                 self._leave_recreated_topics()
                 self._load()
+                self._review_waits()
                 self._regulate()
                 # consume() waits for a full batch, so it only collects what is there already. A rebalance can happen
                 # inside either call, so each one's messages are taken before the next.
@@ -100,6 +102,9 @@ class Poller:
             consumer, self._routes, store, self._crashes, client, inspector, self._screening, self._clock
         )
         self._saver = PositionSaver(consumer, store, self._dispatcher, client, self._tuning)
+        progress = ProgressReader(consumer, self._routes, store, client, inspector)
+        self._moved_keys = MovedKeys(consumer, progress, self._tuning)
+        self._router = Router(self._routes, self._moved_keys, self._screening, self._dispatcher)
 
     def _subscribe(self) -> None:
         self._client.subscribe(self._routes.topics, on_assign=self._assigned, on_revoke=self._revoked)
@@ -126,8 +131,7 @@ class Poller:
         self._fetching -= {fetched.assignment.name for fetched in fetches}  # unless all is routed, we seek again
         for fetched in self._verifier.accept(fetches):
             try:
-                self._router.route(fetched)
-                if not fetched.is_cut_short:
+                if self._router.route(fetched):
                     self._fetching.add(fetched.assignment.name)
             except exc.SQLAlchemyError as error:
                 if not (is_outage(error) or is_another_instance(error)):
@@ -166,10 +170,16 @@ class Poller:
                 self._unload(stale)
             self._assignments |= {it.name: it for it in loaded}
             self._to_load -= self._assignments.keys()
+            self._moved_keys.begin(loaded)
             self._dispatcher.assign(it.partition for it in loaded)
             log.info("Consumer %r has %d partitions.", self._consumer, len(self._assignments))
         self._failed_loads = 0 if loaded else self._failed_loads + 1
         self._load_at = 0 if loaded else self._clock() + backoff.delay(self._failed_loads, 0.1, 3)
+
+    def _review_waits(self) -> None:
+        if waiting := [it for it in self._assignments.values() if it.awaited]:
+            with self._through_outage():
+                self._moved_keys.review(waiting)
 
     @contextmanager
     def _through_outage(self) -> Iterator[None]:
@@ -185,7 +195,7 @@ class Poller:
                 log.warning("Consumer %r is waiting for its positions: %s.", self._consumer, reason)
 
     def _regulate(self) -> None:
-        """Fetch the partitions that are loaded and have room in the buffer, and pause the rest."""
+        """Fetch the partitions that are loaded, have room in the buffer and wait for no other, and pause the rest."""
         dispatcher = self._dispatcher
         # Pausing throws away what the client has fetched, so handlers that are nearly keeping up are waited for.
         full = dispatcher.to_pause()
@@ -194,7 +204,7 @@ class Poller:
                 full = dispatcher.to_pause(fill=0.95)
         for partition in [*full, *dispatcher.to_resume()]:
             partition.paused = not partition.paused
-        wanted = {name for name, it in self._assignments.items() if not (it.partition.paused or it.is_broken)}
+        wanted = {name for name, it in self._assignments.items() if it.wants_messages}
         if unwanted := (self._to_load | self._assignments.keys()) - wanted - self._paused:
             self._client.pause([TopicPartition(*name) for name in unwanted])
             self._paused |= unwanted

@@ -24,6 +24,7 @@ class Start:
     has_lost_revision: bool = False  # the database has lost work that moved no offset
     unhandled: list[PassedOver] = field(default_factory=list)  # the types that still have no handler
     read_back: list[PassedOver] = field(default_factory=list)  # the types to fetch from below the position
+    has_grown: bool = False  # the topic has gained partitions since the first event of those types
 
     def report(self, kind: IncidentKind, first: int, end: int) -> None:
         """`end` is the offset after the last. An empty range is no incident."""
@@ -52,6 +53,8 @@ def choose_start(stored: Position | None, commit: Commit | None, log: LogState) 
         next_offset=max(position.next_offset, log.start),
         revision=max(position.revision, commit.revision if commit else 0) + start.has_new_offsets,
         topic_id=log.topic_id or position.topic_id,
+        read_back_offset=None,
+        awaited=None,
     )
     return start
 
@@ -154,7 +157,8 @@ def choose_read_back(
             first, last = it.first_offset, min(it.last_offset, offset - 1)
             start.incidents.append(Incident(IncidentKind.TYPE_MISSED, first, last, it.type, it.events))
     if start.read_back:
-        start.position = start.position._replace(revision=start.position.revision + 1)
+        first = min(it.first_offset for it in start.read_back)
+        start.position = start.position._replace(revision=start.position.revision + 1, read_back_offset=first)
 
 
 def _looks_like_a_deploy(it: PassedOver, database: DatabaseState) -> bool:

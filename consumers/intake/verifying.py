@@ -38,6 +38,10 @@ class Fetched(NamedTuple):
                 return Fetched(self.assignment, self.envelopes[:number], before.offset + 1, is_cut_short=True)
         return self
 
+    def before(self, envelope: Envelope) -> "Fetched":
+        earlier = [it for it in self.envelopes if it.offset < envelope.offset]
+        return Fetched(self.assignment, earlier, envelope.offset, is_cut_short=True)
+
     def has_new_leader(self) -> bool:
         return bool(self.envelopes) and self.envelopes[0].leader_epoch != self.assignment.leader_epoch
 

@@ -18,7 +18,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _YEAR_2000 = datetime(2000, 1, 1, tzinfo=UTC)
 _LAST_TIMESTAMP = 253_402_300_799_000  # the end of the year 9999
 _USUAL_HEADERS = {wire.SPEC_VERSION, wire.ID, wire.SOURCE, wire.TYPE, wire.TIME, wire.SEQUENCE, wire.CONTENT_TYPE}
-_USUAL_HEADERS.add(wire.ORIGIN)
+_USUAL_HEADERS |= {wire.ORIGIN, wire.MOVED_FROM}
 _OWN_HEADERS = _USUAL_HEADERS | {wire.DUE, wire.DEADLINE, wire.SCHEDULED_FOR}
 _pack = msgspec.msgpack.Encoder().encode
 # For a name that is not UTF-8, headers() sets an error and still returns a list, with a null pointer in it. A direct
@@ -51,6 +51,7 @@ class Envelope(msgspec.Struct, gc=False):
     digest: int | None = None  # of its key and value, if only an `id` header identifies it
     leader_epoch: int | None = None  # of the broker that wrote it to the log
     origin: bytes = b""  # its ce_origin header
+    moved_from: tuple[wire.OldPlace, ...] = ()  # the other partitions that may have earlier events of its key
     size: int = 0  # the bytes that its producer chose
     fault: str | None = None  # why not even its type can be known
     _others: dict[str, str] | None = None
@@ -72,6 +73,8 @@ class Envelope(msgspec.Struct, gc=False):
         self._identify(headers)
         self.event_time = self.time = _plausible_time(headers.get(wire.TIME), self.timestamp)
         self.origin = headers.get(wire.ORIGIN) or b""
+        if (moved := headers.get(wire.MOVED_FROM)) and self.key is not None:
+            self.moved_from = wire.old_places(moved)
         if not _USUAL_HEADERS.issuperset(headers):
             self._read_the_rest(headers)
 

@@ -8,6 +8,8 @@ from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.consumers.storage.store import as_json
 from outbox.db.database import Rows
 from outbox.kafka.commits import Commit
+from outbox.monitoring.heartbeat import SILENT_AFTER
+from outbox.wire import OldPlace
 
 _DATABASE = """
 SELECT {schema}.current_origin() AS origin, now(),
@@ -17,7 +19,7 @@ SELECT {schema}.current_origin() AS origin, now(),
 
 _LOAD = """
 SELECT topic, kafka_partition, next_offset, first_offset, reread_until, group_offset, revision, topic_id,
-       sample_offsets, sample_fingerprints
+       sample_offsets, sample_fingerprints, read_back_offset, awaited
 FROM {schema}.positions WHERE consumer = %(consumer)s AND topic = ANY (%(topics)s::text[])"""
 
 _HIGHEST_PARTITION = """
@@ -27,21 +29,40 @@ SELECT greatest(
     0
 )"""
 
+# The relay begins to use a new partition within a few seconds of when consumers do.
+_HAS_GROWN = """
+SELECT NOT EXISTS (
+    SELECT FROM {schema}.positions AS last JOIN {schema}.positions AS first USING (consumer, topic)
+    WHERE (consumer, topic, first.kafka_partition, last.kafka_partition) = (%(consumer)s, %(topic)s, 0, %(last)s)
+      AND last.began_at <= greatest(first.began_at, %(since)s::timestamptz - interval '1 minute')
+)"""
+
+# A process of the release that stored no positions lists no routes in its heartbeat, and owns its partitions under a
+# name that no heartbeat has.
+_READ_WITHOUT_POSITIONS = """
+SELECT kafka_partition FROM {schema}.partition_owners
+WHERE consumer = %(consumer)s AND topic = %(topic)s AND NOT EXISTS (SELECT FROM {schema}.processes WHERE name = owner)
+  AND EXISTS (
+    SELECT FROM {schema}.processes WHERE consumer = %(consumer)s AND report -> 'routes' IS NULL
+      AND NOT stopped AND seen_at > now() - %(silence)s * interval '1 second'
+  )"""
+
 _TAKE = """
 INSERT INTO {schema}.positions AS stored (
     consumer, topic, kafka_partition, next_offset, first_offset, reread_until, group_offset, revision, topic_id,
-    sample_offsets, sample_fingerprints, owner
+    sample_offsets, sample_fingerprints, read_back_offset, owner
 )
 SELECT %(consumer)s, * FROM json_to_recordset(%(given)s::json) AS given (
     topic text, kafka_partition integer, next_offset bigint, first_offset bigint, reread_until bigint,
     group_offset bigint, revision bigint, topic_id text, sample_offsets bigint[], sample_fingerprints bigint[],
-    owner text
+    read_back_offset bigint, owner text
 )
 ORDER BY topic, kafka_partition
 ON CONFLICT (consumer, topic, kafka_partition) DO UPDATE
 SET next_offset = excluded.next_offset, first_offset = excluded.first_offset, reread_until = excluded.reread_until,
     group_offset = excluded.group_offset, topic_id = excluded.topic_id, sample_offsets = excluded.sample_offsets,
     sample_fingerprints = excluded.sample_fingerprints, owner = excluded.owner,
+    read_back_offset = excluded.read_back_offset, awaited = NULL, waiting_since = NULL, waiting_seen_at = NULL,
     revision = greatest(stored.revision, excluded.revision)"""
 
 # A row that is below what its owner last stored has been put back from a backup.
@@ -49,19 +70,27 @@ _ADVANCE = """
 WITH ours AS MATERIALIZED (
     SELECT given.* FROM json_to_recordset(%(given)s::json) AS given (
         topic text, kafka_partition integer, next_offset bigint, sample_offsets bigint[], sample_fingerprints bigint[],
-        revision bigint, owner text, last_stored bigint
+        revision bigint, read_back_offset bigint, awaited bigint[], owner text, last_stored bigint
     )
     JOIN {schema}.positions AS stored USING (topic, kafka_partition, owner)
     WHERE stored.consumer = %(consumer)s AND stored.next_offset >= given.last_stored
 ), advanced AS (
     UPDATE {schema}.positions AS stored
     SET next_offset = ours.next_offset, sample_offsets = ours.sample_offsets,
-        sample_fingerprints = ours.sample_fingerprints, revision = greatest(stored.revision, ours.revision)
+        sample_fingerprints = ours.sample_fingerprints, revision = greatest(stored.revision, ours.revision),
+        read_back_offset = ours.read_back_offset, awaited = ours.awaited,
+        waiting_since = CASE
+            WHEN ours.awaited = stored.awaited THEN stored.waiting_since WHEN ours.awaited IS NOT NULL THEN now()
+        END,
+        waiting_seen_at = CASE WHEN ours.awaited IS NOT NULL THEN now() END
     FROM ours
     WHERE (stored.consumer, stored.topic, stored.kafka_partition, stored.owner)
         = (%(consumer)s, ours.topic, ours.kafka_partition, ours.owner)
-      AND (stored.next_offset, stored.revision, stored.sample_offsets)
-        <> (ours.next_offset, ours.revision, ours.sample_offsets)
+      AND (
+        (stored.next_offset, stored.revision, stored.sample_offsets, stored.read_back_offset)
+            IS DISTINCT FROM (ours.next_offset, ours.revision, ours.sample_offsets, ours.read_back_offset)
+        OR coalesce(stored.awaited, ours.awaited) IS NOT NULL
+      )
 )
 SELECT topic, kafka_partition FROM ours"""
 
@@ -85,6 +114,13 @@ class Position(NamedTuple):
     revision: int = 0
     topic_id: str | None = None
     samples: tuple[Sample, ...] = ()  # the oldest first
+    read_back_offset: int | None = None
+    awaited: OldPlace | None = None
+
+    @property
+    def finished_below(self) -> int:
+        """Unlike `next_offset`, it stays below the events that are still to be read back."""
+        return self.next_offset if self.read_back_offset is None else min(self.next_offset, self.read_back_offset)
 
     def commit(self) -> Commit:
         return Commit(self.next_offset, self.first_offset, self.group_offset, self.revision)
@@ -123,6 +159,17 @@ def highest_partition(rows: Rows, consumer: str, topic: str) -> int:
     return int(rows(_HIGHEST_PARTITION, consumer=consumer, topic=topic)[0][0])
 
 
+def has_grown(rows: Rows, consumer: str, topic: str, partitions: int, since: datetime) -> bool:
+    """Whether the topic may have gained partitions since that time, judged by when the consumer began on its last."""
+    return bool(rows(_HAS_GROWN, consumer=consumer, topic=topic, last=partitions - 1, since=since)[0][0])
+
+
+def read_without_positions(rows: Rows, consumer: str, topic: str) -> set[PartitionName]:
+    """The partitions that a live process reads without storing a position."""
+    found = rows(_READ_WITHOUT_POSITIONS, consumer=consumer, topic=topic, silence=SILENT_AFTER)
+    return {(topic, number) for (number,) in found}
+
+
 def take(rows: Rows, consumer: str, owner: str, positions: dict[PartitionName, Position]) -> None:
     """Store them, whatever was there. From now on only `owner` can advance them."""
     rows(_TAKE, consumer=consumer, given=as_json([_columns(name, owner, it) for name, it in positions.items()]))
@@ -143,9 +190,9 @@ def lost_events(rows: Rows, envelopes: list[Envelope]) -> set[str]:
 
 def _position(row: Any) -> Position:
     samples = tuple(map(Sample, row.sample_offsets, row.sample_fingerprints))
-    return Position(
-        row.next_offset, row.first_offset, row.reread_until, row.group_offset, row.revision, row.topic_id, samples
-    )
+    offsets = row.next_offset, row.first_offset, row.reread_until, row.group_offset
+    awaited = OldPlace(*row.awaited) if row.awaited else None
+    return Position(*offsets, row.revision, row.topic_id, samples, row.read_back_offset, awaited)
 
 
 def _columns(partition: PartitionName, owner: str, position: Position) -> dict[str, object]:

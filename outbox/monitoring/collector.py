@@ -14,6 +14,7 @@ from outbox.monitoring.snapshot import (
     ConsumerState,
     HandlerState,
     OldTransaction,
+    PartitionWait,
     Position,
     ProcessState,
     Snapshot,
@@ -98,6 +99,11 @@ FROM {schema}.parked WHERE state IN ('waiting', 'retrying', 'dead') GROUP BY con
 _POSITIONS = """
 SELECT consumer, topic, kafka_partition, next_offset, topic_id FROM {schema}.positions
 ORDER BY consumer, topic, kafka_partition"""
+_PARTITION_WAITS = """
+SELECT consumer, topic, kafka_partition, awaited[1] AS awaited_partition, awaited[2] AS awaited_offset,
+       greatest(date_part('epoch', now() - waiting_since), 0) AS seconds
+FROM {schema}.positions WHERE waiting_seen_at > now() - interval '30 seconds'
+ORDER BY waiting_since, topic, kafka_partition"""
 _UNHANDLED_TYPES = """
 SELECT consumer, topic, type, sum(events)::bigint AS events, max(last_seen_at) AS last_seen_at
 FROM {schema}.unhandled_types GROUP BY consumer, topic, type ORDER BY last_seen_at DESC, topic, type"""
@@ -210,6 +216,9 @@ def _consumers(rows: Rows, subscriptions: list[Any], alive: list[Any]) -> list[C
     for name, topic, *position in positions:
         if name in consumers and topic in consumers[name].topics:
             consumers[name].positions.append(Position(topic, *position))
+    for name, *wait in rows(_PARTITION_WAITS):
+        if name in consumers:
+            consumers[name].partition_waits.append(PartitionWait(*wait))
     for name, topic, *passed_over in rows(_UNHANDLED_TYPES):
         if name in consumers and topic in consumers[name].topics:
             consumers[name].unhandled_types.append(UnhandledType(topic, *passed_over))
@@ -244,5 +253,5 @@ def _process(row: Any, leader: str | None) -> ProcessState:
     state: Any = "running" if row.consumer else "leading" if row.name == leader else "standby"
     if not row.is_alive:
         state = "stopped" if row.stopped else "silent"
-    fault = row.report.get("fault") if row.is_alive else None
-    return ProcessState(row.name, row.consumer, state, row.started_at, row.seen_at, max(row.seconds, 0), fault)
+    report, times = row.report if row.is_alive else {}, (row.started_at, row.seen_at, max(row.seconds, 0))
+    return ProcessState(row.name, row.consumer, state, *times, report.get("fault"), report.get("unfenced") or {})

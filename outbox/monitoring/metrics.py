@@ -121,9 +121,12 @@ def gauges(it: Snapshot) -> Iterator[Metric]:
         relays = sum(process.is_alive and process.consumer is None for process in it.processes)
         yield _gauge("relay_processes", "Live relays, active or standing by.", relays)
         yield _gauge("relay_active", "1 if a relay has the lease.", it.leader is not None)
+        unfenced = {topic for process in it.processes for topic in process.unfenced}
+        yield _gauge("relay_unfenced_topics", "Topics that a relay should fence, and cannot.", len(unfenced))
     yield from _topic_gauges(it)
     yield from _gauges(_OF_CONSUMERS, ["consumer"], {(each.name,): each for each in it.consumers})
     yield _incident_gauge(it)
+    yield _partition_wait_gauge(it)
     handlers = {(each.name, handler.name): handler for each in it.consumers for handler in each.handlers}
     yield from _gauges(_OF_HANDLERS, ["consumer", "handler"], handlers)
     overdue = {"schedule_overdue": ("overdue", "1 while the schedule is overdue.")}
@@ -144,6 +147,18 @@ def _incident_gauge(snapshot: Snapshot) -> Metric:
     for labels, found in alike.items():
         first, last = min(it.first_offset for it in found), max(it.last_offset for it in found)
         family.add_metric([*labels, f"{first}-{last}" if last >= 0 else "none"], len(found))
+    return family
+
+
+def _partition_wait_gauge(snapshot: Snapshot) -> Metric:
+    longest: dict[tuple[str, str, str], float] = {}
+    for consumer in snapshot.consumers:
+        for it in consumer.partition_waits:
+            longest.setdefault((consumer.name, it.topic, str(it.awaited_partition)), it.seconds)
+    what = "How long keys that added partitions have moved have waited for their old `partition`."
+    family = GaugeMetricFamily("outbox_partition_wait_seconds", what, labels=["consumer", "topic", "partition"])
+    for labels, seconds in longest.items():
+        family.add_metric(labels, seconds)
     return family
 
 

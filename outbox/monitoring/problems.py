@@ -1,14 +1,17 @@
 """What in the snapshot an operator must act on. What is going wrong now comes before what has gone wrong."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from outbox.incidents import IncidentKind
 from outbox.monitoring.incidents import Incident, counted
-from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, OldTransaction, Snapshot, TopicState
+from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, OldTransaction, ProcessState, Snapshot, TopicState
 from outbox.timing import duration
 
 LATE_SECONDS = 30
+LONG_WAIT_SECONDS = 60
+MOST_NAMED = 5  # topics or partitions, in one problem
 OLD_SECONDS, OLD_TRANSACTIONS = 300, 1_000_000
 
 
@@ -26,6 +29,7 @@ def problems(snapshot: Snapshot) -> list[Problem]:
         *(problem for topic in snapshot.topics for problem in _of_topic(topic)),
         *(problem for consumer in snapshot.consumers for problem in _of_consumer(consumer)),
         *_of_incidents(snapshot.incidents),
+        *_of_fencing(snapshot.processes),
         *(
             Problem(
                 "schedule overdue", it.name, f"Schedule {it.name} is overdue.", f"See `outbox schedules {it.name}`."
@@ -75,6 +79,7 @@ def _of_consumer(it: ConsumerState) -> Iterator[Problem]:
         if it.untried_dead_letters:
             text += f" It set {it.untried_dead_letters:,} aside for a decision, without calling a handler."
         yield Problem("dead letters", it.name, text, f"See {letters}`, and replay or discard them.")
+    yield from _of_partition_waits(it)
     if it.lag_seconds and it.lag_seconds > LATE_SECONDS:
         text = f"{who} is {counted(it.lag or 0, 'message')} and {duration(it.lag_seconds)} behind."
         yield Problem("lag", it.name, text, "Look for a slow or paused handler, or add processes.")
@@ -86,6 +91,38 @@ def _of_consumer(it: ConsumerState) -> Iterator[Problem]:
         if handler.is_slow:
             text = f"{which} is slow: a call has taken {duration(handler.longest_seconds)}, over half its timeout."
             yield Problem("slow handler", it.name, text, "Find what it waits for, or raise its timeout.")
+
+
+def _of_partition_waits(consumer: ConsumerState) -> Iterator[Problem]:
+    """One for each partition that is awaited, since that is where to look."""
+    by_awaited = defaultdict(list)
+    for it in consumer.partition_waits:
+        if it.seconds > LONG_WAIT_SECONDS:
+            by_awaited[it.topic, it.awaited_partition].append(it)
+    for (topic, awaited), waits in by_awaited.items():
+        numbers = _some([str(number) for number in sorted(it.partition for it in waits)])
+        text = (
+            f"Consumer {consumer.name} has waited {duration(waits[0].seconds)} for partition {awaited} of {topic} to "
+            f"reach offset {max(it.awaited_offset for it in waits)}. Added partitions have moved keys from there to "
+            f"partition{'s' * (len(waits) > 1)} {numbers}, where reading is paused to keep their order."
+        )
+        fix = f"It resumes by itself. If partition {awaited} is not catching up, look for a slow or paused handler."
+        yield Problem("partition wait", consumer.name, text, fix)
+
+
+def _of_fencing(processes: list[ProcessState]) -> Iterator[Problem]:
+    by_reason = defaultdict(set)
+    for relay in processes:
+        for topic, reason in relay.unfenced.items():
+            by_reason[reason.rstrip(".")].add(topic)
+    for reason, topics in sorted(by_reason.items()):
+        text = f"A relay that has lost its lease could still write to {_some(sorted(topics))}: {reason}."
+        yield Problem("unfenced", "relay", text, 'Grant the ACL or mend that cause, or set fenced_topics = "none".')
+
+
+def _some(names: list[str]) -> str:
+    rest = len(names) - MOST_NAMED
+    return ", ".join(names[:MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def _of_incidents(incidents: list[Incident]) -> Iterator[Problem]:

@@ -46,6 +46,17 @@ class Position:
 
 
 @dataclass
+class PartitionWait:
+    """A partition's next message has a key that has moved, and waits for the key's old partition."""
+
+    topic: str
+    partition: int
+    awaited_partition: int
+    awaited_offset: int  # that its position has to reach
+    seconds: float
+
+
+@dataclass
 class UnhandledType:
     """Events that a consumer has passed over, in all of a topic's partitions, because no handler matches their type."""
 
@@ -73,6 +84,7 @@ class ConsumerState:
     paused: bool = False  # some of its partitions wait at max_parked_bytes
     handlers: list[HandlerState] = field(default_factory=list)
     positions: list[Position] = field(default_factory=list)
+    partition_waits: list[PartitionWait] = field(default_factory=list)  # the longest first
     incidents: list[Incident] = field(default_factory=list)
     unhandled_types: list[UnhandledType] = field(default_factory=list)  # the most recently seen first
 
@@ -98,6 +110,7 @@ class ProcessState:
     seen_at: datetime
     silent_seconds: float
     fault: str | None = None  # why a live relay can publish nothing
+    unfenced: dict[str, str] = field(default_factory=dict)  # the topics that a live relay cannot fence, each with why
 
     @property
     def is_alive(self) -> bool:

@@ -72,7 +72,7 @@ def test_real_services_export_every_series_that_is_queried_and_fire_the_right_al
 
     with Port.reserved() as relay_port, Port.reserved() as consumer_port:
         settings = rig.settings.model_dump() | {"schedules": {"yearly": {"cron": "0 0 1 1 *", "topic": "years"}}}
-        relay = Relay(outbox.configure(**settings | {"metrics_port": relay_port}))
+        relay = Relay(relay_settings := outbox.configure(**settings | {"metrics_port": relay_port}))
         outbox.configure(**settings | {"metrics_port": consumer_port})
         with running(relay), running(consumer):
             signs = ['outcome="processed"} 1', "published_events_total{", "overdue{", "handler_slow{", "lag_seconds{"]
@@ -80,8 +80,12 @@ def test_real_services_export_every_series_that_is_queried_and_fire_the_right_al
             poisoned = record("poison", ['outcome="dead"} 1', r"(?s)(consumer_dead_letters\{\S+ 1.*){2}"])
             add_incident(rig.sql, "removed", 100, 199, consumer=rig.name, topic=rig.topic)
             with_gap = wait_until(lambda: pages_with([r'(?s)(outbox_incidents\{[^}]*offsets="100-199".*){2}']))
+        rig.sql("UPDATE outbox.positions SET (awaited, waiting_since, waiting_seen_at) = ('{1,9,2}', 'epoch', now())")
+        with running(Relay(relay_settings)):
+            with_wait = relay_port.scrape()
 
-    samples = [sample for family in text_string_to_metric_families(with_gap) for sample in family.samples]
+    families = [family for page in (with_gap, with_wait) for family in text_string_to_metric_families(page)]
+    samples = [sample for family in families for sample in family.samples]
     for query in [*QUERIES, *(rule["expr"] for rule in RULES)]:
         names = set(re.findall(r"outbox_\w+", query))
         assert names <= {sample.name for sample in samples}, query
@@ -94,4 +98,5 @@ def test_real_services_export_every_series_that_is_queried_and_fire_the_right_al
     assert firing(healthy, healthy) == set()
     assert firing(healthy, poisoned) == {"OutboxDeadLetters", "OutboxFailureRate"}
     assert firing(poisoned, with_gap) == {"OutboxDeadLetters", "OutboxIncident"}
+    assert "OutboxPartitionAwaited" in firing(healthy, with_wait)
     assert firing(healthy, "") == {"OutboxExportersAbsent"}

@@ -14,6 +14,7 @@ from outbox.db.connection import DatabaseConnection
 from outbox.monitoring import collector, subscriptions
 from outbox.monitoring.collector import SnapshotTuning
 from outbox.monitoring.history import history
+from outbox.monitoring.metrics import gauges
 from outbox.monitoring.problems import problems
 from outbox.relay import Relay
 from tests.consumers.rig import NEVER_SOON, message
@@ -26,6 +27,24 @@ from tests.support.waiting import wait_until
 
 def kinds(settings):
     return [(each.kind, each.subject) for each in problems(collector.take_snapshot(settings))]
+
+
+def test_topics_that_live_relays_cannot_fence_are_one_problem_for_each_reason(settings, sql):
+    no_acl, no_settings = "The login lacks Write on TransactionalId outbox-1.", "The login lacks DescribeConfigs"
+    reports = {
+        ("first", False): dict.fromkeys([f"t{n}" for n in range(8)], no_acl),
+        ("second", False): {"t0": no_acl, "prices": no_settings},
+        ("stopped", True): {"gone": "It is long past."},
+    }
+    for process, unfenced in reports.items():
+        report = json.dumps({"unfenced": unfenced})
+        sql("INSERT INTO outbox.processes (name, stopped, report) VALUES (%s, %s, %s)", *process, report)
+    snapshot = collector.take_snapshot(settings)
+    assert [it.text.partition(" write to ")[2] for it in problems(snapshot) if it.kind == "unfenced"] == [
+        f"prices: {no_settings}.",
+        f"t0, t1, t2, t3, t4 and 3 more: {no_acl}",
+    ]
+    assert [it.samples[0].value for it in gauges(snapshot) if it.name == "outbox_relay_unfenced_topics"] == [9]
 
 
 def test_an_empty_outbox_needs_nothing(settings):
