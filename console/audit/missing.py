@@ -120,8 +120,9 @@ def _cause(event: Absent, log: TopicLog, now: int) -> Absence:
         return Absence("lost", "another message has its offset: truncated or recreated")
     if event.offset < partition.start:
         return _cause_before_start(event, log, partition, now)
-    # Only compaction takes a message from the middle. What displaced it may be newer than what was read.
-    if event.is_followed or _is_compacted_unseen(event, log, now):
+    # Compaction leaves an offset empty, but so does a loss after which a transaction marker or an aborted message lands
+    # on it. What displaced the event may be newer than what was read.
+    if (event.is_followed and log.policy.compacts) or _is_compacted_unseen(event, log, now):
         return Absence("compaction")
     return Absence("lost", "its offset is empty, and compaction does not explain it")
 

@@ -9,10 +9,11 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from outbox import wire
 from outbox.console.audit.context import AuditContext
 from outbox.console.audit.report import Discrepancy
 from outbox.console.audit.scratch import SECOND, shown
-from outbox.console.audit.topic_log import CLOCK_SKEW, TopicLog
+from outbox.console.audit.topic_log import CLOCK_SKEW, PartitionLog, TopicLog
 from outbox.db.connection import array
 
 LONGEST_COMMIT = 60 * SECOND
@@ -22,11 +23,13 @@ MAY_OVERLAP = (
     "If a key's writers always lock one row, use --strict-order"
 )
 MAY_BE_COPIES = "they arrived late, and may be copies of messages that Kafka has removed"
-SPREAD = "these keys are in several partitions, and Kafka keeps no order between those"
+SPREAD = "these keys are in several partitions, and no ce_movedfrom header gives the order between those"
 
 # The first arrival of each event whose key is doubtful: in several partitions, or with a stamp that falls. Only this
 # database's events count, since another's stamps come from another sequence. A message is a copy, and is left out, if
 # the relay marked its event sent at an earlier offset.
+# Each move of a key raises the highest old count in its headers, so that sorts its stays in different partitions. A
+# message with no header, from an earlier release of the relay, belongs to the stay of the message before it.
 _ARRIVALS = """
 WITH doubtful_keys AS (
     SELECT key FROM (
@@ -34,14 +37,16 @@ WITH doubtful_keys AS (
         WHERE key IS NOT NULL AND stamp IS NOT NULL WINDOW of_key AS (PARTITION BY key ORDER BY part, place)
     ) WHERE is_doubtful
 )
-SELECT m.key, m.part, m.place, m.stamp, m.id, s.time
+SELECT m.key, m.part, m.place, m.stamp, m.id, s.time, m.moved_from
 FROM (
-    SELECT id, part, min(place) AS place, key, stamp FROM messages
-    WHERE key IS NOT NULL AND stamp IS NOT NULL AND id IN (SELECT id FROM messages WHERE key IN doubtful_keys)
+    SELECT id, part, min(place) AS place, key, stamp, moved_from, stay FROM (
+        SELECT *, max(old_count) OVER (PARTITION BY key, part ORDER BY place) AS stay FROM messages
+        WHERE key IS NOT NULL AND stamp IS NOT NULL AND id IN (SELECT id FROM messages WHERE key IN doubtful_keys)
+    )
     GROUP BY id, part
 ) AS m CROSS JOIN sent AS s ON s.topic = :topic AND s.id = m.id
 WHERE NOT (s.part = m.part AND s.place < m.place AND s.stamp = m.stamp)
-ORDER BY m.key, m.part, m.place"""
+ORDER BY m.key, m.stay, m.part, m.place"""
 
 # Stamps are drawn in order, each after its event was recorded. So a late event's COMMIT began no earlier than the
 # latest time at which any event with a lower stamp was recorded.
@@ -52,9 +57,10 @@ UPDATE late SET began = dated.began FROM (
 ) AS dated
 WHERE dated.is_late AND dated.id = late.id"""
 
-# With a copy in another partition, as after partitions were added, nobody can say which arrival was the first.
+# With a copy in another partition, as after partitions were added, the late arrival may not be the first.
 _LATE = """
-SELECT * FROM late WHERE NOT EXISTS (SELECT 1 FROM messages WHERE id = late.id AND part <> late.part)
+SELECT *, (SELECT max(moved_from) FROM messages WHERE id = late.id) FROM late
+WHERE NOT EXISTS (SELECT 1 FROM messages WHERE id = late.id AND part <> late.part)
 ORDER BY part, place"""
 
 # For each late event and the one that overtook it, the last four fields of `Late`. A schedule's run does not hold its
@@ -85,6 +91,7 @@ class Late(NamedTuple):
     time: int
     overtaker: str
     began: int  # its COMMIT began no earlier
+    moved_from: bytes | None
     overtaker_time: int
     is_one_transaction: bool
     is_stamped_by_relay: bool
@@ -106,15 +113,30 @@ def find(audit: AuditContext, log: TopicLog) -> None:
 
 
 def _collect(audit: AuditContext, log: TopicLog) -> int:
-    """Fill the late table. Returns the number of keys that are in more than one partition."""
+    """Fill the late table. Returns the number of keys whose arrivals are not all in one known order."""
     audit.scratch.run("DELETE FROM late")
     spread = 0
     for _, of_key in groupby(audit.scratch.run(_ARRIVALS, topic=log.topic), itemgetter(0)):
-        for index, (_, arrivals) in enumerate(groupby(of_key, itemgetter(1))):
+        for index, (_, arrivals) in enumerate(groupby(_numbered_by_run(of_key), itemgetter(0))):
             spread += index == 1
-            for row in _overtaken(arrivals):
+            for row in _overtaken(arrival for _, arrival in arrivals):
                 audit.scratch.insert("late", [row])
     return spread
+
+
+def _numbered_by_run(of_key: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+    """Each arrival with the number of its run, within which our consumers keep the order.
+
+    A run goes on in another partition if the first message there names an old place that includes the one before.
+    """
+    run, last_partition, last_offset = 0, None, 0
+    for arrival in of_key:
+        _, partition, offset, *_, moved_from = arrival
+        if partition != last_partition:
+            places = wire.old_places(moved_from or b"")
+            run += not any(it.partition == last_partition and last_offset < it.end for it in places)
+        last_partition, last_offset = partition, offset
+        yield run, arrival
 
 
 def _overtaken(arrivals: Iterator[Any]) -> Iterator[tuple[object, ...]]:
@@ -123,7 +145,7 @@ def _overtaken(arrivals: Iterator[Any]) -> Iterator[tuple[object, ...]]:
     The arrival just before it is preferred. Otherwise one very early event would be blamed for every swap after it.
     """
     highest = last = (-1, "")
-    for key, partition, offset, stamp, event_id, time in arrivals:
+    for key, partition, offset, stamp, event_id, time, _ in arrivals:
         if stamp < highest[0]:
             yield event_id, stamp, partition, offset, key, time, (last if stamp < last[0] else highest)[1], None
         last = stamp, event_id
@@ -154,8 +176,13 @@ def _judge(audit: AuditContext, log: TopicLog, late: Late) -> None:
 
 
 def _may_be_a_copy(log: TopicLog, late: Late) -> bool:
-    """Whether Kafka has removed any message that came after the event was recorded."""
-    partition, earliest = log.partitions[late.partition], late.time - CLOCK_SKEW
+    """Whether Kafka has removed, from a partition of its key, any message that came after the event was recorded."""
+    numbers = {late.partition, *(place.partition for place in wire.old_places(late.moved_from or b""))}
+    earliest = late.time - CLOCK_SKEW
+    return any(_has_removed_since(log, log.partitions[number], earliest) for number in numbers & log.partitions.keys())
+
+
+def _has_removed_since(log: TopicLog, partition: PartitionLog, earliest: int) -> bool:
     if 0 < partition.start >= partition.read_from and earliest <= (partition.oldest_at or 0):
         return True
     return earliest <= partition.whole_since and (partition.shrank or log.policy.compacts)

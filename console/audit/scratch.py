@@ -26,8 +26,9 @@ PRAGMA temp_store = FILE;
 CREATE TABLE sent (topic TEXT, id TEXT, stamp INT, part INT, place INT, key BLOB, time INT, sent_at INT);
 CREATE TABLE pending (id TEXT PRIMARY KEY) WITHOUT ROWID;
 
--- Of one topic at a time. `stamp` is null if the message has none.
-CREATE TABLE messages (id TEXT, part INT, place INT, key BLOB, stamp INT);
+-- Of one topic at a time. `stamp` is null if the message has none. If added partitions have moved its key, `moved_from`
+-- is that header, and `old_count` the highest count of partitions in it. Otherwise they are null and 0.
+CREATE TABLE messages (id TEXT, part INT, place INT, key BLOB, stamp INT, moved_from BLOB, old_count INT);
 CREATE TABLE absent (id TEXT PRIMARY KEY, stamp INT, part INT, place INT, key BLOB, time INT, sent_at INT);
 CREATE TABLE late (id TEXT PRIMARY KEY, stamp INT, part INT, place INT, key BLOB, time INT, overtaker TEXT, began INT);
 

@@ -91,7 +91,9 @@ class TopicLog:
                 it.oldest_at = time
             if it.is_after_gap:
                 it.whole_since, it.is_after_gap = max(it.whole_since, time), False
-        return envelope.id, number, offset, short(envelope.key), _stamp(sequence)
+        old_count = max(place.partitions for place in envelope.moved_from) if envelope.moved_from else 0
+        moved_from = headers[wire.MOVED_FROM] if old_count else None
+        return envelope.id, number, offset, short(envelope.key), _stamp(sequence), moved_from, old_count
 
 
 def _stamp(given: bytes | None) -> int | None:

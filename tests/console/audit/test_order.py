@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from confluent_kafka import Producer
 
 import outbox
 from outbox.console.audit import order
@@ -104,6 +105,65 @@ def test_a_key_in_two_partitions_is_unchecked_even_if_its_stamps_rise(settings, 
     mark_sent(ledger, {second: 0})
     ledger.edit_sent("UPDATE sent SET kafka_partition = 1 WHERE event_id = %s", [second])
     assert reasons(audit(settings)) == {order.SPREAD: 1}
+
+
+def arrive_in(ledger, topics, topic, *arrivals):
+    """Play a relay that sends each event to a partition, with a ce_movedfrom header or None."""
+    ends = topics.ends(topic)
+    for event_id, partition, moved_from in arrivals:
+        message = message_of(ledger, event_id) | {"partition": partition}
+        message["headers"] |= {"ce_movedfrom": moved_from} if moved_from else {}
+        topics.send(topic, [message])
+        mark_sent(ledger, {event_id: 0})
+        change = "UPDATE sent SET kafka_partition = %s, kafka_offset = %s WHERE event_id = %s"
+        ledger.edit_sent(change, [partition, ends[partition], event_id])
+        ends[partition] += 1
+
+
+def test_a_key_is_followed_through_added_partitions_and_back(settings, ledger, topics, topic):
+    a, b, c, d, e = together(ledger, topic, 5)
+    there, back = "1:2:2", "0:3:3"
+    arrive_in(
+        ledger, topics, topic, (a, 1, None), (b, 1, None), (a, 0, there), (c, 0, there), (d, 0, None), (e, 1, back)
+    )
+    assert_clean(audit(settings))
+
+
+def test_a_swap_across_a_keys_move_is_found(settings, ledger, topics, topic):
+    first, second = together(ledger, topic, 2)
+    arrive_in(ledger, topics, topic, (second, 1, None), (first, 0, "1:1:2"))
+    assert found(audit(settings), "out_of_order") == [first]
+
+
+def test_an_arrival_in_the_old_partition_past_its_stated_end_is_unchecked(settings, ledger, topics, topic):
+    first, second = together(ledger, topic, 2)
+    arrive_in(ledger, topics, topic, (second, 1, None), (first, 0, "1:0:2"))
+    assert reasons(audit(settings)) == {order.SPREAD: 1}
+
+
+def test_a_copy_whose_first_arrival_was_removed_from_the_old_partition_is_no_swap(settings, ledger, topics, topic):
+    first, second = together(ledger, topic, 2)
+    arrive_in(ledger, topics, topic, (first, 1, None), (second, 1, None), (first, 0, "1:2:2"))
+    delete_records(topics, topic, 1, partition=1)
+    assert reasons(audit(settings)) == {order.MAY_BE_COPIES: 1}
+
+
+def test_an_aborted_copy_is_no_arrival_and_an_event_that_has_no_other_is_missing(settings, ledger, topics):
+    topic = topics.create()
+    lost, first, second = together(ledger, topic, 3)
+    producer = Producer({"bootstrap.servers": topics.bootstrap_servers, "transactional.id": topic})
+    producer.init_transactions(30)
+    for ids, commits in [([lost, second], False), ([first, second], True), ([first], False)]:
+        producer.begin_transaction()
+        for event_id in ids:
+            producer.produce(topic, **message_of(ledger, event_id))
+        producer.flush(30)
+        producer.commit_transaction(30) if commits else producer.abort_transaction(30)
+    mark_sent(ledger, {first: 3, second: 4})
+    assert_clean(audit(settings))
+    mark_sent(ledger, {lost: 0})
+    report = audit(settings, repair=True)
+    assert (found(report, "missing"), report.repair.queued) == ([lost], 1)
 
 
 def test_a_copy_under_another_key_is_not_a_first_arrival(settings, ledger, topics, topic):
