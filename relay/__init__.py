@@ -8,9 +8,10 @@ Any number of relays may run. The one that has the `lease` publishes, and its ti
 
 0. `timers`: only for a delayed event or a schedule's run, which becomes pending when its time comes.
 1. `reading`: the reader loads pending rows, a page at a time.
-2. `buffer`: the row waits in memory, until it can be sent without overtaking an earlier event of its key.
-3. `publishing`: the publisher hands it to a Kafka producer, and hears the delivery report.
-4. `results`: the marker moves a confirmed event to the sent table. One that cannot be sent goes to the held table.
+2. `buffer`: a page is cut into chunks, one for each partition. A chunk waits in memory until it can be sent without
+   overtaking an earlier one. `topics` has asked Kafka which partitions there are.
+3. `publishing`: a publisher hands the chunk to a Kafka producer, and hears the delivery reports.
+4. `results`: the marker moves confirmed events to the sent table. One that cannot be sent goes to the held table.
 
 A row stays pending until the last step. So the remedy for any failure is to forget it, and read it again.
 """

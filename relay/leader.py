@@ -13,7 +13,6 @@ from outbox.relay.lease import Lease
 from outbox.relay.publishing.fenced import FencedPublisher
 from outbox.relay.publishing.publisher import Publisher
 from outbox.relay.reading import visibility
-from outbox.relay.reading.listener import Listener
 from outbox.relay.reading.reader import Reader
 from outbox.relay.results import marker
 from outbox.relay.results.sent import mark
@@ -145,12 +144,10 @@ class Leadership:
         state = self._state
         state.progress.leading = True
         log.info("Relay %s is active.", state.lease.holder)
-        listener = Listener(state)
-        state.threads.start("listener", listener.listen)
         self._start("marker", lambda connection: marker.run(state, connection))
         self._start("describer", self._describe)
         self._start("timers", self._run_timers)
-        self._start("reader", lambda connection: Reader(state, connection, listener).run())
+        self._start("reader", lambda connection: Reader(state, connection).run())
 
     def _describe(self, connection: DatabaseConnection) -> None:
         """These two threads seldom need PostgreSQL, so they share a connection. It runs one statement at a time."""

@@ -1,6 +1,7 @@
 """One active relay, chosen by a row that expires on the database's clock.
 
-The lease saves duplicate work. Order does not depend on it: each relay sends a key's events in order by itself.
+The order of first arrivals does not depend on the lease, since each relay sends a key's events in order by itself. The
+lease saves duplicates, and says which relay may change the tables and fence the others.
 Its table is unlogged, so a crash or a failover empties it. That tells the relay that what it has read may be gone.
 """
 

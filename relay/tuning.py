@@ -22,11 +22,11 @@ class Tuning:
     slow_query: float = 0.001  # which is so if even the quickest took this long
 
     awake_for: float = 0.01  # how long after the last commit the reader polls, before it sleeps until it is notified
-    longest_sleep: float = 0.5
+    longest_sleep: float = 1.0
     sample_every: float = 0.05  # between reads of pg_locks, which briefly lock every backend's own table of locks
     check_cancellations_every: float = 0.5
     timers_rest: float = 1.0  # the longest between two looks for delayed events that are due
-    timers_sample_every: float = 1.0
+    timers_sample_every: float = 1.0  # while delayed events are falling due, and otherwise a tenth as often
     rescan_every: float = 30.0
 
     describe_every: float = 5.0  # between questions to Kafka about a topic that has events

@@ -16,6 +16,7 @@ from outbox.relay.buffer.destination import Destination
 from outbox.relay.buffer.planning import Request
 from outbox.relay.buffer.row import Row
 from outbox.relay.buffer.topic import TopicBuffer
+from outbox.relay.buffer.wakeup import Wakeup
 from outbox.relay.tuning import Tuning
 
 Arguments = ParamSpec("Arguments")
@@ -50,7 +51,7 @@ def _locked(method: _Method[Arguments, Result]) -> _Method[Arguments, Result]:
 
 class Buffer:
     def __init__(self, tuning: Tuning) -> None:
-        self.wake_reader, self.wake_describer, self.wake_marker = (threading.Event() for _ in range(3))
+        self.wake_reader, self.wake_describer, self.wake_marker = Wakeup(), threading.Event(), threading.Event()
         self.wake_publisher, self.wake_fenced_publisher = threading.Event(), threading.Event()
         self._tuning, self._clock, self._lock = tuning, tuning.clock, threading.Lock()
         self._topics: dict[str, TopicBuffer] = {}  # those with work, in the order of their turns to be read

@@ -42,7 +42,7 @@ class Row(msgspec.Struct, gc=False):
         return self.expires_at is not None and self.expires_at <= now
 
     def drop_content(self) -> None:
-        """Keep only what is needed to mark it as sent."""
+        """Save memory once a producer has its own copy. A retry reads the row from the database again."""
         self.key = self.payload = self.type = self.content_type = self.extra_headers = None
         self.source = ""
 

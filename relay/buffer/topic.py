@@ -142,8 +142,6 @@ class TopicBuffer:
         self._confirmed_at, self._failures = now, 0
         self.trouble = self.trouble if self.stuck else None
         if chunk.size > LARGE * len(chunk.rows):  # its room is freed now, or few large events could be in flight
-            for row in chunk.rows:
-                row.drop_content()
             self.bytes, chunk.size = self.bytes - chunk.size, 0
 
     def unload(self, chunk: Chunk) -> None:

@@ -169,6 +169,7 @@ class Producer:
                 raise
             except Exception as error:
                 raise ClientFailed(error) from None
+            row.drop_content()
 
     def _reporter(self, chunk: Chunk) -> Callable[[KafkaError | None, Message], None]:
         offsets = self._offsets[chunk] = []

@@ -39,8 +39,9 @@ FASTEST_POLL, SLOWEST_POLL = 0.001, 0.05  # faster polls take time from busy wri
 
 
 class Reader:
-    def __init__(self, state: LeadershipState, connection: DatabaseConnection, listener: Listener) -> None:
-        self._state, self._buffer, self._connection, self._listener = state, state.buffer, connection, listener
+    def __init__(self, state: LeadershipState, connection: DatabaseConnection) -> None:
+        self._state, self._buffer, self._connection = state, state.buffer, connection
+        self._listener = Listener(state, connection)
         self._tuning, self._clock = state.tuning, state.tuning.clock
         self._on_disk = self._discovered_up_to = self._last_stamp = 0
         self._watermark = Watermark()
@@ -59,17 +60,14 @@ class Reader:
             if self._buffer.is_ahead():
                 wake.wait(SLOWEST_POLL)
             elif not self._read():
-                wake.wait(self._rest())
+                self._rest()
 
-    def _rest(self) -> float:
-        idle = self._clock() - self._active_at
-        if idle > self._tuning.awake_for and self._fall_asleep():
-            return self._tuning.longest_sleep
-        return min(max(idle / 10, FASTEST_POLL), SLOWEST_POLL)
-
-    def _fall_asleep(self) -> bool:
+    def _rest(self) -> None:
         """A commit that is under way will not notify, so we may sleep only once the watermark has passed them all."""
-        return self._discovered_up_to == self._last_stamp and self._listener.arm(self._connection, self._last_stamp)
+        idle = self._clock() - self._active_at
+        may_sleep = idle > self._tuning.awake_for and self._discovered_up_to == self._last_stamp
+        if not (may_sleep and self._listener.sleep(self._last_stamp)):
+            self._buffer.wake_reader.wait(min(max(idle / 10, FASTEST_POLL), SLOWEST_POLL))
 
     def _is_time_to_sample(self) -> bool:
         """At intervals, and also once when traffic stops: we cannot sleep until the watermark has caught up."""
@@ -92,7 +90,7 @@ class Reader:
         self._unfinished = bool(requests) and self._read_page(requests)
         # These chores come after the page, so that a fresh event does not wait for them.
         if self._listener.armed and self._last_stamp > self._discovered_up_to:
-            self._listener.disarm(self._connection)
+            self._listener.disarm()
         if self._last_stamp > discovered_before:  # a delayed event draws a stamp too, and may be the next that is due
             self._state.wake_timers.set()
         if self._last_stamp > self._watermark.value and self._is_time_to_sample():

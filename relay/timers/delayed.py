@@ -59,7 +59,7 @@ class Promoter:
         self._connection, self._tuning = connection, tuning
         self._watermark = Watermark()  # in microseconds since 1970
         self._scan_from = (_EPOCH, 0)
-        self._sample_at = 0.0
+        self._sampled_at = self._moved_at = float("-inf")
         self._rescans = tuning.rescans()  # these also find rows from before the server's clock was set back
 
     def promote(self) -> Promotion:
@@ -72,7 +72,9 @@ class Promoter:
         if first_due and (first_due := first_due.replace(tzinfo=UTC)) <= now:
             self._scan_from = min(self._scan_from, (first_due, first_stamp))
             _, [(moved,)] = self._connection.run(_PROMOTE, durable=False, due_at=due_at, stamp=stamp, batch=BATCH)
-        if started > self._sample_at:
+        self._moved_at = started if moved else self._moved_at
+        every = self._tuning.timers_sample_every
+        if started - self._sampled_at > (every if started - self._moved_at < 10 * every else 10 * every):
             self._watermark.observe((now - _EPOCH) // _TICK, pending.committing(self._connection))
-            self._sample_at = started + self._tuning.timers_sample_every
+            self._sampled_at = started
         return Promotion(now, moved, 0 if moved == BATCH else seconds_to_next or float("inf"))

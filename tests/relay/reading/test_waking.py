@@ -21,7 +21,7 @@ from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
 from tests.support.waiting import wait_until
 
-LISTENERS = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN%'"
+LISTENERS = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND query ~ '^\\s*WITH armed'"
 LONG_SLEEP = Tuning(longest_sleep=3600)  # only a notification can wake the relay before a test gives up
 
 
@@ -98,18 +98,17 @@ def test_a_killed_relay_does_not_leave_writers_notifying(ledger, spawn):
     wait_until(lambda: not ledger.is_asleep(), 10)
 
 
-def test_polling_covers_a_lost_listening_connection_and_the_relay_listens_again(settings, ledger, topics, caplog):
+def test_a_sleeping_relay_notices_a_lost_connection_and_listens_again(settings, ledger, topics):
     topic = topics.create()
     with running(Relay(settings, tuning=LONG_SLEEP)):
         wait_until(ledger.is_asleep)
-        [(old,)] = ledger.sql(LISTENERS)
+        [(old,)] = wait_until(lambda: ledger.sql(LISTENERS))
         ledger.sql("SELECT pg_terminate_backend(%s)", [old])
         ledger.record(topic, "a")
         ledger.drained()
         wait_until(lambda: ledger.sql(LISTENERS) not in ([], [(old,)]) and ledger.is_asleep())
         ledger.record(topic, "a")
         ledger.drained()
-    assert "The listening connection was lost" in caplog.text
     assert len(ledger.check(topics, topic)) == 2
 
 
