@@ -1,7 +1,7 @@
 """Ask the database whether events may run, and note that they have. The verdicts are listed with the SQL function."""
 
 from datetime import datetime
-from typing import NamedTuple, cast
+from typing import NamedTuple, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -13,14 +13,15 @@ from outbox.consumers.storage.store import Store, as_json
 from outbox.consumers.transactions.interface import HandlerTransaction
 
 Identity = tuple[str, str]  # a source and an id
+_VERDICTS: dict[str, Verdict] = {each: each for each in get_args(Verdict)}
 
 # The server also enforces the handler's timeout, but this much later, so that our watchdog sees it first.
 SERVER_MARGIN_SECONDS = 1
 
 # After a failover or a restore, no event may run until the consumer has gone back for the effects that were lost.
-_CLAIM = """
-SELECT {schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s, %(oldest)s, %(any_parked)s)::text
-FROM {schema}.require_instance(nullif(%(instance)s, ''))"""
+# CASE makes that check come first, and takes less planning than a FROM clause. The function's void is never null.
+_CLAIM = """CASE WHEN {schema}.require_instance(nullif(%(instance)s, '')) IS NOT NULL THEN
+{schema}.claim(%(consumer)s, %(events)s::json, %(take)s, %(timeout_ms)s, %(oldest)s, %(any_parked)s)::text END"""
 _MARK = """
 WITH given AS MATERIALIZED (
     SELECT *, CASE WHEN seconds IS NOT NULL THEN {schema}.next_call_id() END AS call_id
@@ -90,7 +91,7 @@ class Claims:
 
     def ask(self, connection: Connection, candidates: list[Candidate]) -> list[Verdict]:
         _, values = self._question(candidates, take=False)
-        return _verdicts(self._store.run(connection, _CLAIM, **values)[0][0])
+        return _verdicts(self._store.run(connection, f"SELECT {_CLAIM}", **values)[0][0])
 
     def take(self, transaction: HandlerTransaction, candidates: list[Candidate]) -> list[Verdict]:
         """Ask, and claim the events that may run until the transaction ends."""
@@ -121,8 +122,8 @@ class Claims:
 
 
 def _verdicts(array: str) -> list[Verdict]:
-    """From PostgreSQL's text for an array of plain words, such as {run,done}."""
-    return cast(list[Verdict], array[1:-1].split(","))
+    """From PostgreSQL's text for an array of plain words, such as {run,done}. Any other word raises."""
+    return [_VERDICTS[word] for word in array[1:-1].split(",")]
 
 
 def _without_repeats(asked: list[_Asked], verdicts: list[Verdict]) -> list[Verdict]:

@@ -63,13 +63,13 @@ class CrashDetector:
         """Note in newly assigned partitions what their last owners left behind."""
         by_name = {partition.name: partition for partition in partitions}
         values = self._names | {"given": _partitions(by_name)}
-        with self._store.transaction() as connection:
-            for topic, number in self._store.run(connection, _ABANDONED, **values):
+        with self._store.statements() as rows:
+            for topic, number in rows(_ABANDONED, **values):
                 partition = by_name[topic, number]
                 partition.tracked_calls, partition.tracked_until = TRACKED_CALLS, now + TRACKED_SECONDS
-            for topic, number, offset, times in self._store.run(connection, _SUSPECTS, **values):
+            for topic, number, offset, times in rows(_SUSPECTS, **values):
                 by_name[topic, number].crashes[offset] = times
-            self._store.run(connection, _OWN, **values)
+            rows(_OWN, **values)
 
     def hand_over(self, names: Collection[PartitionName]) -> None:
         if names:

@@ -55,8 +55,8 @@ class ProgressReporter(msgspec.Struct, eq=False, gc=False):
 
     def is_cancelled(self) -> bool:
         if not self._cancelled and (self._defer or time.monotonic() - self._asked_at > PAUSE_SECONDS):
-            with suppress(exc.SQLAlchemyError), self._store.transaction() as connection:
-                self._cancelled = bool(self._store.run(connection, _CANCELLED, id=self.scope[2]))
+            with suppress(exc.SQLAlchemyError):
+                self._cancelled = bool(self._store.rows(_CANCELLED, id=self.scope[2]))
             self._asked_at = time.monotonic()
         return self._cancelled
 
@@ -70,8 +70,8 @@ class ProgressReporter(msgspec.Struct, eq=False, gc=False):
     def _write_latest(self) -> bool:
         """Return False if a newer report has come meanwhile."""
         values, names = self._unsent, dict(zip(("consumer", "source", "id"), self.scope, strict=True))
-        with suppress(exc.SQLAlchemyError), self._store.transaction() as connection:
-            self._store.run(connection, _REPORT, **names, attempt=self._attempt, **values or {})
+        with suppress(exc.SQLAlchemyError):
+            self._store.rows(_REPORT, **names, attempt=self._attempt, **values or {})
         self._reported_at = time.monotonic()
         with _reports:
             if self._unsent is values:

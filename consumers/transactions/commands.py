@@ -32,7 +32,7 @@ _ALLOW_COMMIT = "CLOSE outbox_commit_blocker"
 _AFTER_CLAIM = (_BLOCK_COMMITS, f"SAVEPOINT {FIRST_SAVEPOINT}")
 # Of several statements in one string, libpq gives only the last one's rows. So the claim's answer waits in a setting,
 # which ends with the transaction.
-_KEEP_ANSWER, _SHOW_ANSWER = "SELECT set_config('outbox.claim', ({}), true)", "SHOW outbox.claim"
+_KEEP_ANSWER, _SHOW_ANSWER = "SELECT set_config('outbox.claim', {}, true)", "SHOW outbox.claim"
 _INERT = (bool, int, datetime)  # their text has nothing to escape
 
 
@@ -49,10 +49,10 @@ class Commands:
         """Whether a transaction is open, and no error has aborted it."""
         return status_of(self.driver) == TransactionStatus.INTRANS
 
-    def claim(self, query: str, values: Mapping[str, object], confidential: bool) -> str:
-        """Begin, run the query, block commits and set `FIRST_SAVEPOINT`. Returns the query's one text."""
+    def claim(self, expression: str, values: Mapping[str, object], confidential: bool) -> str:
+        """Begin, evaluate the expression, block commits and set `FIRST_SAVEPOINT`. Returns the expression's text."""
         if not self._is_plain or confidential:
-            answer: str = self._connection.exec_driver_sql(query, values).scalar_one()
+            answer: str = self._connection.exec_driver_sql(f"SELECT {expression}", values).scalar_one()
             self.send(*_AFTER_CLAIM)
             return answer
         driver, encoding = self.driver, self.driver.info.encoding
@@ -61,7 +61,7 @@ class Commands:
             name: f"'{value}'" if type(value) in _INERT else quote(str(value).encode(encoding)).decode(encoding)
             for name, value in values.items()
         }
-        commands = [_KEEP_ANSWER.format(query % literals), *_AFTER_CLAIM, _SHOW_ANSWER]
+        commands = [_KEEP_ANSWER.format(expression % literals), *_AFTER_CLAIM, _SHOW_ANSWER]
         if status_of(driver) == TransactionStatus.IDLE:  # unless a "begin" listener has run SQL
             commands.insert(0, _begin(driver.isolation_level, driver.read_only, driver.deferrable))
         result = self._in_libpq("; ".join(commands).encode(encoding))

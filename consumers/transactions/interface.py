@@ -12,8 +12,8 @@ from typing import Any, Protocol
 class HandlerTransaction(Protocol):
     """Its methods are called in the order in which they stand here, and all but `cut` on the handler's thread."""
 
-    def claim(self, statement: str, values: Mapping[str, object], *, confidential: bool = False) -> str:
-        """Begin the transaction with this query, which has psycopg's named placeholders, and return its one text.
+    def claim(self, expression: str, values: Mapping[str, object], *, confidential: bool = False) -> str:
+        """Begin the transaction by evaluating this SQL of type text, which has psycopg's named placeholders.
 
         To save round trips, the values may be written into the SQL, which the server can log. If they are
         `confidential`, they travel apart from it wherever the driver can do that.

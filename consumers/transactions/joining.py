@@ -115,11 +115,8 @@ class _OtherSession:
         return is_joined
 
     def _is_open(self) -> bool:
-        return (
-            self._transaction is not None
-            and self._session.get_transaction() is self._transaction
-            and (self._is_joined())
-        )
+        transaction = self._transaction
+        return transaction is not None and self._session.get_transaction() is transaction and self._is_joined()
 
     def _end(self) -> None:
         """A scoped session lives on, and must not keep a connection that is going back to the pool."""

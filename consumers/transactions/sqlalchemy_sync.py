@@ -53,8 +53,8 @@ class _Transaction:
         finally:
             _release(self._connection, error)
 
-    def claim(self, statement: str, values: Mapping[str, object], *, confidential: bool = False) -> str:
-        answer = self._commands.claim(statement, values, confidential)
+    def claim(self, expression: str, values: Mapping[str, object], *, confidential: bool = False) -> str:
+        answer = self._commands.claim(expression, values, confidential)
         self._guard = TransactionGuard(self._commands.driver)
         return answer
 

@@ -7,7 +7,26 @@ RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     this_call bigint := {schema}.next_call_id();
     verdicts text[];
+    sole record;
 BEGIN
+    -- Most calls have one event, which is to run and has no business id. Just to start the general statement below
+    -- would add a tenth to the CPU time that the server spends on a small handler's transaction.
+    IF json_array_length(given) = 1 THEN
+        SELECT * INTO sole FROM {schema}.claim_judge(who, given, true, released, doubted);
+        IF sole.verdict = 'run' AND sole.alias IS NULL THEN
+            INSERT INTO {schema}.processed_events
+                (event_id, consumer, source, event_time, digest, cancelled, attempts, error, call_id)
+            VALUES (sole.id, who, sole.source, sole.at, sole.digest, false, coalesce(sole.attempts, 0) + 1, sole.error,
+                    this_call)
+            ON CONFLICT DO NOTHING;
+            IF NOT FOUND THEN
+                RETURN '{done}';
+            END IF;
+            INSERT INTO {schema}.calls (id) VALUES (this_call);
+            RETURN '{run}';
+        END IF;
+    END IF;
+
     WITH judged AS MATERIALIZED (
         SELECT * FROM {schema}.claim_judge(who, given, true, released, doubted)
     ), claimed AS (

@@ -20,7 +20,7 @@ SyncTarget: TypeAlias = "Session | scoped_session[Any] | Connection | psycopg.Co
 AsyncTarget: TypeAlias = "AsyncSession | async_scoped_session[Any] | AsyncConnection | psycopg.AsyncConnection[Any]"
 
 _SESSIONS = (Session, scoped_session)
-_ASYNCIO = "sqlalchemy.ext.asyncio"
+_ASYNCIO, _ASYNC_WRAPPERS = "sqlalchemy.ext.asyncio", ("AsyncSession", "AsyncConnection")
 _AUTOCOMMIT = (
     "The connection is in autocommit mode, so the event would not share a transaction with your writes. "
     "Use a connection without autocommit."
@@ -91,9 +91,7 @@ def connection_of(target: object, *, writes: bool = True) -> "Connection | psyco
         return _checked(target, writes)
     if is_instance(target, "psycopg", "Connection"):
         return checked_psycopg(target, writes=writes)  # type: ignore[no-any-return]
-    if _is_async_psycopg(target) or is_instance(
-        target, _ASYNCIO, "AsyncSession", "AsyncConnection", "async_scoped_session"
-    ):
+    if _is_async_psycopg(target) or is_instance(target, _ASYNCIO, *_ASYNC_WRAPPERS, "async_scoped_session"):
         raise TransactionError(
             f"{type(target).__name__} is asynchronous. Use the async form, such as `await outbox.arecord(...)`."
         )
@@ -102,7 +100,7 @@ def connection_of(target: object, *, writes: bool = True) -> "Connection | psyco
 
 def async_wrapper_of(target: Any) -> "AsyncSession | AsyncConnection | None":
     """Return what can `run_sync` in the caller's transaction, or None for a plain psycopg connection."""
-    if is_instance(target, _ASYNCIO, "AsyncSession", "AsyncConnection"):
+    if is_instance(target, _ASYNCIO, *_ASYNC_WRAPPERS):
         return target  # type: ignore[no-any-return]
     if is_instance(target, _ASYNCIO, "async_scoped_session"):
         return target()  # type: ignore[no-any-return]

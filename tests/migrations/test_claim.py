@@ -23,6 +23,18 @@ def test_a_digest_is_stored_with_its_event_and_not_with_a_business_id(ledger, sq
     assert stored == [("a", -(2**63)), ("b", None), ("c", None)]
 
 
+def test_an_event_is_claimed_alone_just_as_it_is_among_others(ledger, sql):
+    event = {"at": "2030-01-01T00:00:00Z", "digest": 7, "attempts": 2, "error": "ValueError"}
+    with ledger.connect() as connection:
+        for expected in ("run", "done"):
+            assert claim(connection, event | {"id": "alone"}) == [expected]
+            assert claim(connection, event | {"id": "among"}, event | {"id": "others"}) == [expected] * 2
+    stored = sql("""SELECT to_jsonb(it) - 'event_id' - 'call_id' FROM outbox.processed_events AS it
+        JOIN outbox.calls ON calls.id = call_id""")
+    assert stored == [stored[0]] * 3
+    assert ledger.count("calls") == 2
+
+
 def test_serializable_handlers_do_not_conflict_over_their_claims(ledger, sql):
     with ledger.connect() as first, ledger.connect() as second:
         for name, connection in {"a": first, "b": second}.items():

@@ -13,9 +13,9 @@ from tests.support.running import running
 pytestmark = pytest.mark.sqlalchemy
 
 
-def claim(engine, statement, values, **options):
+def claim(engine, expression, values, **options):
     with SessionTransactions(engine, sessionmaker(engine)).begin() as transaction:
-        return transaction.claim(statement, values, **options)
+        return transaction.claim(expression, values, **options)
 
 
 @pytest.mark.parametrize("encoding", ["UTF8", "LATIN1", "SJIS"])
@@ -25,7 +25,7 @@ def test_any_text_in_a_claim_stays_text(committing_app, encoding, conforming):
     engine = committing_app.new_engine(connect_args={"options": options})
     # In SJIS, the second byte of this character is that of a backslash.
     texts = [each.replace("é", "表") for each in AWKWARD] + ["表'; --"] if encoding == "SJIS" else AWKWARD
-    assert [claim(engine, "SELECT %(text)s::text", {"text": each}) for each in texts] == texts
+    assert [claim(engine, "%(text)s::text", {"text": each}) for each in texts] == texts
 
 
 @pytest.mark.parametrize(("code", "kind"), [("OB001", exc.DBAPIError), ("55P03", exc.OperationalError)])
@@ -35,7 +35,7 @@ def test_a_claims_error_has_its_class_and_code_and_leaves_the_connection_clean(c
         body = f"BEGIN RAISE SQLSTATE '{code}'; END"
         connection.exec_driver_sql(f"CREATE OR REPLACE FUNCTION fail() RETURNS text LANGUAGE plpgsql AS $${body}$$")
     with pytest.raises(kind) as raised:
-        claim(engine, "SELECT fail()", {})
+        claim(engine, "fail()", {})
     assert (sqlstate(raised.value), raised.value.connection_invalidated) == (code, False)
     with engine.connect() as connection:
         assert not connection.connection.driver_connection.autocommit
@@ -44,7 +44,7 @@ def test_a_claims_error_has_its_class_and_code_and_leaves_the_connection_clean(c
 
 def test_confidential_values_stay_out_of_the_sql_where_the_driver_allows(committing_app):
     engine = committing_app.engine
-    sql = claim(engine, "SELECT current_query() WHERE %(error)s::text <> ''", {"error": "a secret"}, confidential=True)
+    sql = claim(engine, "current_query() || length(%(error)s::text)", {"error": "a secret"}, confidential=True)
     assert ("secret" in sql) == (engine.dialect.driver == "psycopg2")
 
 

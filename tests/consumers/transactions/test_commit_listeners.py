@@ -137,7 +137,7 @@ def test_listeners_see_committed_rows_commit_by_themselves_and_outlive_each_othe
             write(own, f"saw {committing_app.effects()}")
 
     with SessionTransactions(engine, factory).begin() as transaction:
-        transaction.claim("SELECT %(one)s::text", {"one": 1})
+        transaction.claim("%(one)s::text", {"one": 1})
         with transaction.session() as session:
             write(session, "a")
         transaction.commit()
