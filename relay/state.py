@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -92,6 +93,16 @@ class LeadershipState:
         connection = self.tuning.connection_class(self.settings)
         self.connections.append(connection)
         return connection
+
+    def waiting_for(self, seconds: float) -> Callable[[], bool]:
+        """A function that says whether to go on waiting: for so long, unless the leadership ends."""
+        deadline = self.tuning.clock() + seconds
+
+        def keep_waiting() -> bool:
+            self.progress.liveness.beat()
+            return self.tuning.clock() < deadline and not self.threads.ended.is_set()
+
+        return keep_waiting
 
     def wake_all(self) -> None:
         self.wake_timers.set()

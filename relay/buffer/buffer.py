@@ -5,7 +5,7 @@ for work, so a change that is made meanwhile wakes it again.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import wraps
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -265,10 +265,10 @@ class Buffer:
         self.wake_all()
 
     @_locked
-    def note_trouble(self, name: str, trouble: str) -> None:
+    def note_trouble(self, names: Iterable[str], trouble: str) -> None:
         """It stands until Kafka confirms something of that topic."""
-        if topic := self._topics.get(name):
-            topic.trouble = trouble
+        for name in self._topics.keys() & names:
+            self._topics[name].trouble = trouble
 
     # For the marker
 

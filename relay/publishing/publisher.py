@@ -131,8 +131,7 @@ class Publisher:
         if self._producer(self._usual).reaches_a_broker(stalled[0].topic, wait=0.2):
             self._buffer.set_aside(stalled)
         else:  # skipping a partition's keys would help no other
-            for topic in {chunk.topic for chunk in stalled}:
-                self._buffer.note_trouble(topic, "no broker answers")
+            self._buffer.note_trouble({chunk.topic for chunk in stalled}, "no broker answers")
 
     def _recall_expired(self, stalled: list[Chunk], now: float) -> bool:
         """A producer would send an expired event whenever Kafka came back, unless the whole producer is discarded."""

@@ -1,12 +1,4 @@
-"""A producer that writes in Kafka transactions, and the fencing of other relays' producers.
-
-When a producer initialises a transactional id, Kafka aborts that id's open transaction and refuses every producer that
-had the id before. So each producer's id is stored in the database before it writes, and a new relay initialises every
-id that it finds there before it writes itself.
-
-Each producer has a new, random id. One that is shared would be unusable for as long as any partition of its last
-transaction is unavailable, and a copy of the database would share it too.
-"""
+"""A producer that writes in Kafka transactions."""
 
 import secrets
 from collections.abc import Callable
@@ -14,35 +6,13 @@ from contextlib import suppress
 
 from confluent_kafka import KafkaError, KafkaException
 
-from outbox.db.connection import DatabaseConnection
 from outbox.relay.buffer.chunk import Route
-from outbox.relay.lease import Lease, LeaseLost
 from outbox.relay.publishing.producer import Producer
 from outbox.settings import Settings
 
 ID_PREFIX = "outbox-relay-"
 TIMEOUT_SECONDS = 10  # an open transaction hides later messages of its partitions, other producers' too
 STEP_SECONDS = 0.5  # the longest that one call blocks, so that the relay can stop
-
-# The lock keeps the next relay from taking the lease, and so from looking for ids, until this one is there.
-_STORE = """
-INSERT INTO {schema}.transactional_ids (id, term)
-SELECT %(id)s, term FROM {schema}.lease WHERE term = %(term)s FOR SHARE
-RETURNING true"""
-# A deposed relay gets none, or it would fence its successor.
-_EARLIER = """
-SELECT id FROM {schema}.transactional_ids
-WHERE term <> %(term)s AND EXISTS (SELECT FROM {schema}.lease WHERE term = %(term)s)"""
-_FORGET = "DELETE FROM {schema}.transactional_ids WHERE id = %(id)s"
-
-
-def earlier_ids(connection: DatabaseConnection, lease: Lease) -> list[str]:
-    return [name for (name,) in connection.rows(_EARLIER, term=lease.term)]
-
-
-def forget(connection: DatabaseConnection, name: str) -> None:
-    """Call this once no producer can commit under that id any more."""
-    connection.rows(_FORGET, id=name)
 
 
 class TransactionalProducer(Producer):
@@ -63,11 +33,6 @@ class TransactionalProducer(Producer):
 
     def initialise(self, keep_waiting: Callable[[], bool]) -> None:
         self._finish(self.client.init_transactions, keep_waiting)
-
-    def store_id(self, connection: DatabaseConnection, lease: Lease) -> None:
-        """Only after `initialise`. Otherwise a frozen relay could wake and take back an id that has been fenced."""
-        if not connection.scalar(_STORE, id=self.name, term=lease.term):
-            raise LeaseLost
 
     def begin(self) -> None:
         self.client.begin_transaction()

@@ -81,7 +81,7 @@ class Describer:
         if topic.destination:
             self._buffer.send_to(name, topic.destination)
         else:
-            self._buffer.note_trouble(name, trouble)
+            self._buffer.note_trouble([name], trouble)
 
     def _read_config(self, name: str, config: TopicConfig | KafkaError | None) -> None:
         topic, unreadable = self._topics[name], self._state.progress.unreadable_topics
@@ -138,9 +138,9 @@ class Describer:
         return list(old_ends)
 
     def _stop_sending(self, name: str) -> None:
-        deadline = self._clock() + CONFIRMED_WITHIN
+        keep_waiting = self._state.waiting_for(CONFIRMED_WITHIN)
         while not self._buffer.suspend(name):
-            if self._state.threads.ended.wait(0.002) or self._clock() > deadline:
+            if self._state.threads.ended.wait(0.002) or not keep_waiting():
                 raise KafkaException(KafkaError(KafkaError._TIMED_OUT, "events are still in flight"))
 
     def _is_fenced(self, config: TopicConfig | None) -> bool:

@@ -11,7 +11,7 @@ from outbox.relay import Relay
 from outbox.relay.buffer.chunk import Chunk, Route
 from outbox.relay.buffer.destination import Partitioning
 from outbox.relay.lease import Lease, LeaseLost
-from outbox.relay.publishing import transactional
+from outbox.relay.publishing import fencing
 from outbox.relay.publishing.transactional import TransactionalProducer
 from tests.relay.buffer.test_buffer import row
 from tests.relay.ledger import changed
@@ -40,7 +40,7 @@ def frozen(settings):
     producer.initialise(bounded())
     with DatabaseConnection(settings) as connection:
         assert lease.acquire(connection)
-        producer.store_id(connection, lease)
+        fencing.store_id(connection, lease, producer.name)
     yield producer, lease
     producer.discard()
 
@@ -68,9 +68,9 @@ def test_a_deposed_relay_neither_gets_a_new_producer_nor_fences_its_successor(se
     with running(Relay(settings)), DatabaseConnection(settings) as connection:
         ledger.drained()
         assert ledger.count("transactional_ids") == 1
-        assert transactional.earlier_ids(connection, lease) == []
+        assert fencing.earlier_ids(connection, lease) == []
         with pytest.raises(LeaseLost):
-            producer.store_id(connection, lease)
+            fencing.store_id(connection, lease, producer.name)
 
 
 def test_a_relay_that_is_fenced_by_a_copy_of_its_database_goes_on(settings, ledger, topics):
@@ -89,7 +89,7 @@ def test_a_relay_that_is_fenced_by_a_copy_of_its_database_goes_on(settings, ledg
 
 def test_a_relay_frozen_in_a_backlog_leaves_every_key_on_its_last_value(settings, ledger, topics, spawn):
     topic = topics.create(4, COMPACTED)
-    active = spawn("relay", settings=changed(settings, lease_seconds=1), OUTBOX_LEASE_SECONDS="1")
+    active = spawn("relay", OUTBOX_LEASE_SECONDS="1")
     ledger.fill(topic, 30_000, keys=30_000)
     wait_until(lambda: ledger.count("sent_batches") > 10)
     active.freeze()
