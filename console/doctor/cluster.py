@@ -20,10 +20,10 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 from outbox.console.doctor.findings import Unchecked
 from outbox.errors import OutboxError
 from outbox.kafka import clients
+from outbox.relay.publishing.transactional import ID_PREFIX, TIMEOUT_SECONDS
 from outbox.settings import STOCK_BROKER_LIMIT, Settings
 
 COPIES, COPIES_TO_ACKNOWLEDGE = 3, 2
-ID_PREFIX, TIMEOUT_SECONDS = "outbox-relay-", 10
 
 # A broker that refuses the login or the TLS handshake will do so again, so there is no point in waiting.
 REFUSALS = (KafkaError._AUTHENTICATION, KafkaError._SSL)

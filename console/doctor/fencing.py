@@ -1,10 +1,13 @@
 """Whether a relay that has lost its lease can be shut out of the topics that `fenced_topics` names."""
 
+from collections import defaultdict
+
 from confluent_kafka import KafkaError
 
-from outbox.console.doctor.cluster import ID_PREFIX, Denied
+from outbox.console.doctor.cluster import Denied
 from outbox.console.doctor.findings import Finding, Findings, Unchecked, failure, ok, unchecked, warning
 from outbox.console.doctor.installation import Installation
+from outbox.relay.publishing.transactional import ID_PREFIX
 
 COPIES_OF_STATE = "transaction.state.log.replication.factor"
 NAMED_TOPICS = 5
@@ -12,12 +15,23 @@ _OR_NONE = 'Or accept late copies, with fenced_topics = "none".'
 
 
 def check(installation: Installation) -> Findings:
+    yield from _of_relays(installation)
     if installation.settings.fenced_topics == "none":
         yield ok('It is turned off, with fenced_topics = "none".')
     elif installation.role in (None, "relay"):
         yield from _of_this_login(installation)
     else:
-        yield ok("`--role relay` tries a relay's own login.")
+        yield ok("No live relay reports a topic that it cannot fence. `--role relay` tries a relay's own login.")
+
+
+def _of_relays(installation: Installation) -> Findings:
+    for relay in installation.live_processes:
+        topics_by_reason = defaultdict(list)
+        for topic, reason in sorted(relay.unfenced.items()):
+            topics_by_reason[reason.rstrip(".")].append(topic)
+        for reason, topics in topics_by_reason.items():
+            fix = f"Mend that, and the relay resumes fencing by itself. {_OR_NONE}"
+            yield failure(f"Relay {relay.name} publishes {_some(topics)} without fencing: {reason}.", fix)
 
 
 def _of_this_login(installation: Installation) -> Findings:
