@@ -63,6 +63,7 @@ def drain_compacted(stage: Stage) -> Iterator[Figures]:
     for run in range(stage.runs):
         turns = _beside_plain(stage, run)
         rate, markers = turns["drain_compacted"]
+        require(markers, "the relay did not write the compacted topic in transactions")
         with (
             stage.database() as settings,
             Probe(stage, settings, topic_config=COMPACTED) as writer,

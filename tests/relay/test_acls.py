@@ -135,6 +135,19 @@ def test_a_missing_acl_is_named_and_events_still_flow_in_order(settings, ledger,
     assert ledger.held() == {}
 
 
+def test_an_acl_that_is_revoked_from_a_running_relay_stops_only_the_fencing(settings, ledger, broker, topics):
+    topic = topics.create(config=COMPACTED)
+    login = relay_login(broker, settings, topic)
+    with running(Relay(login, tuning=HASTY)):
+        assert publishes_fenced(ledger, topic)
+        ledger.fill(topic, 30_000)
+        broker.revoke(f"User:{login.kafka['sasl.username']}", "TransactionalId")
+        assert not publishes_fenced(ledger, topic)
+        assert "TransactionalId" in wait_until(lambda: unfenced(ledger))[topic]
+    ledger.check(topics, topic)
+    assert ledger.held() == {}
+
+
 def test_with_the_documented_acls_it_is_fenced_and_the_doctor_does_not_disturb_it(
     settings, ledger, broker, topics, caplog
 ):

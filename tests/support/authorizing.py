@@ -60,6 +60,20 @@ class Authorizing:
         created.result(30)
         wait_until(lambda: self.topics.admin.describe_acls(AclBindingFilter(*rule)).result(30))
 
+    def revoke(self, principal, kind):
+        """Remove the principal's ACLs on every resource of that kind."""
+        rules = AclBindingFilter(
+            _member(ResourceType, kind),
+            None,
+            ResourcePatternType.ANY,
+            principal,
+            None,
+            AclOperation.ANY,
+            AclPermissionType.ANY,
+        )
+        assert self.topics.admin.delete_acls([rules])[rules].result(30)
+        wait_until(lambda: not self.topics.admin.describe_acls(rules).result(30))
+
 
 def _member(members, word):
     return {each.name.replace("_", ""): each for each in members}[word.upper()]
