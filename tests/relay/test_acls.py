@@ -25,7 +25,8 @@ HASTY = Tuning(describe_every=0.2, retry_fencing_every=0.2)
 @pytest.fixture(scope="module")
 def broker():
     """It cannot make the topic that transactions need, until `allow_transactions` makes it by hand."""
-    with authorizing_kafka({COPIES_OF_STATE: "3", "auto.create.topics.enable": "false"}) as broker:
+    properties = {COPIES_OF_STATE: "3", "transaction.abort.timed.out.transaction.cleanup.interval.ms": "500"}
+    with authorizing_kafka(properties) as broker:
         yield broker
 
 
@@ -144,6 +145,9 @@ def test_an_acl_that_is_revoked_from_a_running_relay_stops_only_the_fencing(sett
         broker.revoke(f"User:{login.kafka['sasl.username']}", "TransactionalId")
         assert not publishes_fenced(ledger, topic)
         assert "TransactionalId" in wait_until(lambda: unfenced(ledger))[topic]
+    # The relay may not end a transaction that was open, and that hides the later messages until Kafka times it out.
+    [(last,)] = ledger.sql("SELECT max(kafka_offset) FROM {schema}.sent")
+    wait_until(lambda: topics.ends(topic)[0] > last)
     ledger.check(topics, topic)
     assert ledger.held() == {}
 
