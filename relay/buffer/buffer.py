@@ -160,10 +160,10 @@ class Buffer:
 
     @_locked
     def suspend(self, name: str) -> bool:
-        """Send nothing more of this topic until `send_to` is called. Returns whether it has nothing in flight."""
+        """Send nothing more of this topic until `send_to` is called. Returns whether its keys can be moved now."""
         topic = self._topic(name)
         topic.is_suspended = True
-        return not topic.in_flight()
+        return topic.is_at_rest()
 
     @_locked
     def send_to(self, name: str, destination: Destination) -> None:
@@ -202,7 +202,7 @@ class Buffer:
         for chunk in chunks:
             topic = self._topics[chunk.topic]
             topic.confirm(chunk, now)
-            if not chunk.size and topic.cursor is not None:  # it has freed its room already
+            if chunk.has_large_rows and topic.cursor is not None:
                 self.wake_reader.set()
             if self._is_fenced(topic) != chunk.route.is_fenced:  # the other publisher has waited for this
                 self._wake_publisher_of(topic)
@@ -281,7 +281,7 @@ class Buffer:
     def waits_for_marks(self) -> bool:
         """Whether marking would make room for rows that wait to be read."""
         has_more = any(topic.cursor is not None for topic in self._topics.values())
-        return has_more and any(chunk.size for chunk in self._confirmed)
+        return has_more and not all(chunk.has_large_rows for chunk in self._confirmed)
 
     @_locked
     def marked(self, chunks: list[Chunk]) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from outbox.relay.buffer.destination import Partitioning
 from outbox.relay.buffer.row import Row
 
+LARGE = 10_000  # bytes in a row
 ISOLATED = 0  # as a route's batch_bytes
 
 
@@ -37,6 +38,7 @@ class Chunk:
     def __init__(self, topic: str, partition: int, rows: list[Row]) -> None:
         self.topic, self.partition, self.rows = topic, partition, rows
         self.size = sum([row.size for row in rows])
+        self.has_large_rows = self.size > LARGE * len(rows)  # its bytes stop counting before it is marked
         self.expires_at = min([row.expires_at for row in rows if row.expires_at is not None], default=math.inf)
 
     def part(self, rows: list[Row]) -> "Chunk":

@@ -25,7 +25,6 @@ from outbox.relay.buffer.partition import PIPELINED_FOR, PartitionQueue
 from outbox.relay.buffer.row import Row
 
 UNPLACED = -1  # the partition of every row, until Kafka has said how many partitions there are
-LARGE = 10_000  # bytes in a row
 ISOLATED_SECONDS = 5.0  # after a failure, for which the topic sends one event to a request
 
 
@@ -101,7 +100,7 @@ class TopicBuffer:
     # Sending
 
     def use(self, destination: Destination) -> None:
-        """If it has another number of partitions, nothing may be in flight."""
+        """If it has another number of partitions, the topic must be at rest."""
         before = self.destination and self.destination.partitioning.partitions
         self.destination, self.is_suspended = destination, False
         if before is None:
@@ -136,12 +135,16 @@ class TopicBuffer:
     def in_flight(self) -> list[Chunk]:
         return [chunk for queue in self._queues.values() for chunk in queue.in_flight]
 
+    def is_at_rest(self) -> bool:
+        """Whether keys can change partitions. A refused event holds its key only by stopping its own partition."""
+        return not any(queue.in_flight or queue.refused for queue in self._queues.values())
+
     def confirm(self, chunk: Chunk, now: float) -> None:
         """Kafka has it. It stays loaded, so that it is not read again, until it is marked."""
         self._queues[chunk.partition].confirm(chunk, now)
         self._confirmed_at, self._failures = now, 0
         self.trouble = self.trouble if self.stuck else None
-        if chunk.size > LARGE * len(chunk.rows):  # its room is freed now, or few large events could be in flight
+        if chunk.has_large_rows:  # its room is freed now, or few large events could be in flight
             self.bytes, chunk.size = self.bytes - chunk.size, 0
 
     def unload(self, chunk: Chunk) -> None:
@@ -205,7 +208,9 @@ class TopicBuffer:
             self._skip_stuck(chunk.rows)
 
     def resume_partitions(self, now: float) -> None:
-        self._resume([number for number, at in self.stuck.items() if now >= at and not self._queues[number].in_flight])
+        leaderless = self.destination.leaderless if self.destination else frozenset()
+        due = (number for number, at in self.stuck.items() if now >= at and number not in leaderless)
+        self._resume([number for number in due if not self._queues[number].in_flight])
 
     def reconsider(self, still_open: set[int], check_again_at: float) -> None:
         """Go back for the skipped keys if any cancellation has ended. Going back sooner could starve the other keys."""

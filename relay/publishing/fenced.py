@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import psycopg
-from confluent_kafka import KafkaException
+from confluent_kafka import KafkaError, KafkaException
 
 from outbox import backoff
 from outbox.db.connection import DatabaseConnection
-from outbox.relay.buffer.buffer import Blame, Failure
+from outbox.relay.buffer.buffer import Blame
 from outbox.relay.buffer.chunk import Chunk, Route
 from outbox.relay.publishing import blame
 from outbox.relay.publishing.fencing import Fencing
@@ -35,6 +35,7 @@ class FencedPublisher:
         self._state, self._buffer, self._ended = state, state.buffer, state.threads.ended
         self._fencing = Fencing(state, connection)
         self._suspects: set[str] = set()  # topics whose last transaction failed. Each now gets transactions of its own
+        self._patience: dict[str, float] = {}  # by topic. It grows with each stall, in case Kafka is only slow
         self._failures = 0  # of transactions in a row, for no topic's or event's fault
 
     def run(self) -> None:
@@ -64,44 +65,52 @@ class FencedPublisher:
         return bool(chunks)
 
     def _transact(self, producer: TransactionalProducer, chunks: list[Chunk]) -> bool:
-        delivered: list[Chunk] = []
+        topics, started = {chunk.topic for chunk in chunks}, self._state.tuning.clock()
+        patience = max(self._patience.get(topic, STALLED_AFTER) for topic in topics)
         try:
             producer.begin()
             producer.send(chunks, self._state.lease.origin)
-            seconds = STALLED_AFTER + sum(chunk.size for chunk in chunks) / SLOWEST_LINK
+            seconds = patience + sum(chunk.size for chunk in chunks) / SLOWEST_LINK
             producer.deliver(self._state.waiting_for(min(seconds, TIMEOUT_SECONDS)))
-            if len(delivered := producer.delivered()) == len(chunks):
+            undelivered = set(chunks) - set(producer.delivered())
+            if not undelivered:
+                needed = max(STALLED_AFTER, 3 * (self._state.tuning.clock() - started))
+                self._patience |= dict.fromkeys(topics, needed)
                 producer.commit(self._state.waiting_for(TIMEOUT_SECONDS))
                 self._buffer.confirm(chunks)
-                self._suspects, self._failures = self._suspects - {chunk.topic for chunk in chunks}, 0
+                self._suspects, self._failures = self._suspects - topics, 0
                 return True
         except KafkaException as error:
             producer.broken = error.args[0]
-        self._recover(producer, chunks, list(set(chunks) - set(delivered)))
+        self._suspects |= topics
+        if producer.broken:
+            self._after_failure(producer, chunks, producer.broken)
+        else:
+            self._patience |= {chunk.topic: min(2 * patience, TIMEOUT_SECONDS) for chunk in undelivered}
+            self._after_stall(producer, list(undelivered))
         return False
 
-    def _recover(self, producer: TransactionalProducer, chunks: list[Chunk], undelivered: list[Chunk]) -> None:
-        """Give up the transaction, and see to it that its cause does not fail the other topics' next one."""
-        topics, error = {chunk.topic for chunk in chunks}, producer.broken
-        self._suspects |= topics
-        culprits: list[Failure] = []
-        if error:
-            log.warning("A Kafka transaction has failed, and its events will be sent again: %s", error.str())
-            producer.hear_last_reports()
-            culprits = [failure for failure in producer.failures() if failure.blame is not Blame.PRODUCER]
-            if not culprits and len(topics) == 1 and (cause := producer.why_it_failed()):
-                failure = blame.failure(chunks[0], cause)
-                culprits = [failure] if failure.blame is Blame.TOPIC else []
-            self._buffer.fail(culprits)
-        else:
-            self._buffer.set_aside(undelivered)
+    def _after_failure(self, producer: TransactionalProducer, chunks: list[Chunk], error: KafkaError) -> None:
+        log.warning("A Kafka transaction has failed, and its events will be sent again: %s", error.str())
+        producer.hear_last_reports()
+        culprits = [failure for failure in producer.failures() if failure.blame is not Blame.PRODUCER]
+        if not culprits and len({chunk.topic for chunk in chunks}) == 1 and (cause := producer.why_it_failed()):
+            failure = blame.failure(chunks[0], cause)
+            culprits = [failure] if failure.blame is Blame.TOPIC else []
+        self._buffer.fail(culprits)
         self._buffer.abandon(producer.route)
-        # Kafka cannot end a transaction while one of its partitions is stuck, and until then its id can start no other.
-        if not (producer.abort() and error):
+        if not producer.abort():
             self._fencing.discard(producer)
-        if not culprits:
+        if not culprits:  # so nothing has been made to wait, and the same may happen again at once
             self._failures += 1
             self._ended.wait(backoff.delay(self._failures, 0.01, 4))
+
+    def _after_stall(self, producer: TransactionalProducer, undelivered: list[Chunk]) -> None:
+        self._buffer.set_aside(undelivered)
+        self._buffer.abandon(producer.route)
+        producer.abort()  # so that the other partitions' readers need not wait for the timeout
+        # Kafka cannot finish that abort while a partition is stuck, and until then this id can start no transaction.
+        self._fencing.discard(producer)
 
 
 def _transactions(chunks: list[Chunk], suspects: set[str]) -> Iterator[list[Chunk]]:

@@ -33,6 +33,7 @@ RETURNING true"""
 _EARLIER = """
 SELECT id FROM {schema}.transactional_ids
 WHERE term <> %(term)s AND EXISTS (SELECT FROM {schema}.lease WHERE term = %(term)s)"""
+_HAS_LEASE = "SELECT true FROM {schema}.lease WHERE term = %(term)s"
 _FORGET = "DELETE FROM {schema}.transactional_ids WHERE id = %(id)s"
 
 
@@ -71,6 +72,8 @@ class Fencing:
         state, buffer, progress = self._state, self._state.buffer, self._state.progress
         buffer.note_trouble(topics, "Kafka has not yet given the relay a transactional producer")
         while (reason := self._try_to_start(route)) and not state.threads.ended.is_set():
+            if not self._connection.rows(_HAS_LEASE, term=state.lease.term):  # a successor may have written meanwhile
+                raise LeaseLost
             if reason != progress.no_transactions:
                 log.warning("Publishing without fencing: %s.", reason)
             progress.no_transactions = reason

@@ -1,5 +1,6 @@
 """A Kafka producer that reports on whole chunks."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,9 +40,6 @@ _ISOLATED = {"enable.idempotence": False, "batch.num.messages": 1}
 # whatever came before it. Only a report with an offset shows that the row is in the log.
 _UNCONFIRMED = KafkaError(KafkaError._STATE, "the broker did not confirm an offset")
 
-# An idempotent producer sends nothing until a broker has given it an id. It asks on hearing metadata from a broker that
-# is up, or else only after this long. So for that long after the first send, `delivered` keeps asking for metadata.
-ID_RETRY_SECONDS = 0.5
 LAST_REPORTS_WITHIN = 0.2
 _NO_ID = (
     "Kafka refuses the relay a producer id (CLUSTER_AUTHORIZATION_FAILED). "
@@ -66,14 +64,14 @@ class Producer:
         self.has_delivered = False
         self._goes_on_after_failure = route.is_isolated and not transactional
         self._with_debezium_id = settings.debezium_id_header
-        self._starting_until: float | None = 0 if route.is_isolated or transactional else None
+        self._may_lack_id = not (route.is_isolated or transactional)
+        self._first_sent_at = math.inf
         self._partitions: dict[str, int] = {}  # by topic, how many it was last told of
         self._offsets: dict[Chunk, list[int]] = {}  # those reported so far, for each chunk in flight
         self._failures: dict[Chunk, Failure] = {}
 
     def send(self, chunks: list[Chunk], origin: bytes) -> None:
-        if self._starting_until is None:
-            self._starting_until = time.monotonic() + ID_RETRY_SECONDS
+        self._first_sent_at = min(self._first_sent_at, time.monotonic())
         self.poll()  # these chunks may follow one that has failed since the last reports
         for chunk in chunks:
             if self.broken:
@@ -108,11 +106,17 @@ class Producer:
             # The broker has written the rows in order, in whatever order the reports came.
             for row, offset in zip(chunk.rows, sorted(self._offsets.pop(chunk)), strict=True):
                 row.partition, row.offset = chunk.partition, offset
-        if chunks:
-            self.has_delivered, self._starting_until = True, 0
-        elif self._offsets and self._starting_until and time.monotonic() < self._starting_until:
-            self.reaches_a_broker(next(iter(self._offsets)).topic, wait=0.05)
+        self.has_delivered = self.has_delivered or bool(chunks)
         return chunks
+
+    def prompt_for_id(self) -> None:
+        """An idempotent producer sends nothing until a broker has given it an id.
+
+        It asks on hearing metadata from a broker that is up, or else only after half a second. So ask for metadata.
+        """
+        is_new = self._may_lack_id and not self.has_delivered and time.monotonic() < self._first_sent_at + 0.5
+        if is_new and self._offsets:
+            self.reaches_a_broker(next(iter(self._offsets)).topic, wait=0.05)
 
     def failures(self) -> list[Failure]:
         """The chunks that have failed since the last call. Some of a chunk's rows may be in Kafka all the same."""

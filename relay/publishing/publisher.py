@@ -76,6 +76,7 @@ class Publisher:
         producer.poll()
         if not producer.broken:
             self._pass_on_reports(producer)
+            producer.prompt_for_id()
         elif refusal := producer.refusal():
             self._replace_refused(producer, refusal)
         else:

@@ -24,6 +24,7 @@ class TransactionalProducer(Producer):
             "transactional.id": self.name,
             "transaction.timeout.ms": TIMEOUT_SECONDS * 1000,
             "message.timeout.ms": TIMEOUT_SECONDS * 1000,
+            "socket.timeout.ms": TIMEOUT_SECONDS * 1000,  # the client refuses a longer one
             "enable.idempotence": True,
             "enable.gapless.guarantee": False,  # a refusal fails the whole transaction anyway
         }
@@ -46,7 +47,10 @@ class TransactionalProducer(Producer):
         self._finish(self.client.commit_transaction, keep_waiting)
 
     def why_it_failed(self) -> KafkaError | None:
-        """For a transaction whose messages were only purged, as when Kafka would not add a denied topic to it."""
+        """For a transaction whose messages were only purged, as when Kafka would not add a denied topic to it.
+
+        The client keeps the cause, and raises it at the next call. This call changes nothing inside a transaction.
+        """
         try:
             self.client.begin_transaction()
         except KafkaException as raised:

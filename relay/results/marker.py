@@ -13,7 +13,7 @@ def run(state: LeadershipState, connection: DatabaseConnection) -> None:
     while not state.threads.ended.is_set():
         buffer.wake_marker.clear()
         if not (chunks := buffer.confirmed()):
-            buffer.wake_marker.wait()
+            buffer.wake_marker.wait(1)
             continue
         if sum(len(chunk.rows) for chunk in chunks) < PLENTY and not buffer.waits_for_marks():
             state.draining.wait(GATHER_SECONDS)

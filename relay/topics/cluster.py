@@ -22,8 +22,13 @@ class TopicConfig(NamedTuple):
 
 class Description(NamedTuple):
     partitions: int
+    config: TopicConfig | KafkaError
     topic_id: str | None = None
-    config: TopicConfig | KafkaError | None = None  # None on a cluster that has no such thing, as librdkafka's mock
+    leaderless: frozenset[int] = frozenset()
+
+
+_UNLIMITED = 2**31
+_NO_CONTROLLER = KafkaError(KafkaError.NOT_CONTROLLER)
 
 
 class Cluster:
@@ -35,9 +40,11 @@ class Cluster:
     def describe(self, names: list[str]) -> dict[str, Description | KafkaError]:
         """Raises KafkaException if no broker answers. A broker that creates topics on demand creates these."""
         self._admin.poll(0)  # which renews its login
-        cluster = self._admin.list_topics(names[0], timeout=1)
+        cluster = self._admin.list_topics(names[0], timeout=PATIENCE_SECONDS)
         if cluster.controller_id not in cluster.brokers:  # the other requests wait for one to be named
-            return {name: self._from_metadata(name) for name in names}
+            is_mock = str(cluster.cluster_id).startswith("mockCluster")  # librdkafka's, which never compacts
+            config = TopicConfig(is_compacted=False, max_message_bytes=_UNLIMITED) if is_mock else _NO_CONTROLLER
+            return {name: self._from_metadata(name, config) for name in names}
         described = self._admin.describe_topics(TopicCollection(names), request_timeout=PATIENCE_SECONDS)
         resources = [ConfigResource("topic", name) for name in names]
         configs = self._admin.describe_configs(resources, request_timeout=PATIENCE_SECONDS)
@@ -63,13 +70,14 @@ class Cluster:
             error: KafkaError = raised.args[0]
             if error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
                 with suppress(KafkaException):
-                    self._from_metadata(name)  # only this request has it created
+                    self._admin.list_topics(name, timeout=PATIENCE_SECONDS)  # only this request has it created
             return error
-        return Description(len(found.partitions), topics.id_of(found), _config(config))
+        leaderless = frozenset(each.id for each in found.partitions if each.leader is None or each.leader.id < 0)
+        return Description(len(found.partitions), _config(config), topics.id_of(found), leaderless)
 
-    def _from_metadata(self, name: str) -> Description | KafkaError:
-        found = self._admin.list_topics(name, timeout=1).topics[name]
-        return found.error or Description(len(found.partitions))
+    def _from_metadata(self, name: str, config: TopicConfig | KafkaError) -> Description | KafkaError:
+        found = self._admin.list_topics(name, timeout=PATIENCE_SECONDS).topics[name]
+        return found.error or Description(len(found.partitions), config)
 
 
 def _config(answer: Future[Any]) -> TopicConfig | KafkaError:
@@ -79,4 +87,5 @@ def _config(answer: Future[Any]) -> TopicConfig | KafkaError:
     except KafkaException as raised:
         error: KafkaError = raised.args[0]
         return error
-    return TopicConfig("compact" in (values.get("cleanup.policy") or ""), int(values.get("max.message.bytes") or 2**31))
+    policy, limit = values.get("cleanup.policy") or "", values.get("max.message.bytes") or _UNLIMITED
+    return TopicConfig("compact" in policy, int(limit))

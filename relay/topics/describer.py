@@ -31,7 +31,8 @@ BATCH_MARGIN = 128  # bytes between the largest batch and the topic's limit
 @dataclass
 class _Topic:
     due_at: float = 0  # when to ask again
-    failures: int = 0
+    failures: int = 0  # of any kind, in a row
+    config_failures: int = 0
     partitioning: StoredPartitioning | None = None
     config: TopicConfig | None = None
     destination: Destination | None = None  # what the buffer has been told
@@ -83,7 +84,7 @@ class Describer:
         else:
             self._buffer.note_trouble([name], trouble)
 
-    def _read_config(self, name: str, config: TopicConfig | KafkaError | None) -> None:
+    def _read_config(self, name: str, config: TopicConfig | KafkaError) -> None:
         topic, unreadable = self._topics[name], self._state.progress.unreadable_topics
         if not isinstance(config, KafkaError):
             topic.config = config
@@ -92,9 +93,10 @@ class Describer:
             return  # what was read before stands, or only the size limit is missed, which refusals can teach
         elif config.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
             unreadable[name] = "the relay's login needs DescribeConfigs on the topic, to see whether it is compacted"
-        elif topic.destination or topic.failures >= CONFIG_TRIES:
+        elif topic.destination or topic.config_failures >= CONFIG_TRIES:
             unreadable[name] = f"Kafka does not say whether the topic is compacted ({config.name()})"
         else:
+            topic.config_failures += 1
             raise KafkaException(config)
 
     def _repartition(self, name: str, found: Description) -> None:
@@ -108,18 +110,22 @@ class Describer:
             log.info("Topic %r now has %d partitions, and had %d.", name, now.partitions, before.partitions)
         partitioning = topic.destination.partitioning if topic.destination and now == topic.partitioning else None
         topic.partitioning = now
+        is_fenced = self._is_fenced(topic.config)
         topic.destination = Destination(
             partitioning or Partitioning(self._partitioner, now.partitions, now.old_ends),
-            self._is_fenced(topic.config),
+            is_fenced,
             self._batch_bytes(topic.config),
+            found.leaderless if is_fenced else frozenset(),
         )
-        if topic.destination.is_fenced:
+        if is_fenced:
             self._state.progress.fenced_topics.add(name)
         self._buffer.send_to(name, topic.destination)
 
     def _updated(self, name: str, before: StoredPartitioning, found: Description) -> StoredPartitioning:
-        has_ids = bool(before.topic_id and found.topic_id)
-        is_made_again = before.topic_id != found.topic_id if has_ids else found.partitions < before.partitions
+        if before.topic_id:
+            is_made_again = found.topic_id not in (None, before.topic_id)
+        else:  # before Kafka 2.8, only this shows it
+            is_made_again = found.partitions < before.partitions
         if found.partitions < before.partitions and not is_made_again:
             return before  # that broker has not yet heard of the added partitions
         old_ends = [] if is_made_again else self._still_in_kafka(name, before.old_ends, found.partitions)
@@ -128,7 +134,7 @@ class Describer:
             # Even a topic that was made again may have been sent events by the old number. It may lack some partitions.
             ends = self._cluster.ends(name, range(min(before.partitions, found.partitions)))
             old_ends += [ends + [0] * (before.partitions - len(ends))] if any(ends) else []
-        return StoredPartitioning(found.topic_id, found.partitions, old_ends)
+        return StoredPartitioning(found.topic_id or before.topic_id, found.partitions, old_ends)
 
     def _still_in_kafka(self, name: str, old_ends: list[list[int]], partitions: int) -> list[list[int]]:
         """Once retention has removed all that an earlier number of partitions placed, nobody need wait for it."""

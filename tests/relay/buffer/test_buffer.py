@@ -316,6 +316,29 @@ def test_a_partition_changes_producers_only_with_nothing_in_flight():
     assert [(stamps([chunk]), chunk.route.batch_bytes) for chunk in it.take()] == [([3], 64)]
 
 
+def test_keys_do_not_move_while_a_refused_event_is_on_its_way_to_the_held_table():
+    it = Driven([row(1, b"\2"), row(2, b"\2")])
+    it.buffer.fail([Failure(it.take()[0], Blame.EVENT, "REFUSED", "in a batch")])
+    it.read([row(1, b"\2"), row(2, b"\2")])
+    it.buffer.fail([Failure(alone := it.take()[0], Blame.EVENT, "REFUSED", "alone")])
+    assert not it.buffer.suspend("a")
+    it.buffer.unload([alone])
+    assert it.buffer.suspend("a")
+
+
+def test_a_fenced_partition_is_not_tried_again_while_it_has_no_leader():
+    it = Driven([row(1, b"\0")])
+    it.buffer.send_to("a", destination(is_fenced=True)._replace(leaderless=frozenset({0})))
+    it.buffer.set_aside(stalled := it.buffer.take(is_fenced=True))
+    it.buffer.abandon(stalled[0].route)
+    it.now += 100
+    for expected in ([], [1]):
+        it.buffer.resume_partitions()
+        it.read([row(1, b"\0")])
+        assert stamps(it.buffer.take(is_fenced=True)) == expected
+        it.buffer.send_to("a", destination(is_fenced=True))
+
+
 def test_an_expired_event_does_not_count_as_its_partitions_first():
     it = Driven([row(1, b"\0", expires_at=1), row(2, b"\0"), row(3, b"\0")])
     assert stamps(it.take()) == [2]

@@ -1,9 +1,13 @@
 """A relay that has lost the lease cannot write to a fenced topic, however far it had got."""
 
 import os
+import threading
+import time
+from functools import partial
 
 import pytest
-from confluent_kafka import KafkaException, murmur2
+from confluent_kafka import KafkaError, KafkaException, murmur2
+from confluent_kafka.admin import AdminClient
 
 import outbox
 from outbox.db.connection import DatabaseConnection
@@ -13,8 +17,9 @@ from outbox.relay.buffer.destination import Partitioning
 from outbox.relay.lease import Lease, LeaseLost
 from outbox.relay.publishing import fencing
 from outbox.relay.publishing.transactional import TransactionalProducer
+from outbox.relay.tuning import Tuning
 from tests.relay.buffer.test_buffer import row
-from tests.relay.ledger import changed
+from tests.relay.ledger import changed, database_proxy
 from tests.support.running import running
 from tests.support.waiting import wait_until
 
@@ -73,6 +78,67 @@ def test_a_deposed_relay_neither_gets_a_new_producer_nor_fences_its_successor(se
             fencing.store_id(connection, lease, producer.name)
 
 
+def test_a_deposed_relay_that_gets_no_transaction_does_not_fall_back_to_none(settings, ledger, topics, monkeypatch):
+    topic, waiting, may_fail = topics.create(1, COMPACTED), threading.Event(), threading.Event()
+
+    def time_out(*_):
+        monkeypatch.undo()  # the successor's works
+        waiting.set()
+        may_fail.wait(60)
+        raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
+
+    monkeypatch.setattr(TransactionalProducer, "initialise", time_out)
+    with database_proxy(changed(settings, lease_seconds=1)) as (proxy, proxied), running(Relay(proxied)) as deposed:
+        ledger.record(topic, "k", b"old")
+        assert waiting.wait(30)
+        wait_until(ledger.is_asleep)  # it has read the event again
+        proxy.stall()
+        ledger.record(topic, "k", None)
+        with running(Relay(settings)):
+            ledger.drained()
+            may_fail.set()
+            time.sleep(0.5)  # in which it would send the old value
+            proxy.mend()
+            wait_until(lambda: not deposed.progress.leading)
+    assert [message.value() for message in topics.read(topic)] == [b"old", None]
+
+
+def test_a_fenced_topic_drains_when_every_transaction_takes_over_a_second(settings, ledger, topics, monkeypatch):
+    topic, send = topics.create(1, COMPACTED), TransactionalProducer.send
+
+    def send_slowly(producer, chunks, origin):
+        send(producer, chunks, origin)
+        heard_at, flush = time.monotonic() + 1.2, partial(TransactionalProducer.flush, producer)
+        producer.flush = lambda seconds: flush(seconds) if time.monotonic() > heard_at else time.sleep(seconds)
+
+    monkeypatch.setattr(TransactionalProducer, "send", send_slowly)
+    ledger.fill(topic, 50)
+    with running(Relay(settings)):
+        ledger.drained()
+    assert len(ledger.check(topics, topic)) == 50
+
+
+def test_a_topic_stays_fenced_while_kafka_names_no_controller(settings, ledger, topics, monkeypatch):
+    topic, list_topics, asked = topics.create(1, COMPACTED), AdminClient.list_topics, []
+
+    def without_controller(admin, *arguments, **named):
+        asked.append(found := list_topics(admin, *arguments, **named))
+        found.controller_id = -1
+        return found
+
+    with running(Relay(settings, tuning=Tuning(describe_every=0.05))):
+        ledger.record(topic, "k")
+        ledger.drained()
+        monkeypatch.setattr(AdminClient, "list_topics", without_controller)
+        wait_until(lambda: ledger.record(topic, "k") and (ledger.drained() or len(asked) > 6))
+        for _ in range(2):
+            ledger.record(topic, "k")
+            ledger.drained()
+    offsets = [message.offset() for message in ledger.check(topics, topic)]
+    assert offsets == list(range(0, 2 * len(offsets), 2))  # each transaction's marker takes an offset
+    assert ledger.count("partitionings", "topic_id IS NOT NULL") == 1
+
+
 def test_a_relay_that_is_fenced_by_a_copy_of_its_database_goes_on(settings, ledger, topics):
     topic = topics.create(3, COMPACTED)
     with running(Relay(settings)):
@@ -107,7 +173,7 @@ def test_a_relay_frozen_in_a_backlog_leaves_every_key_on_its_last_value(settings
 )
 def test_the_setting_says_which_topics_are_written_in_transactions(settings, ledger, topics, which, fenced):
     names = [topics.create(), topics.create(1, {"cleanup.policy": "compact,delete"})]
-    with running(Relay(changed(settings, fenced_topics=which))):
+    with running(Relay(changed(settings, fenced_topics=which, kafka={"socket.timeout.ms": 30_000}))):
         for name in names * 2:
             ledger.record(name, "k")
             ledger.drained()
