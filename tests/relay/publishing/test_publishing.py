@@ -9,12 +9,14 @@ from sqlalchemy import create_engine, make_url, text
 import outbox
 from outbox import migrations
 from outbox.console.sandbox import LocalPostgres
+from outbox.console.sandbox.mock import MockKafka
 from outbox.relay import Relay
 from outbox.relay.buffer import buffer, planning
 from outbox.relay.tuning import Tuning
 from tests.relay.ledger import Ledger, changed, id_of, unreachable_kafka
 from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
+from tests.support.topics import Topics
 from tests.support.waiting import wait_until
 
 USUAL, NO_RESCANS = Tuning(), Tuning(rescan_every=3600)
@@ -146,6 +148,14 @@ def test_memory_is_bounded_whatever_the_backlog(settings, ledger, topics, monkey
     assert rows > USUAL.buffer_rows // 2 or held_bytes > USUAL.buffer_bytes // 2
     assert rows <= USUAL.buffer_rows
     assert held_bytes <= USUAL.buffer_bytes + size + 100
+
+
+def test_the_relay_works_on_librdkafkas_mock_broker(settings, ledger):
+    ledger.fill("orders", 100)
+    with MockKafka() as mock, running(Relay(changed(settings, bootstrap_servers=mock.bootstrap_servers))) as relay:
+        ledger.drained()
+        assert relay.progress.unfenced() == {}
+        ledger.check(Topics(mock.bootstrap_servers), "orders")
 
 
 def test_a_mixed_case_schema_drains_every_tenants_events(empty_settings, topics):
