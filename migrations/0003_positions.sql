@@ -75,6 +75,12 @@ CREATE TABLE {schema}.partitionings (
     old_ends jsonb NOT NULL
 );
 
+-- Two flags, each 0 or 1. They are sequences because setting or reading one conflicts with no transaction.
+-- Some transaction has recorded an event with synchronous_commit off, so a visible event need not be on disk.
+CREATE SEQUENCE {schema}.has_async_commits AS integer MINVALUE 0;
+-- A relay may have published events before its raising of read_up_to was on disk, so a crash can set that back too far.
+CREATE SEQUENCE {schema}.read_up_to_is_unflushed AS integer MINVALUE 0;
+
 -- The Kafka transactional ids under which a relay may still write. The next relay fences each, and deletes its row.
 CREATE TABLE {schema}.transactional_ids (
     id text COLLATE "C" PRIMARY KEY,
@@ -173,6 +179,8 @@ BEGIN
             ('INSERT', 'lease', 'EXECUTE ON FUNCTION {schema}.instance, {schema}.current_origin'),
             ('INSERT', 'lease',
              'SELECT, INSERT, UPDATE, DELETE ON {schema}.partitionings, {schema}.transactional_ids'),
+            ('INSERT', 'lease', 'SELECT ON SEQUENCE {schema}.has_async_commits'),
+            ('INSERT', 'lease', 'SELECT, UPDATE ON SEQUENCE {schema}.read_up_to_is_unflushed'),
             -- A consumer
             ('INSERT', 'processed_events',
              'SELECT, INSERT, UPDATE, DELETE ON {schema}.positions, {schema}.unhandled_types, {schema}.incidents'),

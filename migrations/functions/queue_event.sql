@@ -31,6 +31,13 @@ BEGIN
         RETURN NEW;
     END IF;
 
+    -- This commit will be visible before it is on disk. A relay that has seen its stamp will see the flag too.
+    IF current_setting('synchronous_commit') = 'off' THEN
+        IF pg_sequence_last_value('{schema}.has_async_commits') IS DISTINCT FROM 1 THEN
+            PERFORM setval('{schema}.has_async_commits', 1);
+        END IF;
+    END IF;
+
     drawn := nextval('{schema}.stamps');
     IF drawn < {schema}.sequence_floor() THEN
         PERFORM {schema}.advance_sequences();

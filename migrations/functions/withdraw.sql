@@ -19,6 +19,14 @@ BEGIN
         PERFORM {schema}.advance_sequences();
     END IF;
 
+    -- A relay that stops cleanly clears this flag. If its lease is gone all the same, the server has crashed or failed
+    -- over, and read_up_to may be lower than what was published. The next relay raises it as it takes the lease.
+    IF pg_sequence_last_value('{schema}.read_up_to_is_unflushed') = 1 THEN
+        IF NOT EXISTS (SELECT FROM {schema}.lease) THEN
+            RETURN false;
+        END IF;
+    END IF;
+
     -- read_up_to is the watermark above which no relay has read. We delete the row, and then read the watermark. A
     -- relay raises the watermark, and then reads rows, leaving out any that is being deleted. So either we see that it
     -- has risen, and the exception undoes our deletion, or the relay sees our deletion.

@@ -24,7 +24,7 @@ WITH armed AS MATERIALIZED (
     WHERE current_setting('max_prepared_transactions') = '0'
 )
 SELECT (SELECT last_value - (NOT is_called)::integer FROM {schema}.stamps) FROM armed"""
-_DISARM = "SELECT setval('{schema}.asleep_until', 0)"
+_DISARM = "SELECT setval('{schema}.asleep_until', 0), set_config('synchronous_commit', 'off', true)"
 
 
 class Listener:
@@ -52,7 +52,7 @@ class Listener:
         return True
 
     def disarm(self) -> None:
-        self._connection.run(_DISARM, durable=False)
+        self._connection.often(_DISARM)
         self.armed = False
 
     def _take_notifications(self) -> bool:

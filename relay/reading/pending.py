@@ -8,6 +8,7 @@ looks at the sequence. Either it sees that the relay has come, or the relay sees
 import time
 from itertools import groupby, starmap
 from operator import attrgetter
+from typing import NamedTuple
 
 import msgspec
 
@@ -36,7 +37,9 @@ FROM pg_advisory_xact_lock(hashtext('outbox read_up_to {schema}'))"""
 
 # Raises `read_up_to` as above, if it is behind, and finds the topics: one statement, so that it can be prepared.
 # With no stamp to start from, the view's one step for each topic is cheaper than a scan of the whole backlog.
-# This commit does not wait for the disk, because that of the next page does, before anything is published.
+# This commit does not wait for the disk: `read_up_to_is_unflushed` allows for that.
+# A commit is on disk before it is visible, unless it is asynchronous. One that waits for a replica can be interrupted,
+# and is then visible without being there. A writer sets its flag before it draws a stamp, so we read the stamp first.
 _DISCOVER = """
 SELECT CASE
            WHEN last_value = (SELECT last_value - (NOT is_called)::integer FROM {schema}.stamps) THEN last_value
@@ -49,6 +52,7 @@ SELECT CASE
            SELECT DISTINCT topic
            FROM (SELECT topic FROM {schema}.pending WHERE stamp > %(above)s::bigint ORDER BY stamp) AS recent
        ) END AS topics,
+       (SELECT last_value = 0 FROM {schema}.has_async_commits) AND current_setting('synchronous_standby_names') = '',
        set_config('synchronous_commit', 'off', true)
 FROM {schema}.read_up_to"""
 
@@ -120,10 +124,16 @@ def committing(connection: DatabaseConnection) -> frozenset[str]:
     return frozenset(name for (name,) in connection.often(_COMMITTING))
 
 
-def topics(connection: DatabaseConnection, above: int) -> tuple[list[str], int]:
-    """The topics with pending rows above a stamp, and the last stamp drawn, up to which pages can now be read."""
-    [(last, found, _)] = connection.often(_DISCOVER, above=above)
-    return found, last
+class Discovery(NamedTuple):
+    last_stamp: int  # pages can now be read up to this one
+    topics: list[str]
+    is_durable: bool  # every event up to that stamp is safe from a crash as soon as it is visible
+
+
+def discover(connection: DatabaseConnection, above: int) -> Discovery:
+    """Find the topics with pending rows above a stamp."""
+    [(*found, _)] = connection.often(_DISCOVER, above=above)
+    return Discovery(*found)
 
 
 def first_stamps(connection: DatabaseConnection) -> dict[str, int]:
@@ -141,7 +151,7 @@ def pages(
     """The rows for each request, in stamp order. They are on disk, and so safe to publish.
 
     The caller knows that the events up to the stamp `on_disk` are. If any row is above it, the query has waited for the
-    disk, which then has `read_up_to` and everything else that was committed before the call.
+    disk, which then has everything that was committed before the call.
     """
     answers: list[list[Row]] = [[] for _ in requests]
     found = connection.read(_PAGE, term=lease.term, on_disk=on_disk, **_page_values(requests))

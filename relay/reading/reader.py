@@ -11,6 +11,8 @@ reader's positions are all stamps. From the lowest to the highest:
           │            └ that value at the last discovery. The topics of all pending rows up to here are known
           └ that value when a page last waited for the disk. Pages of rows up to here need not wait again
 
+While every writer's commit waits for the disk, as is usual, `_on_disk` is simply `_last_stamp`, and no page waits.
+
 Each topic also has a `cursor`, above which its next page starts. No page starts above `_discovered_up_to`, as a
 lower stamp can still appear above that. Rows above the watermark are published all the same, and later pages leave
 them out by id. A cursor moves back whenever rows have to be read again.
@@ -52,6 +54,7 @@ class Reader:
     def run(self) -> None:
         state, wake = self._state, self._buffer.wake_reader
         state.lease.read_origin(self._connection)  # not on the lease's thread, since it can wait for a replica
+        state.lease.skip_flushes(self._connection)
         self._buffer.start_above(pending.read_up_to(self._connection))
         self._sample(pending.last_stamp(self._connection))
         while not (state.draining.is_set() or state.threads.ended.is_set()):
@@ -99,13 +102,14 @@ class Reader:
 
     def _discover(self) -> None:
         now = self._clock()
-        names, last_stamp = pending.topics(self._connection, self._discovered_up_to)
+        last_stamp, names, is_durable = pending.discover(self._connection, self._discovered_up_to)
         self._discovered_at = self._clock()
         if last_stamp < self._discovered_up_to:  # the sequence was set back, so this is not the database that we read
             raise LeaseLost
         if last_stamp != self._last_stamp:
             self._last_stamp, self._active_at = last_stamp, now
         self._discovered_up_to = self._watermark.value
+        self._on_disk = last_stamp if is_durable else self._on_disk
         self._buffer.discovered(names, new_watermark=self._discovered_up_to)
 
     def _read_page(self, requests: list[Request]) -> bool:
@@ -116,7 +120,7 @@ class Reader:
             self._active_at = self._clock()
         if any(rows and rows[-1].stamp > self._on_disk for rows in pages):
             # The page has waited for the disk, by the same write that tells writers to stop notifying.
-            self._on_disk, self._listener.armed = self._discovered_up_to, False
+            self._on_disk, self._listener.armed = max(self._on_disk, self._discovered_up_to), False
         if unsendable := [row for rows in pages for row in rows if row.hold]:
             holds.hold(self._connection, self._state.lease, unsendable)
         return has_more

@@ -25,6 +25,7 @@ LEFT JOIN (
 ) AS first ON true"""
 
 # Each event gets a new stamp. The advisory lock keeps two relays' batches in order. A locked row is being cancelled.
+# The commit waits for the disk, as the reader assumes of any that has not set `has_async_commits`.
 _PROMOTE = """
 SELECT pg_advisory_xact_lock(hashtext('outbox scheduled {schema}'));
 WITH due AS (
@@ -71,7 +72,7 @@ class Promoter:
         self._scan_from, moved = (min(watermark, now), 0), 0
         if first_due and (first_due := first_due.replace(tzinfo=UTC)) <= now:
             self._scan_from = min(self._scan_from, (first_due, first_stamp))
-            _, [(moved,)] = self._connection.run(_PROMOTE, durable=False, due_at=due_at, stamp=stamp, batch=BATCH)
+            _, [(moved,)] = self._connection.run(_PROMOTE, due_at=due_at, stamp=stamp, batch=BATCH)
         self._moved_at = started if moved else self._moved_at
         every = self._tuning.timers_sample_every
         if started - self._sampled_at > (every if started - self._moved_at < 10 * every else 10 * every):

@@ -7,9 +7,11 @@ import pytest
 import outbox
 from outbox import migrations
 from outbox.console.sandbox import LocalPostgres
+from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
+from outbox.relay.lease import Lease
 from outbox.relay.tuning import Tuning
-from tests.relay.ledger import Ledger, changed, database_proxy, id_of, warnings
+from tests.relay.ledger import Ledger, changed, database_proxy, id_of, unreachable_kafka, warnings
 from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
 from tests.support.waiting import wait_until
@@ -115,6 +117,31 @@ def test_a_crash_after_asynchronous_commits_invents_nothing(own_postgres, topics
         postgres.stop(kill=True)
     postgres.start()
     assert set(map(id_of, topics.read(topic))) == {row[0] for row in ledger.sql("SELECT id::text FROM outbox.events")}
+
+
+def test_after_a_crash_cancel_does_not_promise_to_stop_an_event_that_was_read(own_postgres, spawn):
+    postgres, ledger = own_postgres
+    with unreachable_kafka(ledger.settings) as (_, cut_off):
+        relay = spawn("relay", settings=cut_off)
+        wait_until(ledger.is_asleep)
+        event_id = ledger.record("orders", "a")
+        wait_until(ledger.stuck)
+        relay.end()
+    postgres.stop(kill=True)
+    postgres.start()
+    ledger.sql("SELECT setval('outbox.read_up_to', stamp - 1) FROM outbox.pending")  # which the crash may have done
+
+    def cancel(event_id):
+        with ledger.connect() as connection:
+            is_withdrawn = outbox.cancel(connection, event_id)
+            connection.rollback()
+        return is_withdrawn
+
+    assert not cancel(event_id)
+    with DatabaseConnection(ledger.settings) as connection:
+        assert Lease("next", 60).acquire(connection)
+    assert not cancel(event_id)
+    assert cancel(ledger.record("orders", "a"))
 
 
 @pytest.mark.parametrize("change", ["clean restart", "restore"])

@@ -79,5 +79,5 @@ def test_behind_a_pooler_a_relay_that_freezes_between_two_messages_holds_no_lock
             return cursor
 
         monkeypatch.setattr(psycopg.Cursor, "execute", then_freeze)
-        assert pending.topics(connection, 0) == (["t"], pending.last_stamp(connection))
+        assert pending.discover(connection, 0)[:2] == (pending.last_stamp(connection), ["t"])
     assert locks == []

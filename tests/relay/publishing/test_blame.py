@@ -103,7 +103,7 @@ def test_a_page_never_passes_a_hidden_event_off_as_deleted(ledger, role):
     ledger.sql("ALTER TABLE outbox.events ENABLE ROW LEVEL SECURITY")
     with DatabaseConnection(role[1]) as connection:
         lease.acquire(connection)
-        pending.topics(connection, 0)
+        pending.discover(connection, 0)
         with pytest.raises(ConfigurationError, match="Row-level security"):
             pending.pages(connection, lease, [Request("orders", 0, 0, 10, 1000, [])])
         ledger.sql("ALTER TABLE outbox.events DISABLE ROW LEVEL SECURITY")

@@ -71,9 +71,9 @@ def test_each_query_scans_its_batch_and_not_the_backlog(settings, ledger, statis
     with ExplainingConnection(settings) as connection:
         lease.acquire(connection)
         connection.plans = []
-        assert sorted(pending.topics(connection, 0)[0]) == ["a", "b"]
+        assert sorted(pending.discover(connection, 0).topics) == ["a", "b"]
         assert pending.first_stamps(connection) == {"a": start + 1, "b": start + BACKLOG + 1}
-        assert pending.topics(connection, start + BACKLOG)[0] == ["b"]
+        assert pending.discover(connection, start + BACKLOG).topics == ["b"]
         assert pending.oldest(connection, start + BACKLOG // 2, start + BACKLOG) == start + BACKLOG // 2
         assert not holds.any_due(connection)
         assert max(map(buffers, connection.plans)) < FEW_BUFFERS
@@ -101,7 +101,7 @@ def test_loaded_events_are_excluded_by_hashing_even_with_little_work_mem(setting
     *known, last = ledger.committed["a"][b"k0"]
     with ExplainingConnection(settings) as connection:
         (lease := Lease("test", 600)).acquire(connection)
-        pending.topics(connection, 0)
+        pending.discover(connection, 0)
         connection.plans = []
         [[row]] = pending.pages(connection, lease, [Request("a", 0, 0, BATCH, 10**6, known)])
     assert row.id == last
@@ -133,7 +133,7 @@ def test_an_old_snapshot_does_not_make_the_relay_walk_dead_rows(settings, ledger
         assert cost_of_an_event(topic) < FEW_BUFFERS
         with ExplainingConnection(settings) as connection:
             connection.plans = []
-            pending.topics(connection, 1)
+            pending.discover(connection, 1)
         assert buffers(connection.plans[0]) > 5 * FEW_BUFFERS  # what reading from the start would cost
 
 

@@ -188,7 +188,7 @@ def test_a_deposed_relay_can_neither_hold_nor_release(settings, ledger):
     with DatabaseConnection(settings) as connection:
         assert old.acquire(connection)
         assert not new.acquire(connection)
-        pending.topics(connection, 0)
+        pending.discover(connection, 0)
         [rows] = pending.pages(connection, old, [Request("t", 0, 0, 10, 1000, [])])
         holds.hold(connection, old, rows[:1], [("REFUSED", "why")])
         decide(ledger, first, "replaying")
