@@ -42,17 +42,22 @@ class MovedKeys:
         self._consumer, self._reader, self._tuning = consumer, reader, tuning
         self._topics: dict[str, _Topic] = {}
         self._looking = Pacer(LOOK_AGAIN_SECONDS, share=LOOKING_SHARE, clock=tuning.clock)
+        # A poll can bring many partitions' first such messages. Those that this leaves out wait for the next review.
+        self._looking_at_once = Pacer(0, share=0.5, clock=tuning.clock)
 
     def begin(self, loaded: Collection[Assignment]) -> None:
         """Forget which of their topics' places are finished. A restore or a rewind undoes that, and ends in a load."""
         self._topics |= {it.name[0]: _Topic(self._tuning.clock()) for it in loaded}
 
     def awaited(self, assignment: Assignment, envelope: Envelope, fetched: list[Envelope]) -> tuple[OldPlace, ...]:
-        """Its old places that are unfinished. Those of the messages `fetched` with it are looked up in the same go."""
+        """Its old places that are not known to be finished. Those of all that was `fetched` are looked up at once."""
         topic = self._topics[assignment.name[0]]
         if topic.finished.issuperset(envelope.moved_from):
             return ()
-        self._look_up(assignment, {place for each in fetched for place in each.moved_from})
+        if not self._looking_at_once.is_due():
+            return topic.unfinished(envelope.moved_from)
+        with self._looking_at_once.timing():
+            self._look_up(assignment, {place for each in fetched for place in each.moved_from})
         if awaited := topic.unfinished(envelope.moved_from):
             message = "Consumer %r, topic %r: keys have moved, so partition %d waits for %d to reach offset %d."
             log.info(message, self._consumer, *assignment.name, awaited[0].partition, awaited[0].end)

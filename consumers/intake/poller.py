@@ -31,6 +31,7 @@ from outbox.consumers.tuning import Tuning
 from outbox.db import database
 from outbox.errors import OutboxError
 from outbox.kafka.commits import read_commit
+from outbox.lifecycle import in_background
 from outbox.monitoring.liveness import Liveness
 from outbox.pacing import LogThrottle
 from outbox.settings import Settings
@@ -40,6 +41,7 @@ log = logging.getLogger("outbox.consumers")
 POLL_SECONDS = 0.1
 MESSAGES_PER_POLL = 500
 LOOKS_BEFORE_PAUSING = 5
+REFUSALS_BEFORE_REJOINING = 3
 
 
 class Poller:
@@ -80,6 +82,7 @@ class Poller:
                 self._verifier.check_quiet(self._assignments.values())
                 self._unload_outdated()
                 self._leave_recreated_topics()
+                self._rejoin_if_contested()
                 self._load()
                 self._review_waits()
                 self._regulate()
@@ -121,6 +124,22 @@ class Poller:
             self._client.close()  # which revokes the other partitions
             self._make_client()
             self._subscribe()
+
+    def _rejoin_if_contested(self) -> None:
+        """Another process keeps taking our positions over, and the group has told us of no change.
+
+        So one of the two has a client that has dropped out of the group without giving up its partitions. Neither can
+        tell which, and they would undo each other's progress for ever. Such a client may never finish closing.
+        """
+        if self._saver.refusals >= REFUSALS_BEFORE_REJOINING:
+            log.warning(
+                "Consumer %r joins its group again, because another process has its partitions too.", self._consumer
+            )
+            old = self._client
+            self._revoked(old, [TopicPartition(*name) for name in self._to_load | self._assignments.keys()])
+            self._make_client()
+            self._subscribe()
+            in_background(old.close, "outbox-closing")
 
     def _take(self, messages: list[Message]) -> None:
         envelopes, ends = self._reader.read(messages)
@@ -220,12 +239,17 @@ class Poller:
             self._client.resume([TopicPartition(*name) for name in names])
             self._paused -= names
 
-    def _assigned(self, _: object, given: list[TopicPartition]) -> None:
+    def _assigned(self, client: object, given: list[TopicPartition]) -> None:
+        if client is not self._client:  # one that has been replaced, and is closing on another thread
+            return
+        self._saver.refusals = 0
         self._to_load |= {(each.topic, each.partition) for each in given}
         self._failed_loads, self._load_at = 0, 0.0
         self._inspector.watch(self._routes.topics)
 
-    def _revoked(self, _: object, given: list[TopicPartition]) -> None:
+    def _revoked(self, client: object, given: list[TopicPartition]) -> None:
+        if client is not self._client:
+            return
         names = {(each.topic, each.partition) for each in given}
         assignments = [self._assignments[name] for name in names & self._assignments.keys()]
         self._liveness.rest()  # for as long as a call may take
@@ -234,6 +258,7 @@ class Poller:
         if assignments:
             self._unload(assignments)
         self._to_load -= names
+        self._saver.refusals = 0
         self._resume(self._paused & names)  # a pause would outlast the assignment
         with suppress(exc.SQLAlchemyError):  # the next owner then tracks its first calls, as after a crash
             self._crashes.hand_over(names)

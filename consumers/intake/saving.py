@@ -29,6 +29,7 @@ class PositionSaver:
         self._consumer, self._store, self._dispatcher, self._client = consumer, store, dispatcher, client
         self._clock, self._every = tuning.clock, tuning.save_seconds
         self._writing: tuple[dict[Assignment, Update], Future[set[PartitionName]]] | None = None
+        self.refusals = 0  # writes that found a row to be no longer ours. The poller resets it
         self._looked_at = self._written_at = self._clock()
 
     def tick(self, assignments: Collection[Assignment]) -> None:
@@ -72,6 +73,7 @@ class PositionSaver:
         self._writing = None
         try:
             stored = future.result()
+            self.refusals += len(stored) < len(updates)
         except Exception as error:
             if is_outage(error):  # the next write has all that this one had
                 return True

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import psycopg
 
+from outbox.consumers.tuning import Tuning
 from tests.consumers.intake.test_groups_and_outages import owners, send_to_both_partitions
 from tests.consumers.rig import ONCE, distinct_keys, message, write, writer
 from tests.support.running import running
@@ -94,3 +95,21 @@ def test_its_claim_does_not_hold_the_rest_of_a_batch(rig):
     rig.send(*distinct_keys(50))
     with frozen_owner(rig, "claimed"), running(consumer):
         assert sorted(rig.wait_for_effects(50)) == sorted(distinct_keys(50))
+
+
+def test_a_process_whose_positions_another_keeps_taking_joins_its_group_again(rig):
+    def members():
+        group = rig.topics.admin.describe_consumer_groups([rig.name])[rig.name].result(30)
+        return {member.member_id for member in group.members}
+
+    def contest():
+        rig.sql("UPDATE outbox.positions SET owner = 'another'")
+        rig.send("b1")  # so that there is a position to write
+
+    with running(writer(rig), tuning=Tuning(save_seconds=0.05)):
+        rig.send("a1")
+        rig.wait_for_offset(1)
+        before = members()
+        wait_until(lambda: contest() or not members() & before)
+        rig.send("a2")
+        wait_until(lambda: rig.effects("a") == ["a1", "a2"])
