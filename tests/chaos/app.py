@@ -5,6 +5,7 @@ The last release runs this module too, so it imports only public names and nothi
 
 import json
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,6 +63,8 @@ def write_effects(target, events, idempotency_key=None):
 def fail_as_asked(events):
     if (FLAGS / "outage").exists():
         raise ConnectionError("The dependency is down.")
+    if any((FLAGS / f"slow-{number}").exists() for number in {event.partition for event in events}):
+        time.sleep(1)
     for event in events:
         behaviour = event.data.behaviour
         if behaviour == "flaky" and event.attempt == 1:

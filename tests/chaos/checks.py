@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from itertools import takewhile
 
 from tests.chaos.rewinds import event_ids
-from tests.chaos.system import FIRST_TYPE, TOPICS
+from tests.chaos.system import COMPACTED, FIRST_TYPE, TOPICS
 
 TRUTH = "SELECT event_id::text, key, behaviour, type FROM truth WHERE topic = %s ORDER BY version, place"
 EFFECTS = "SELECT event_id::text, kafka_partition FROM effects WHERE topic = %s ORDER BY n"
@@ -29,6 +29,8 @@ def check(system):
     for name in TOPICS:
         topic = TopicCheck(system, name, figures, broken)
         topic.check_kafka()
+        if name == COMPACTED:
+            topic.check_last_values()
         topic.check_effects()
         topic.check_order()
         topic.check_dead_letters()
@@ -47,7 +49,7 @@ class TopicCheck:
         self.new_type_of = {event: kind for event, _, _, kind in truth if kind != FIRST_TYPE}
         self.committed = self._by_key(self.key_of)
 
-        last_log = event_ids(system.topics.read(topic))
+        self.last_log = last_log = event_ids(system.topics.read(topic))
         earlier_logs = [event for loss in system.losses.of_kafka for event in loss.deleted.get(topic, ())]
         self.in_kafka, self.arrivals = set(last_log), earlier_logs + last_log
         effects = system.sql_on_effects(EFFECTS, topic)
@@ -69,6 +71,18 @@ class TopicCheck:
             partitions = {number for topic, number in loss.known_below if topic == self.topic}
             self.broken["partitions with a loss and no incident"] += len(partitions - self._incidents_of(loss))
         self.figures.update(committed=len(self.key_of), duplicates=len(self.arrivals) - len(arrived))
+
+    def check_last_values(self):
+        """Compaction keeps a key's last message, so that must be its last event, whenever the writers had stopped.
+
+        A relay that sends events again therefore sends all the key's later ones too, before any new one or the end.
+        """
+        place = {event: n for n, event in enumerate(self.key_of)}
+        for events in self._by_key(self.last_log).values():
+            last = newest = -1
+            for arrived in [*map(place.get, events), math.inf]:
+                self.broken["stale as a compacted key's last message"] += last < newest < arrived
+                last, newest = arrived, max(newest, arrived)
 
     def check_effects(self):
         applied, committed = self.applied.keys(), self.key_of.keys()

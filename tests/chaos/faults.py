@@ -2,14 +2,18 @@
 
 import time
 from collections import Counter
+from datetime import UTC, datetime
 
 from outbox.consumers import dead_letters
 from tests.chaos import deploys, rewinds
-from tests.chaos.system import CONSUMERS, GROUP, LEASE_SECONDS, SESSION_SECONDS, TOPICS
+from tests.chaos.system import CONSUMERS, GROUP, LEASE_SECONDS, MOST_PARTITIONS, SESSION_SECONDS, TOPICS
 from tests.support.waiting import wait_until
 
 LATEST_EFFECTS = """
 SELECT topic, kafka_partition, max(kafka_offset) FROM effects WHERE n > %s AND pid = %s GROUP BY 1, 2"""
+SENT_SINCE = """
+SELECT 1 FROM outbox.sent_batches WHERE sent_at > %s HAVING max(sent_at) - min(sent_at) > interval '0.5 seconds'"""
+SWITCHED = "SELECT 1 FROM outbox.partitionings WHERE partitions = %s"
 
 
 def kill_relay(system, rng):
@@ -20,6 +24,19 @@ def kill_relay(system, rng):
 
 def freeze_relay(system, rng):
     _freeze(system.processes[wait_until(system.active_relay)], LEASE_SECONDS + rng.uniform(0.5, 2))
+
+
+def freeze_relay_with_unsent_messages(system, rng):
+    """It wakes after its successor has sent later events, with messages that its Kafka client has yet to deliver."""
+    relay = system.processes[wait_until(system.active_relay)]
+    system.kafka_proxy.stall()
+    time.sleep(0.3)
+    relay.freeze()
+    system.kafka_proxy.cut()
+    system.kafka_proxy.mend()
+    since = datetime.now(UTC)
+    system.wait_for(lambda: system.sql(SENT_SINCE, since), "another relay to send later events")
+    relay.thaw()
 
 
 def terminate_relay(system, rng):
@@ -76,6 +93,19 @@ def dependency_outage(system, rng):
     flag.unlink()
 
 
+def add_partitions(system, rng):
+    """While one old partition is behind. Consumers may still be finding the new ones when the next fault comes."""
+    if system.partitions < MOST_PARTITIONS:
+        flag = system.folder / f"slow-{rng.randrange(system.partitions)}"
+        flag.touch()
+        system.partitions += 1
+        for topic in TOPICS:
+            system.topics.add_partitions(topic, system.partitions)
+        system.wait_for(lambda: system.sql(SWITCHED, system.partitions), "the relay to use an added partition")
+        time.sleep(rng.uniform(0.5, 1))
+        flag.unlink()
+
+
 def fix_and_replay(system):
     """What an operator does, under traffic: release a fix, replay what it fixes, and discard what can never succeed."""
     (system.folder / f"fixed-{system.release}").touch()
@@ -125,13 +155,22 @@ def _cut(proxy, rng):
 
 CRASHES = [
     kill_relay,
-    freeze_relay,
+    freeze_relay_with_unsent_messages,
     kill_consumer_before_offset_commit,
     freeze_consumer,
     restart_kafka,
     restart_postgresql,
 ]
-COMMON = [*CRASHES, terminate_relay, terminate_consumer, cut_kafka_network, cut_database_network, dependency_outage]
+COMMON = [
+    *CRASHES,
+    freeze_relay,
+    add_partitions,
+    terminate_relay,
+    terminate_consumer,
+    cut_kafka_network,
+    cut_database_network,
+    dependency_outage,
+]
 # Each of these takes several times as long as a common fault.
 RARE = [
     rewinds.restore_dump_under_running_services,

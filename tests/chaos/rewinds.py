@@ -5,18 +5,22 @@ Each waits first for the consumers to be past any earlier fault, so that every l
 
 import os
 import shutil
+import struct
 import subprocess
 import time
-from collections import Counter
 from pathlib import Path
 
 import psycopg
 
 from outbox.console.sandbox import LocalPostgres
 from tests.chaos.losses import DatabaseLoss, KafkaLoss
-from tests.chaos.system import CONSUMERS, RELAYS, TOPICS
+from tests.chaos.system import CONSUMERS, RELAYS, TOPICS, config_of
 from tests.support.topics import last_segment
 from tests.support.waiting import wait_until
+
+BATCH = struct.Struct(">8xi9xh")  # of a record batch's header: its length, and its attributes
+BATCH_PREFIX = 12  # bytes that the length does not count
+TRANSACTIONAL, MARKER = 0x10, 0x20
 
 END_BLOCKERS = """
 SELECT pg_terminate_backend(unnest(pg_blocking_pids(pid))) FROM pg_stat_activity
@@ -74,7 +78,7 @@ def lose_log_tails(system, rng):
     system.wait_for_every_partition()
     ends = {(topic, number): end for topic in TOPICS for number, end in enumerate(system.topics.ends(topic))}
     with system.losses.during(KafkaLoss("log truncated", ends)):
-        sizes = {(segment := last_segment(system.kafka, *name)): segment.stat().st_size for name in ends}
+        sizes = {(segment := last_segment(system.kafka, *name)): _size_between_transactions(segment) for name in ends}
         _let_work_happen(system, rng)  # a consumer can report only the loss of something that it has read
         system.kafka.stop(kill=True)
         for segment, size in sizes.items():
@@ -86,13 +90,25 @@ def recreate_topic(system, rng):
     topic = rng.choice(TOPICS)
     system.wait_for_every_partition()
     messages = system.topics.read(topic)
-    ends = Counter((topic, message.partition()) for message in messages)
+    ends = {(topic, message.partition()): message.offset() + 1 for message in messages}
     with system.losses.during(KafkaLoss("topic recreated", ends, {topic: event_ids(messages)})):
-        system.topics.recreate(topic, len(ends))
+        system.topics.recreate(topic, system.partitions, config_of(topic))
 
 
 def event_ids(messages):
-    return [dict(message.headers())["ce_id"].decode() for message in messages]
+    """In the order in which the broker got them."""
+    return [dict(message.headers())["ce_id"].decode() for message in sorted(messages, key=lambda it: it.timestamp())]
+
+
+def _size_between_transactions(segment):
+    """A log that lost only the marker of a transaction would hide all later messages, until an operator aborted it."""
+    content, start, size = segment.read_bytes(), 0, 0
+    while start + BATCH.size <= len(content):
+        length, attributes = BATCH.unpack_from(content, start)
+        start += BATCH_PREFIX + length
+        if start <= len(content) and attributes & (TRANSACTIONAL | MARKER) != TRANSACTIONAL:
+            size = start
+    return size
 
 
 def _let_work_happen(system, rng):

@@ -23,7 +23,8 @@ from tests.support.waiting import wait_until
 
 GROUP = "chaos"
 TOPICS = ("single", "bulk", "calls")
-PARTITIONS = 6
+COMPACTED = "single"  # the cleaner leaves the segment that is being written alone, so a trial sees every message
+FIRST_PARTITIONS, MOST_PARTITIONS = 6, 10
 FIRST_TYPE = "work"
 RELAYS = ("relay-1", "relay-2")
 CONSUMERS = ("consumer-1", "consumer-2", "consumer-3")
@@ -52,7 +53,7 @@ def new_system(folder, protocol):
 class System:
     def __init__(self, stack, folder, protocol):
         self.folder, self.release = folder, 0
-        self.losses = Losses()
+        self.losses, self.partitions = Losses(), FIRST_PARTITIONS  # of each topic
         self.types = [FIRST_TYPE]  # those that a consumer has handlers for, if it starts now
         self.new_type = None  # one that the writers are recording too
         self.provider = stack.enter_context(LocalPostgres({"fsync": "off"}))
@@ -75,7 +76,7 @@ class System:
         self.sql_on_effects(EFFECTS_TABLE)
         self.topics = Topics(servers)
         for name in TOPICS:
-            self.topics.create(PARTITIONS, name=name)
+            self.topics.create(self.partitions, config_of(name), name=name)
 
         classic = {"session.timeout.ms": session, "heartbeat.interval.ms": 500} if protocol == "classic" else {}
         self._group = json.dumps({"group.protocol": protocol} | classic)
@@ -126,7 +127,7 @@ class System:
         """Until each has had an effect of an event that is newer than this call, and so is past any earlier fault."""
         since = datetime.now(UTC)
         self.wait_for(
-            lambda: len(self.sql_on_effects(PARTITIONS_AT_WORK, since)) == len(TOPICS) * PARTITIONS,
+            lambda: len(self.sql_on_effects(PARTITIONS_AT_WORK, since)) == len(TOPICS) * self.partitions,
             "a new event to have its effect in every partition",
         )
 
@@ -139,6 +140,11 @@ class System:
     def active_relay(self):
         pids = [int(holder.split(":")[-2]) for (holder,) in self.sql("SELECT holder FROM outbox.lease")]
         return next((name for name in RELAYS if self.processes[name].pid in pids), None)
+
+
+def config_of(topic):
+    """The broker's timestamps tell the order of arrivals across partitions."""
+    return {"message.timestamp.type": "LogAppendTime", "cleanup.policy": "compact" if topic == COMPACTED else "delete"}
 
 
 def _run(url, statement, parameters):

@@ -12,6 +12,7 @@ from tests.chaos.writers import Load
 pytestmark = pytest.mark.timeout(480)
 
 THREE_HOT_ROWS = Load(160, 3, 1, 2, {"single": 0.5, "bulk": 0.5}, {"good": 1})
+STALE = "stale as a compacted key's last message"
 
 STAMP_AT_INSERT = """
 DROP TRIGGER stamp_at_commit ON outbox.events;
@@ -61,7 +62,7 @@ def test_the_trial_fails_once_ordering_and_deduplication_are_broken(start_system
     sabotaged.sql(STAMP_AT_INSERT)
     sabotaged.sql(FORGET_CLAIMS)
     _, broken = trial.run(sabotaged, THREE_HOT_ROWS, [faults.kill_consumer_before_offset_commit], seed=1, events=1000)
-    assert broken.keys() == {"out of order in Kafka", "applied out of order", "applied twice"}
+    assert broken.keys() - {STALE} == {"out of order in Kafka", "applied out of order", "applied twice"}
 
 
 @pytest.mark.parametrize("protocol", ["classic", pytest.param("consumer", marks=pytest.mark.long)])
@@ -81,6 +82,13 @@ def test_restores_failovers_lost_logs_and_deploys_lose_and_reorder_nothing_silen
     assert not broken
     assert figures["lost transactions set aside"]
     assert figures["keys overtaken in a deploy"]
+
+
+@pytest.mark.long
+def test_the_trial_fails_without_fencing(start_system, monkeypatch):
+    monkeypatch.setenv("OUTBOX_FENCED_TOPICS", "none")
+    _, broken = trial.run(start_system(), THREE_HOT_ROWS, [faults.freeze_relay_with_unsent_messages] * 5, seed=1)
+    assert broken.keys() == {STALE}
 
 
 def publish_an_event_that_no_writer_committed(system, rng):

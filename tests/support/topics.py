@@ -37,10 +37,10 @@ class Topics:
         self.admin.create_partitions([NewPartitions(topic, total)])[topic].result(30)
         wait_until(lambda: sum(each.leader >= 0 for each in self._partitions(topic).values()) == total)
 
-    def recreate(self, topic, partitions=1):
+    def recreate(self, topic, partitions=1, config=None):
         def created():
             with suppress(KafkaException):  # the old one is still being deleted
-                return self.create(partitions, name=topic)
+                return self.create(partitions, config, name=topic)
 
         self.admin.delete_topics([topic])[topic].result(30)
         wait_until(created)

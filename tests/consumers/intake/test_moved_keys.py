@@ -2,13 +2,16 @@
 
 import threading
 from contextlib import contextmanager
+from itertools import count
 
 import pytest
 from confluent_kafka import Producer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outbox import wire
+import outbox
+from outbox import migrations, wire
+from outbox.console.audit.run import audit
 from outbox.consumers import dead_letters
 from outbox.consumers.intake.group_progress import ProgressReader
 from outbox.consumers.intake.loading import PositionLoader
@@ -17,14 +20,18 @@ from outbox.consumers.storage.positions import Position
 from outbox.consumers.tuning import Tuning
 from outbox.monitoring.collector import take_snapshot
 from outbox.monitoring.problems import problems
+from outbox.relay import Relay
 from outbox.wire import OldPlace
+from tests.console.audit.test_audit import assert_clean
 from tests.consumers.intake.test_broken_logs import lose_the_end
 from tests.consumers.intake.test_new_types import INCIDENTS, release
 from tests.consumers.intake.test_restores import backup  # noqa: F401
 from tests.consumers.processing.test_retries import make_due
-from tests.consumers.rig import NEVER_SOON, ONCE, message, write, writer
+from tests.consumers.rig import NEVER_SOON, ONCE, by_key, distinct_keys, message, write, writer
+from tests.relay.ledger import Ledger, changed
+from tests.relay.topics.test_added_partitions import ATTENTIVE, stored
 from tests.support import released
-from tests.support.operating import add_unhandled_type, age
+from tests.support.operating import add_unhandled_type, age, consumer_snapshot
 from tests.support.running import running
 from tests.support.topics import last_segment
 from tests.support.waiting import wait_until
@@ -122,9 +129,9 @@ def test_a_finished_place_is_looked_up_once_however_many_messages_name_it(rig, m
         rig.wait_for_offset(1)
         looks, read = [], ProgressReader.read
         monkeypatch.setattr(ProgressReader, "read", lambda *arguments: looks.append(1) or read(*arguments))
-        for count in (101, 201):
+        for offset in (101, 201):
             rig.send_raw(*(at(1, f"a{n}", "0:1:1") for n in range(100)))
-            rig.wait_for_offset(count)
+            rig.wait_for_offset(offset)
     assert len(looks) == 1
 
 
@@ -307,6 +314,39 @@ def test_the_commits_of_a_process_of_the_last_release_stand_for_its_position(rig
         wait_until(lambda: waits(rig))
         gate.touch()
         assert rig.wait_for_effects(2) == ["wait1", "wait2"]
+
+
+@pytest.mark.parametrize("policy", ["delete", "compact"])
+def test_partitions_added_under_a_backlog_reorder_nothing_for_processes_on_another_database(rig, services, policy):
+    def record(version):
+        with ledger.connect() as connection:
+            outbox.record_many(connection, [outbox.Message(rig.topic, f"{key}{version}", key=key) for key in keys])
+        ledger.drained()
+
+    rig.topics.alter(rig.topic, {"cleanup.policy": policy})
+    ledger, keys = Ledger(changed(rig.settings, database_url=services.create_database())), distinct_keys(40)
+    migrations.migrate(ledger.settings)
+    versions, caught_up = count(), threading.Event()
+
+    def stay_behind_in_partition_0(event):
+        assert event.partition != 0 or caught_up.wait(60)
+
+    with (
+        running(Relay(ledger.settings, tuning=ATTENTIVE)),
+        two_processes(rig, lambda: writer(rig, stay_behind_in_partition_0)),
+    ):
+        record(next(versions))
+        for total in (3, 5):
+            rig.topics.add_partitions(rig.topic, total)
+            wait_until(lambda total=total: record(next(versions)) or stored(ledger)[0][0] == total)
+            record(next(versions))
+        wait_until(lambda: waits(rig) and len(owners(rig)) == 5)
+        caught_up.set()
+        expected = [f"{key}{version}" for version in range(next(versions)) for key in keys]
+        assert by_key(rig.wait_for_effects(len(expected))) == by_key(expected)
+        wait_until(lambda: consumer_snapshot(rig).lag == 0)
+    for settings in (ledger.settings, rig.settings):
+        assert_clean(audit(settings, strict_order=True))
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 4)), min_size=6, max_size=6))
