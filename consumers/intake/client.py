@@ -56,11 +56,14 @@ class MessageReader:
         self._throttle = LogThrottle(3600)
 
     def read(self, messages: list[Message]) -> tuple[dict[PartitionName, list[Envelope]], dict[PartitionName, int]]:
-        """The envelopes of each partition, and the offset that is to come next in each."""
+        """The envelopes of each partition, and the offset that is to come next in each. It empties `messages`."""
         envelopes: dict[PartitionName, list[Envelope]] = defaultdict(list)
         ends = {}
-        for number, message in enumerate(messages, 1):
-            if number % MESSAGES_PER_TURN == 0:
+        messages.reverse()
+        while messages:
+            # A message keeps the objects that it makes for its headers. Dropped at once, they set off no collection.
+            message = messages.pop()
+            if messages and len(messages) % MESSAGES_PER_TURN == 0:
                 time.sleep(0)  # a worker needs the GIL several times for each statement, and would wait 5 ms each time
             if (error := message.error()) is None:
                 it = opened(message, ignore_id_header=message.topic() in self._ignore_id_header)
