@@ -75,11 +75,13 @@ CREATE TABLE {schema}.partitionings (
     old_ends jsonb NOT NULL
 );
 
--- Two flags, each 0 or 1. They are sequences because setting or reading one conflicts with no transaction.
--- Some transaction has recorded an event with synchronous_commit off, so a visible event need not be on disk.
+-- These two are sequences because setting or reading one conflicts with no transaction.
+-- 1 once a transaction has recorded or cancelled an event with synchronous_commit off. What is visible then need not
+-- be on disk.
 CREATE SEQUENCE {schema}.has_async_commits AS integer MINVALUE 0;
--- A relay may have published events before its raising of read_up_to was on disk, so a crash can set that back too far.
-CREATE SEQUENCE {schema}.read_up_to_is_unflushed AS integer MINVALUE 0;
+-- A relay publishes events before its raising of read_up_to is on disk, so a crash can set that back too far. This is
+-- an odd hash of that relay's term, or 0 once it has stopped cleanly.
+CREATE SEQUENCE {schema}.unflushed_term AS integer MINVALUE -2147483648 START 0;
 
 -- The Kafka transactional ids under which a relay may still write. The next relay fences each, and deletes its row.
 CREATE TABLE {schema}.transactional_ids (
@@ -180,7 +182,9 @@ BEGIN
             ('INSERT', 'lease',
              'SELECT, INSERT, UPDATE, DELETE ON {schema}.partitionings, {schema}.transactional_ids'),
             ('INSERT', 'lease', 'SELECT ON SEQUENCE {schema}.has_async_commits'),
-            ('INSERT', 'lease', 'SELECT, UPDATE ON SEQUENCE {schema}.read_up_to_is_unflushed'),
+            ('INSERT', 'lease', 'SELECT, UPDATE ON SEQUENCE {schema}.unflushed_term'),
+            -- The owner of the older tables, as whom cancel() runs
+            ('TRUNCATE', 'pending', 'SELECT, UPDATE ON SEQUENCE {schema}.has_async_commits, {schema}.unflushed_term'),
             -- A consumer
             ('INSERT', 'processed_events',
              'SELECT, INSERT, UPDATE, DELETE ON {schema}.positions, {schema}.unhandled_types, {schema}.incidents'),

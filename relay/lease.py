@@ -22,22 +22,16 @@ SET holder = excluded.holder, term = excluded.term, expires_at = excluded.expire
 WHERE lease.holder = excluded.holder OR lease.expires_at <= now()
 RETURNING true"""
 
-# If the server has crashed under an active relay, `read_up_to` may have gone back below events that were published.
-# `cancel` trusts it again once there is a lease, so it is raised before that commits.
-_AFTER_A_CRASH = """
-SELECT setval('{schema}.read_up_to', (SELECT last_value - (NOT is_called)::integer FROM {schema}.stamps))
-FROM pg_advisory_xact_lock(hashtext('outbox read_up_to {schema}'))
-WHERE (SELECT last_value = 1 FROM {schema}.read_up_to_is_unflushed) AND NOT EXISTS (SELECT FROM {schema}.lease)"""
-
 _RENEW = """
 UPDATE {schema}.lease SET expires_at = now() + %(seconds)s * interval '1 second', stuck = %(stuck)s
 WHERE term = %(term)s
 RETURNING {schema}.instance()"""
 
-# The flag is cleared later in the WAL than `read_up_to` was raised, so no crash can keep the one and lose the other.
+# `unflushed_term` is cleared later in the WAL than `read_up_to` was raised, so no crash keeps one and loses the other.
 _RELEASE = """
-WITH released AS (DELETE FROM {schema}.lease WHERE term = %(term)s RETURNING true)
-SELECT setval('{schema}.read_up_to_is_unflushed', 0) FROM released"""
+WITH released AS (DELETE FROM {schema}.lease WHERE term = %(term)s RETURNING term)
+SELECT setval('{schema}.unflushed_term', 0) FROM released, {schema}.unflushed_term
+WHERE last_value = (hashtext(term::text) | 1)"""
 
 # By the relays' heartbeats, which come every 2 s. An older release does not say whether it can lead, so it gets a try.
 _ANOTHER_CAN_LEAD = """
@@ -48,9 +42,6 @@ SELECT EXISTS (
 )"""
 
 _STUCK = "SELECT stuck FROM {schema}.lease"
-
-_SKIP_FLUSHES = """
-SELECT setval('{schema}.read_up_to_is_unflushed', 1) FROM {schema}.lease WHERE term = %(term)s FOR SHARE"""
 
 # setval writes to the WAL, so this commit waits until all that was committed before it is on disk, even by writers with
 # synchronous_commit off. Unlike an UPDATE it leaves no dead row. The value tells writers that they need not notify.
@@ -77,8 +68,7 @@ class Lease:
         self.origin = b""  # the ce_origin header, once it has been read
 
     def acquire(self, connection: DatabaseConnection) -> bool:
-        values = {"holder": self.holder, "term": self.term, "seconds": self.seconds}
-        return bool(connection.run(f"{_AFTER_A_CRASH};{_ACQUIRE}", durable=True, **values)[1])
+        return bool(connection.scalar(_ACQUIRE, holder=self.holder, term=self.term, seconds=self.seconds))
 
     def another_can_lead(self, connection: DatabaseConnection) -> bool:
         return connection.often(_ANOTHER_CAN_LEAD, holder=self.holder) == [(True,)]
@@ -101,11 +91,6 @@ class Lease:
         that is older than the event costs a look-up, but one that is newer would hide that the event has been lost.
         """
         self.origin = connection.scalar("SELECT {schema}.current_origin()").encode()
-
-    def skip_flushes(self, connection: DatabaseConnection) -> None:
-        """Say, durably, that events may be published before `read_up_to` is on disk. All earlier commits then are."""
-        if connection.scalar(_SKIP_FLUSHES, term=self.term) is None:
-            raise LeaseLost
 
     def confirm(self, connection: DatabaseConnection) -> None:
         """Make what has been read durable, and check that we still have the lease."""

@@ -14,11 +14,11 @@ class Tuning:
     clock: Clock = time.monotonic  # decides what is due. Threads still wait in real time
     connection_class: type[DatabaseConnection] = DatabaseConnection
 
-    buffer_rows: int = 12_000  # the most in memory, shared equally by the topics that have work
+    buffer_rows: int = 16_000  # the most in memory, shared equally by the topics that have work
     buffer_bytes: int = 12_000_000
-    page_rows: int = 1_000  # the most that one query returns, so that a fresh event never waits long behind it
+    page_rows: int = 2_000  # the most that one query returns, so that a fresh event never waits long behind it
     page_bytes: int = 3_000_000
-    long_page_rows: int = 3_000  # in place of page_rows, where every query is slow however little it returns
+    long_page_rows: int = 4_000  # in place of page_rows, where every query is slow however little it returns
     slow_query: float = 0.001  # which is so if even the quickest took this long
 
     awake_for: float = 0.01  # how long after the last commit the reader polls, before it sleeps until it is notified

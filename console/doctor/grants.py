@@ -69,7 +69,7 @@ _RELAY = _SNAPSHOT.union(
     _on("TABLE", "INSERT UPDATE", "schedules"),
     _on("TABLE", "SELECT INSERT UPDATE DELETE", "partitionings transactional_ids"),
     _on("SEQUENCE", "SELECT USAGE", "stamps"),
-    _on("SEQUENCE", "SELECT UPDATE", "read_up_to read_up_to_is_unflushed"),
+    _on("SEQUENCE", "SELECT UPDATE", "read_up_to unflushed_term"),
     _on("SEQUENCE", "SELECT", "has_async_commits"),
     _on("SEQUENCE", "UPDATE", "asleep_until"),
     _on("FUNCTION", "EXECUTE", "instance current_origin advance_sequences"),

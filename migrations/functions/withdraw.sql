@@ -2,10 +2,17 @@
 CREATE OR REPLACE FUNCTION {schema}.withdraw(wanted uuid) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     unread bigint;
+    term_hash bigint := coalesce(pg_sequence_last_value('{schema}.unflushed_term'), 0);
+    may_have_crashed boolean;
 BEGIN
-    DELETE FROM {schema}.scheduled WHERE event_id = wanted;
-    IF FOUND THEN
-        RETURN true;
+    -- A crash or a failover empties the lease table. If that happened under a relay, any event that was due may have
+    -- been published, whatever the tables and read_up_to now say. The next relay raises read_up_to past them all.
+    may_have_crashed := term_hash <> 0 AND NOT EXISTS (
+        SELECT FROM {schema}.lease WHERE (hashtext(term::text) | 1) = term_hash
+    );
+    DELETE FROM {schema}.scheduled WHERE event_id = wanted AND (due_at > clock_timestamp() OR NOT may_have_crashed);
+    IF FOUND OR may_have_crashed THEN
+        RETURN FOUND;
     END IF;
     -- A held event has been read, so a relay may have published it and been killed before it marked it sent.
     IF EXISTS (SELECT FROM {schema}.sent_as(wanted))
@@ -19,12 +26,9 @@ BEGIN
         PERFORM {schema}.advance_sequences();
     END IF;
 
-    -- A relay that stops cleanly clears this flag. If its lease is gone all the same, the server has crashed or failed
-    -- over, and read_up_to may be lower than what was published. The next relay raises it as it takes the lease.
-    IF pg_sequence_last_value('{schema}.read_up_to_is_unflushed') = 1 THEN
-        IF NOT EXISTS (SELECT FROM {schema}.lease) THEN
-            RETURN false;
-        END IF;
+    -- A relay that passes this event over must not send its key's next one while a crash could undo our deletion.
+    IF current_setting('synchronous_commit') = 'off' THEN
+        PERFORM setval('{schema}.has_async_commits', 1);
     END IF;
 
     -- read_up_to is the watermark above which no relay has read. We delete the row, and then read the watermark. A

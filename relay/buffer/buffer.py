@@ -185,12 +185,13 @@ class Buffer:
                 self._expired += expired
                 self.wake_reader.set()
             if self._is_fenced(topic) == is_fenced:
-                taken += topic.take(now, is_fenced=is_fenced)
+                taken.append(topic.take(now, is_fenced=is_fenced))
         if not is_fenced:
             if self._unseen_rows > self._tuning.page_rows:
                 self.wake_reader.set()
             self._unseen_rows = 0
-        return taken
+        taken.sort(key=lambda chunks: sum([len(chunk.rows) for chunk in chunks]))  # a fresh event before a backlog
+        return [chunk for chunks in taken for chunk in chunks]
 
     @_locked
     def with_more_to_read(self) -> set[str]:

@@ -35,9 +35,16 @@ RAISE_READ_UP_TO = """
 SELECT setval('{schema}.read_up_to', (SELECT last_value - (NOT is_called)::integer FROM {schema}.stamps))
 FROM pg_advisory_xact_lock(hashtext('outbox read_up_to {schema}'))"""
 
+# If the last relay did not stop cleanly, a crash may have set `read_up_to` back below events that it had published.
+_TAKE_OVER = f"""
+{RAISE_READ_UP_TO} WHERE (SELECT last_value <> 0 FROM {{schema}}.unflushed_term);
+SELECT setval('{{schema}}.unflushed_term', hashtext(term::text) | 1) FROM {{schema}}.lease
+WHERE term = %(term)s FOR SHARE;
+SELECT last_value FROM {{schema}}.read_up_to"""
+
 # Raises `read_up_to` as above, if it is behind, and finds the topics: one statement, so that it can be prepared.
 # With no stamp to start from, the view's one step for each topic is cheaper than a scan of the whole backlog.
-# This commit does not wait for the disk: `read_up_to_is_unflushed` allows for that.
+# This commit does not wait for the disk: `unflushed_term` allows for that.
 # A commit is on disk before it is visible, unless it is asynchronous. One that waits for a replica can be interrupted,
 # and is then visible without being there. A writer sets its flag before it draws a stamp, so we read the stamp first.
 _DISCOVER = """
@@ -115,8 +122,12 @@ def last_stamp(connection: DatabaseConnection) -> int:
     return int(connection.scalar(LAST_STAMP))
 
 
-def read_up_to(connection: DatabaseConnection) -> int:
-    return int(connection.scalar("SELECT last_value FROM {schema}.read_up_to"))
+def take_over(connection: DatabaseConnection, lease: Lease) -> int:
+    """Call this before reading. Returns how far earlier relays may have read. All earlier commits are then on disk."""
+    _, has_lease, [(read_up_to,)] = connection.run(_TAKE_OVER, term=lease.term)
+    if not has_lease:
+        raise LeaseLost
+    return int(read_up_to)
 
 
 def committing(connection: DatabaseConnection) -> frozenset[str]:

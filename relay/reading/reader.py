@@ -54,8 +54,7 @@ class Reader:
     def run(self) -> None:
         state, wake = self._state, self._buffer.wake_reader
         state.lease.read_origin(self._connection)  # not on the lease's thread, since it can wait for a replica
-        state.lease.skip_flushes(self._connection)
-        self._buffer.start_above(pending.read_up_to(self._connection))
+        self._buffer.start_above(pending.take_over(self._connection, state.lease))
         self._sample(pending.last_stamp(self._connection))
         while not (state.draining.is_set() or state.threads.ended.is_set()):
             state.progress.liveness.beat()

@@ -10,6 +10,7 @@ from outbox.console.sandbox import LocalPostgres
 from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
 from outbox.relay.lease import Lease
+from outbox.relay.reading import pending
 from outbox.relay.tuning import Tuning
 from tests.relay.ledger import Ledger, changed, database_proxy, id_of, unreachable_kafka, warnings
 from tests.support.pgbouncer import pgbouncer
@@ -138,10 +139,24 @@ def test_after_a_crash_cancel_does_not_promise_to_stop_an_event_that_was_read(ow
         return is_withdrawn
 
     assert not cancel(event_id)
+    lease = Lease("next", 60)
     with DatabaseConnection(ledger.settings) as connection:
-        assert Lease("next", 60).acquire(connection)
+        assert lease.acquire(connection)  # which is all that a relay of the last release does at first
+        assert not cancel(event_id)
+        pending.take_over(connection, lease)
     assert not cancel(event_id)
     assert cancel(ledger.record("orders", "a"))
+
+
+@pytest.mark.parametrize("action", ["record", "cancel"])
+def test_the_relay_waits_for_the_disk_once_any_commit_has_been_asynchronous(settings, ledger, action):
+    event_id = ledger.record("orders", "a")
+    with DatabaseConnection(settings) as connection, ledger.connect(options="-c synchronous_commit=off") as hasty:
+        if action == "record":
+            assert pending.discover(connection, 0).is_durable
+        assert outbox.cancel(hasty, event_id) if action == "cancel" else outbox.record(hasty, "orders", b"")
+        hasty.commit()
+        assert not pending.discover(connection, 0).is_durable
 
 
 @pytest.mark.parametrize("change", ["clean restart", "restore"])
