@@ -43,6 +43,10 @@ class ProgressReader:
         self._consumer, self._routes, self._store = consumer, routes, store
         self._client, self._inspector = client, inspector
 
+    def stored_positions(self, askers: Collection[Assignment]) -> dict[PartitionName, Position]:
+        """Those of the askers' topics, unchecked against Kafka."""
+        return positions.load(self._store.rows, self._consumer, sorted({it.name[0] for it in askers}))
+
     def read(self, asker: Assignment, places: Collection[OldPlace]) -> GroupProgress:
         """Where Kafka does not answer, the stored position is taken at its word."""
         topic, topic_id = asker.name[0], asker.stored.topic_id

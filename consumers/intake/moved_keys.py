@@ -42,6 +42,7 @@ class MovedKeys:
         self._consumer, self._reader, self._tuning = consumer, reader, tuning
         self._topics: dict[str, _Topic] = {}
         self._looking = Pacer(LOOK_AGAIN_SECONDS, share=LOOKING_SHARE, clock=tuning.clock)
+        self._glancing = Pacer(LOOK_AGAIN_SECONDS / 2, share=0.5, clock=tuning.clock)
         # A poll can bring many partitions' first such messages. Those that this leaves out wait for the next review.
         self._looking_at_once = Pacer(0, share=0.5, clock=tuning.clock)
 
@@ -64,11 +65,30 @@ class MovedKeys:
         return awaited
 
     def review(self, waiting: Collection[Assignment]) -> None:
-        """End those of these assignments' waits that are over."""
+        """End those of these assignments' waits that are over.
+
+        Asking Kafka about every wait is slow, so it is done seldom. Most waits end because a stored position has moved,
+        which one query shows. Kafka is then asked at once, about that topic.
+        """
         if self._looking.is_due():
             with self._looking.timing():
-                for name in {it.name[0] for it in waiting}:
-                    self._review(self._topics[name], [it for it in waiting if it.name[0] == name])
+                self._review_topics({it.name[0] for it in waiting}, waiting)
+        elif self._glancing.is_due():
+            with self._glancing.timing():
+                self._review_topics(self._topics_that_seem_free(waiting), waiting)
+
+    def _topics_that_seem_free(self, waiting: Collection[Assignment]) -> set[str]:
+        stored = self._reader.stored_positions(waiting)
+        return {
+            it.name[0]
+            for it in waiting
+            for place in it.awaited
+            if (position := stored.get((it.name[0], place.partition))) and position.finished_below >= place.end
+        }
+
+    def _review_topics(self, names: set[str], waiting: Collection[Assignment]) -> None:
+        for name in names:
+            self._review(self._topics[name], [it for it in waiting if it.name[0] == name])
 
     def _review(self, topic: _Topic, waiting: list[Assignment]) -> None:
         positions = self._look_up(waiting[0], {place for it in waiting for place in it.awaited})
