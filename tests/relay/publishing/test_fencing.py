@@ -80,9 +80,10 @@ def test_a_deposed_relay_neither_gets_a_new_producer_nor_fences_its_successor(se
 
 def test_a_deposed_relay_that_gets_no_transaction_does_not_fall_back_to_none(settings, ledger, topics, monkeypatch):
     topic, waiting, may_fail = topics.create(1, COMPACTED), threading.Event(), threading.Event()
+    initialise = TransactionalProducer.initialise
 
     def time_out(*_):
-        monkeypatch.undo()  # the successor's works
+        monkeypatch.setattr(TransactionalProducer, "initialise", initialise)  # the successor's works
         waiting.set()
         may_fail.wait(60)
         raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
