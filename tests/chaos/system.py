@@ -56,6 +56,7 @@ class System:
         self.losses, self.partitions = Losses(), FIRST_PARTITIONS  # of each topic
         self.types = [FIRST_TYPE]  # those that a consumer has handlers for, if it starts now
         self.new_type = None  # one that the writers are recording too
+        self.is_catching_up = False  # the writers slow down, or consumers on a busy machine might never do so
         self.provider = stack.enter_context(LocalPostgres({"fsync": "off"}))
         self.postgres = stack.enter_context(LocalPostgres())
         self.database_proxy = stack.enter_context(Proxy(self.postgres.port))
@@ -125,11 +126,12 @@ class System:
 
     def wait_for_every_partition(self):
         """Until each has had an effect of an event that is newer than this call, and so is past any earlier fault."""
-        since = datetime.now(UTC)
+        since, self.is_catching_up = datetime.now(UTC), True
         self.wait_for(
             lambda: len(self.sql_on_effects(PARTITIONS_AT_WORK, since)) == len(TOPICS) * self.partitions,
             "a new event to have its effect in every partition",
         )
+        self.is_catching_up = False
 
     def last_effect(self):
         return self.sql("SELECT coalesce(max(n), 0) FROM effects")[0][0]

@@ -12,6 +12,7 @@ import psycopg
 import outbox
 from tests.chaos.system import FIRST_TYPE
 
+CATCHING_UP_RATE = 200  # events a second
 WRITERS = 8
 ROLLED_BACK = 0.05
 # The second kind comes from a replica that is not yet promoted, and from tables that a restore has just replaced.
@@ -59,6 +60,8 @@ def _write(system, load, rng, stop):
     while not stop.wait(0.1):
         with suppress(*OUTAGES), psycopg.connect(system.settings.database_url) as connection:
             while not stop.wait(-time.monotonic() % interval):  # all at the same instant, so that they contend
+                if system.is_catching_up and rng.random() > CATCHING_UP_RATE / load.rate:
+                    continue
                 ids = _transact(connection, system, load, rng)
                 if rng.random() < ROLLED_BACK:
                     connection.rollback()
