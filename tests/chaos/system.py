@@ -122,16 +122,23 @@ class System:
 
     def wait_for(self, condition, what, seconds=120):
         """For a condition that is too costly to test without a pause. A service that has ended fails the wait."""
-        return wait_until(lambda: self.check_alive() or condition() or time.sleep(0.2), seconds, what=what)
+        slow_from = time.monotonic() + 2
+
+        def pause():
+            self.is_catching_up = time.monotonic() > slow_from
+            time.sleep(0.2)
+
+        found = wait_until(lambda: self.check_alive() or condition() or pause(), seconds, what=what)
+        self.is_catching_up = False
+        return found
 
     def wait_for_every_partition(self):
         """Until each has had an effect of an event that is newer than this call, and so is past any earlier fault."""
-        since, self.is_catching_up = datetime.now(UTC), True
+        since = datetime.now(UTC)
         self.wait_for(
             lambda: len(self.sql_on_effects(PARTITIONS_AT_WORK, since)) == len(TOPICS) * self.partitions,
             "a new event to have its effect in every partition",
         )
-        self.is_catching_up = False
 
     def last_effect(self):
         return self.sql("SELECT coalesce(max(n), 0) FROM effects")[0][0]
