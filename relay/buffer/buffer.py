@@ -59,6 +59,7 @@ class Buffer:
         self._can_fence = True
         self._watermark = 0  # every pending row up to this stamp is loaded, or above its topic's cursor
         self._highest = 0  # no relay, this or an earlier one, has read a higher stamp
+        self._page_rows = tuning.page_rows
         self._unseen_rows = 0  # read since the publisher last asked for work
         self._confirmed: list[Chunk] = []  # by Kafka, and not yet marked
         self._refused: list[Failure] = []  # these two are not yet in the held table
@@ -95,14 +96,16 @@ class Buffer:
     @_locked
     def is_ahead(self) -> bool:
         """Whether the reader should wait. Rows that wait long for the publisher leave the CPU's cache, and slow it."""
-        return self._unseen_rows > self._tuning.page_rows
+        return self._unseen_rows > self._page_rows
 
     @_locked
     def plan(self, page_rows: int) -> list[Request]:
         """What to read next. Topics take turns."""
         now = self._clock()
         self._topics = {name: topic for name, topic in self._topics.items() if not topic.is_idle(now)}
-        requests = planning.plan(self._topics.values(), self._watermark, page_rows, self._tuning, now)
+        # A topic that is keeping up may have a fresh event at any moment, which waits for the pages ahead of it.
+        self._page_rows = page_rows if all(topic.has_backlog for topic in self._topics.values()) else page_rows // 2
+        requests = planning.plan(self._topics.values(), self._watermark, self._page_rows, self._tuning, now)
         for request in requests:
             self._topics[request.topic] = self._topics.pop(request.topic)  # to the back of the line
         return requests
@@ -114,9 +117,9 @@ class Buffer:
             topic = self._topics[request.topic]
             if topic.generation != request.generation:
                 continue
-            is_full = len(rows) >= request.rows or sum([row.size for row in rows]) >= request.bytes
+            topic.has_backlog = len(rows) >= request.rows or sum([row.size for row in rows]) >= request.bytes
             # One below the last stamp, because a restore can leave two events with one stamp.
-            topic.cursor = min(self._watermark, rows[-1].stamp - 1) if is_full else None
+            topic.cursor = min(self._watermark, rows[-1].stamp - 1) if topic.has_backlog else None
             topic.admit([row for row in rows if not row.hold], self._clock() + self._tuning.check_cancellations_every)
             self._highest = max(self._highest, topic.highest)
             if rows:
@@ -187,7 +190,7 @@ class Buffer:
             if self._is_fenced(topic) == is_fenced:
                 taken.append(topic.take(now, is_fenced=is_fenced))
         if not is_fenced:
-            if self._unseen_rows > self._tuning.page_rows:
+            if self._unseen_rows > self._page_rows:
                 self.wake_reader.set()
             self._unseen_rows = 0
         taken.sort(key=lambda chunks: sum([len(chunk.rows) for chunk in chunks]))  # a fresh event before a backlog

@@ -33,6 +33,7 @@ class TopicBuffer:
         self.name, self.destination = name, destination
         self.highest = highest  # no relay has read a higher stamp of this topic
         self.cursor: int | None = None  # read above this stamp; None while there is nothing known to read
+        self.has_backlog = False  # its last page was full
         self.generation = 0  # rises when the cursor moves back, which voids any page that has been asked for already
         self.rows = self.bytes = 0  # read, and not yet moved out of the pending table
         self.skipped: dict[str, int] = {}  # the stamps of skipped rows that the cursor has yet to pass, by id

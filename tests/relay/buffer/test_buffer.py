@@ -375,6 +375,13 @@ def test_a_stuck_key_is_not_passed_by_a_read_that_was_under_way_when_its_partiti
     assert (request.cursor, request.known) == (1, [])
 
 
+def test_pages_are_shorter_while_some_topic_is_keeping_up():
+    it = Driven([row(stamp, b"\0") for stamp in range(1, USUAL.page_rows + 1)])
+    assert sum(request.rows for request in it.plan()) == USUAL.page_rows
+    it.buffer.discovered(["fresh"], new_watermark=100)
+    assert sum(request.rows for request in it.plan()) == USUAL.page_rows // 2
+
+
 def test_stuck_topics_together_cannot_fill_memory():
     buffer = Buffer(USUAL)
     for number in range(1, 300):

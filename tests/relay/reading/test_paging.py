@@ -22,7 +22,7 @@ def test_a_far_database_is_asked_for_longer_pages(settings, ledger, topics, slow
             return rows
 
     topic, tuning = topics.create(), Tuning(slow_query=slow_query, connection_class=CountingConnection)
-    ledger.fill(topic, 2 * tuning.long_page_rows, keys=100)
+    ledger.fill(topic, 3 * tuning.long_page_rows, keys=100)
     with database_proxy(settings, round_trip=0.005) as (_, far), running(Relay(far, tuning=tuning)):
         ledger.drained()
     assert max(sizes) == most
