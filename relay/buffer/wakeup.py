@@ -22,14 +22,14 @@ class Wakeup(threading.Event):
             with suppress(BlockingIOError):  # it has been signalled often enough
                 self._signal.send(b"\0")
 
-    def wait_or_read(self, descriptor: int, timeout: float) -> None:
-        """Wait until this is set, or the descriptor has something to read. Only one thread may do so."""
+    def wait_or_read(self, descriptor: int, timeout: float) -> bool:
+        """Wait until this is set, or the descriptor has something to read. False on a timeout. For one thread only."""
         with suppress(BlockingIOError):
             self._heard.recv(4096)  # the signals of an earlier wait
         with selectors.DefaultSelector() as selector:
             selector.register(self._heard, selectors.EVENT_READ)
             selector.register(descriptor, selectors.EVENT_READ)
             self._is_watched = True
-            if not self.is_set():
-                selector.select(timeout)
+            is_woken = self.is_set() or bool(selector.select(timeout))
             self._is_watched = False
+        return is_woken

@@ -35,6 +35,7 @@ class Listener:
         if not self._can_hear:
             log.info("Notifications do not reach the relay, as is usual behind a pooler. It polls instead.")
         self.armed = False
+        self.heard_nothing = False  # throughout the last sleep
 
     def sleep(self, last_stamp: int) -> bool:
         """Sleep until a commit after `last_stamp`, or other work. Returns False if a commit would not wake us."""
@@ -48,7 +49,7 @@ class Listener:
         if found != [(last_stamp,)]:
             self.disarm()
         elif not self._take_notifications():  # one that came with the answer has left the socket already
-            self._wake.wait_or_read(self._connection.driver.fileno(), self._seconds)
+            self.heard_nothing = not self._wake.wait_or_read(self._connection.driver.fileno(), self._seconds)
         return True
 
     def disarm(self) -> None:

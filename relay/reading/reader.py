@@ -85,7 +85,9 @@ class Reader:
         self._hold_unsendable()
         self._check_cancellations()
         discovered_before = self._discovered_up_to
-        if not self._unfinished or self._clock() - self._discovered_at > DISCOVER_EVERY:
+        if self._listener.heard_nothing:  # the next arming will show any commit that has come since
+            self._listener.heard_nothing = False
+        elif not self._unfinished or self._clock() - self._discovered_at > DISCOVER_EVERY:
             self._discover()
         is_slow = self._connection.is_slower_than(self._tuning.slow_query)
         requests = self._buffer.plan(self._tuning.long_page_rows if is_slow else self._tuning.page_rows)
