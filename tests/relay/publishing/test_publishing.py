@@ -179,7 +179,7 @@ def test_a_mixed_case_schema_drains_every_tenants_events(empty_settings, topics)
 @pytest.mark.parametrize("boundary", [2**53, 10**18])
 def test_stamps_work_past_a_narrower_numbers_limit(settings, ledger, topics, boundary):
     topic = topics.create()
-    ledger.sql(f"ALTER SEQUENCE outbox.stamps RESTART WITH {boundary - 5}")
+    ledger.sql("SELECT setval('outbox.stamps', %s)", [boundary - 6])
     with running(Relay(settings)):
         for _ in range(4):
             ledger.fill(topic, 3, keys=1)
