@@ -1,6 +1,5 @@
 """What Kafka says of itself, and the commands that would change it."""
 
-import logging
 import re
 import shlex
 import time
@@ -29,7 +28,6 @@ COPIES, COPIES_TO_ACKNOWLEDGE = 3, 2
 REFUSALS = (KafkaError._AUTHENTICATION, KafkaError._SSL)
 
 _NAME = {"client.id": "outbox-doctor"}
-_silent = logging.Logger("silent", logging.CRITICAL + 1)  # the client's complaints become findings
 
 
 class Denied(Unchecked):
@@ -59,7 +57,7 @@ class Cluster:
     def __init__(self, settings: Settings, timeout: float) -> None:
         self._settings, self._timeout = settings, timeout
         errors: list[KafkaError] = []
-        fixed = {"error_cb": errors.append, "logger": _silent, "allow.auto.create.topics": False}
+        fixed = {"error_cb": errors.append, "logger": clients.SILENT, "allow.auto.create.topics": False}
         self._admin = clients.client(AdminClient, settings, defaults=_NAME, fixed=fixed)
         self.metadata = self._first_answer(errors)
 
@@ -84,7 +82,7 @@ class Cluster:
         Taking an id fences whoever had it. This one comes under the relays' ACL, but theirs end in hexadecimal digits.
         """
         fixed = {"transactional.id": f"{ID_PREFIX}doctor", "transaction.timeout.ms": TIMEOUT_SECONDS * 1000}
-        producer = clients.client(Producer, self._settings, defaults=_NAME, fixed=fixed | {"logger": _silent})
+        producer = clients.client(Producer, self._settings, defaults=_NAME, fixed=fixed | {"logger": clients.SILENT})
         try:
             producer.init_transactions(self._timeout)
         except KafkaException as raised:

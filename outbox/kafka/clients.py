@@ -77,6 +77,7 @@ class RepeatFilter(logging.Filter):
 
 log = logging.getLogger("outbox.kafka")
 log.addFilter(RepeatFilter())
+SILENT = logging.Logger("silent", logging.CRITICAL + 1)  # for a client whose complaints are told in another way
 
 
 class ClientLogger:

@@ -1,6 +1,5 @@
 """Whether this relay can reach Kafka. A standby sends no events, so it has to ask."""
 
-import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -34,8 +33,8 @@ class _Probe:
     def __init__(self, settings: Settings) -> None:
         self._explain = clients.ClientLogger(settings).explain
         self._errors: list[KafkaError] = []
-        silent = logging.Logger("silent", logging.CRITICAL + 1)  # the producer logs the same complaints
-        fixed = {"error_cb": self._errors.append, "logger": silent, "allow.auto.create.topics": False}
+        # The producer logs the same complaints.
+        fixed = {"error_cb": self._errors.append, "logger": clients.SILENT, "allow.auto.create.topics": False}
         self._admin = clients.client(AdminClient, settings, defaults={"client.id": "outbox-probe"}, fixed=fixed)
 
     def run(self, progress: RelayProgress, ended: threading.Event) -> None:

@@ -155,7 +155,7 @@ class Producer:
         del self.client
 
     def _produce(self, chunk: Chunk, origin: bytes) -> None:
-        """The only code that runs for each event on its way out."""
+        """This loop runs for every event, so its look-ups are made once, before it."""
         produce, report = taking_positions(self.client.produce), self._reporter(chunk)
         topic, partition, with_id = chunk.topic, chunk.partition, self._with_debezium_id
         moved_from = chunk.partitioning.moved_from if chunk.partitioning.has_changed() else None

@@ -1,6 +1,5 @@
 """The questions that the relay asks Kafka about its topics."""
 
-import logging
 from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import suppress
@@ -33,9 +32,9 @@ _NO_CONTROLLER = KafkaError(KafkaError.NOT_CONTROLLER)
 
 class Cluster:
     def __init__(self, settings: Settings) -> None:
-        silent = logging.Logger("silent", logging.CRITICAL + 1)  # the producer logs the same complaints
+        fixed = {"logger": clients.SILENT}  # the producer logs the same complaints
         defaults = {"client.id": "outbox-relay"}
-        self._admin = clients.client(AdminClient, settings, defaults=defaults, fixed={"logger": silent})
+        self._admin = clients.client(AdminClient, settings, defaults=defaults, fixed=fixed)
 
     def describe(self, names: list[str]) -> dict[str, Description | KafkaError]:
         """Raises KafkaException if no broker answers. A broker that creates topics on demand creates these."""
