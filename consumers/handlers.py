@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, Literal, TypedDict
 
@@ -20,11 +20,6 @@ Kind = Literal["handler", "batch", "external"]
 
 CONCURRENCY: dict[Kind, int] = {"handler": 8, "batch": 1, "external": 100}
 LONGEST_TIMEOUT = 7 * 86_400
-_ARGUMENTS: dict[Kind, tuple[str, ...]] = {
-    "handler": ("event", "session"),
-    "batch": ("events", "session"),
-    "external": ("event",),
-}
 
 
 class Options(TypedDict, total=False):
@@ -71,12 +66,18 @@ class Handler:
     def is_transactional(self) -> bool:
         return self.kind != "external"
 
+    @cached_property
+    def is_async(self) -> bool:
+        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
 
-def build(kind: Kind, function: Callable[..., Any], topic: str, size: int, options: Options) -> Handler:
+
+def build(
+    kind: Kind, function: Callable[..., Any], topic: str, size: int, options: Options, takes_session: bool = True
+) -> Handler:
     name = getattr(function, "__qualname__", type(function).__name__)
     try:
         _check_options(topic, options)
-        _check_function(kind, function)
+        _check_function(kind, function, takes_session)
         breaker = options.get("breaker", 20)
         return Handler(
             kind=kind,
@@ -121,19 +122,20 @@ def _check_options(topic: object, options: Options) -> None:
             raise ConfigurationError(rule)
 
 
-def _check_function(kind: Kind, function: Callable[..., Any]) -> None:
+def _check_function(kind: Kind, function: Callable[..., Any], takes_session: bool) -> None:
     if not callable(function) or inspect.isclass(function):
         raise ConfigurationError("it is not a function.")
     forms = (function, type(function).__call__)
     if any(inspect.isgeneratorfunction(form) or inspect.isasyncgenfunction(form) for form in forms):
         raise ConfigurationError("it is a generator, whose body would never run. Remove the yield.")
-    if kind != "external" and any(map(inspect.iscoroutinefunction, forms)):
-        raise ConfigurationError("it is async, and its session is not. Make it a plain def, or use @external.")
+    arguments = ["events" if kind == "batch" else "event"]
+    if takes_session and kind != "external":
+        arguments.append("session")
     try:
         with suppress(ValueError):  # a wrapper written in C has no signature of its own
-            _signature(function, follow_wrapped=False).bind(*_ARGUMENTS[kind])
+            _signature(function, follow_wrapped=False).bind(*arguments)
     except TypeError:
-        raise ConfigurationError(f"it must take ({', '.join(_ARGUMENTS[kind])}).") from None
+        raise ConfigurationError(f"it must take ({', '.join(arguments)}).") from None
 
 
 def _signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:

@@ -3,29 +3,25 @@
 import logging
 import threading
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
 from itertools import count
 
 from sqlalchemy import exc
-from sqlalchemy.orm import sessionmaker
 
 from outbox import backoff
 from outbox.consumers.counts import Counts
+from outbox.consumers.definition import Definition
 from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.dispatch.retry_loader import RetryLoader
+from outbox.consumers.event_loop import EventLoop
 from outbox.consumers.intake.poller import Poller
 from outbox.consumers.maintenance import ConsumerMaintenance
 from outbox.consumers.processing.attempt import Attempts
-from outbox.consumers.processing.event_loop import EventLoop
 from outbox.consumers.processing.processor import Processor
 from outbox.consumers.processing.watchdog import Call
-from outbox.consumers.routes import Routes
 from outbox.consumers.storage import store
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.parked import ParkedEvents
-from outbox.consumers.transactions import sessions
-from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
 from outbox.consumers.tuning import Tuning
 from outbox.db import database
 from outbox.errors import OutboxError
@@ -41,18 +37,6 @@ SILENCE_SECONDS = 5.0  # how long stopping waits for a PostgreSQL or a Kafka tha
 
 class HandlerStuck(OutboxError):
     """A call has not returned long after its timeout. Only the end of the process can stop it."""
-
-
-@dataclass(frozen=True)
-class Definition:
-    """What the application has declared of a consumer."""
-
-    name: str
-    routes: Routes
-    session_factory: sessions.SessionFactory | None
-    concurrency: int | None
-    max_parked_bytes: int
-    stuck_after: float
 
 
 class ConsumerService:
@@ -73,11 +57,12 @@ class ConsumerService:
             max_parked_bytes=definition.max_parked_bytes,
             tuning=tuning,
         )
-        factory = definition.session_factory or sessionmaker(
-            database.engine(settings, pool_size=dispatcher.connections + store.CONNECTIONS, max_overflow=1)
-        )
-        self._store = store.Store(sessions.engine_of(factory), settings)
-        transactions = SessionTransactions(self._store.engine, factory)
+        with ExitStack() as resources:
+            resources.callback(self._loop.close)
+            connections = dispatcher.connections + store.CONNECTIONS
+            transactions = resources.enter_context(definition.backend.open(settings, connections, self._loop))
+            self._store = store.Store(transactions.engine, settings)
+            self._resources = resources.pop_all()
         attempts = Attempts(name, self._store, transactions, self._loop, dispatcher.ended)
         self._watchdog, self._crashes = attempts.watchdog, CrashDetector(self._store, name, self._process)
         parked = ParkedEvents(self._store, name)
@@ -87,7 +72,7 @@ class ConsumerService:
         )
 
     def run(self) -> None:
-        with self._maintenance.serving():
+        with self._resources, self._maintenance.serving():
             self._supervise()
         error = self._threads.error
         if error and database.is_database_error(error):  # its text and its context can quote payloads
@@ -113,9 +98,6 @@ class ConsumerService:
         finally:
             self._dispatcher.end()
             polling.join(SILENCE_SECONDS)
-            self._loop.close()
-            if self._definition.session_factory is None:
-                self._store.engine.dispose()
 
     def _poll(self) -> None:
         name, routes, dispatcher = self._definition.name, self._definition.routes, self._dispatcher

@@ -6,14 +6,16 @@ import threading
 import time
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
+from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
 from sqlalchemy import exc
 
 from outbox import tracing
 from outbox.consumers.event import Event
+from outbox.consumers.event_loop import EventLoop
 from outbox.consumers.processing.errors import HandlerFailed, HandlerTimeout, outline
-from outbox.consumers.processing.event_loop import EventLoop
 from outbox.consumers.processing.events import business_id, event_of
 from outbox.consumers.processing.external import ExternalClaims
 from outbox.consumers.processing.watchdog import Watchdog
@@ -24,7 +26,7 @@ from outbox.consumers.storage.claims import Candidate, Claims, Ended
 from outbox.consumers.storage.incidents import Incident
 from outbox.consumers.storage.progress import Defer, ProgressReporter
 from outbox.consumers.storage.store import Store
-from outbox.consumers.transactions.interface import Transactions
+from outbox.consumers.transactions.interface import HandlerTransaction, Transactions
 from outbox.incidents import IncidentKind
 from outbox.pacing import LogThrottle
 
@@ -72,35 +74,39 @@ class Attempts:
         return events, list(map(Candidate, job.deliveries, ids))
 
     def _in_transaction(self, job: Job, events: list[Event[Any]], candidates: list[Candidate]) -> Outcome:
-        failure = None
-        with self._transactions.begin() as transaction:
-            began_at = time.monotonic()
-            verdicts = tuple(self._claims.take(transaction, candidates))
-            events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
-            if not events:
-                transaction.commit()
-                return Outcome(verdicts=verdicts)
-            try:
-                with (
-                    self.watchdog.watching(job, transaction.cut) as call,
-                    self._traced(job, events),
-                    transaction.session() as session,
-                ):
-                    _refuse_lazy(job.handler.function(events if job.handler.kind == "batch" else events[0], session))
-                try:
-                    transaction.commit()
-                except Exception as error:  # such as a deferred constraint, or the application's commit listener
-                    raise HandlerFailed(error, call.seconds) from None
-            except HandlerFailed as failed:
-                failure, is_lost = failed, transaction.abort()
-            else:
-                listener_errors = transaction.run_commit_listeners()
-        if failure:
-            cause, is_lost = self._explain(failure.error, is_lost, time.monotonic() - began_at)
-            return Outcome(error=cause, lost_database=is_lost, called=len(events), seconds=failure.seconds)
+        began_at = time.monotonic()
+        outcome, listener_errors = self._transactions.run(job.handler, partial(self._call, job, events, candidates))
+        if outcome.error is not None:
+            cause, is_lost = self._explain(outcome.error, outcome.lost_database, time.monotonic() - began_at)
+            return replace(outcome, error=cause, lost_database=is_lost)
         if listener_errors:
             self._report_listeners(job, listener_errors)
-        return Outcome(verdicts=verdicts, called=len(events), seconds=call.seconds)
+        return outcome
+
+    def _call(
+        self, job: Job, events: list[Event[Any]], candidates: list[Candidate], transaction: HandlerTransaction
+    ) -> tuple[Outcome, list[BaseException]]:
+        """Claim, call and commit. Returns the outcome, and what the application's commit listeners raised."""
+        verdicts = tuple(self._claims.take(transaction, candidates))
+        events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
+        if not events:
+            transaction.commit()
+            return Outcome(verdicts=verdicts), []
+        try:
+            with (
+                self.watchdog.watching(job, transaction.cut) as call,
+                self._traced(job, events),
+                transaction.handling() as arguments,
+            ):
+                _refuse_lazy(job.handler.function(events if job.handler.kind == "batch" else events[0], *arguments))
+            try:
+                transaction.commit()
+            except Exception as error:  # such as a deferred constraint, or the application's commit listener
+                raise HandlerFailed(error, call.seconds) from None
+        except HandlerFailed as failed:
+            is_lost = transaction.abort()
+            return Outcome(error=failed.error, lost_database=is_lost, called=len(events), seconds=failed.seconds), []
+        return Outcome(verdicts=verdicts, called=len(events), seconds=call.seconds), transaction.run_commit_listeners()
 
     def _explain(self, error: BaseException, is_lost: bool, seconds: float) -> tuple[BaseException, bool]:
         """Tell an outage from a connection that ended because the call was slow, which must use an attempt."""

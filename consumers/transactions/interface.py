@@ -1,12 +1,20 @@
 """What the rest of the consumer needs from a handler's transaction, whichever library the handler writes with.
 
-No name here belongs to SQLAlchemy, so an implementation on another ORM can give its own kind of session, or None. The
-methods are plain ones: an asynchronous implementation runs them under a greenlet, as SQLAlchemy's `run_sync` does.
+The methods are plain ones. An asynchronous implementation runs them on its event loop under a greenlet, as SQLAlchemy's
+`run_sync` does, so the steps of an attempt are written once.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
+
+from sqlalchemy import Engine
+
+from outbox.consumers.event_loop import EventLoop
+from outbox.consumers.handlers import Handler
+from outbox.settings import Settings
+
+Result = TypeVar("Result")
 
 
 class HandlerTransaction(Protocol):
@@ -19,8 +27,11 @@ class HandlerTransaction(Protocol):
         `confidential`, they travel apart from it wherever the driver can do that.
         """
 
-    def session(self) -> AbstractContextManager[Any]:
-        """What the handler writes with. Leaving the block raises unless all of its work is ready to commit."""
+    def handling(self) -> AbstractContextManager[tuple[object, ...]]:
+        """The block in which the handler runs. It gives the handler's arguments after the event, such as a session.
+
+        Leaving the block raises unless all of the handler's work is ready to commit.
+        """
 
     def commit(self) -> None:
         """Commit the claim together with the handler's work, or roll both back and raise."""
@@ -36,5 +47,26 @@ class HandlerTransaction(Protocol):
 
 
 class Transactions(Protocol):
-    def begin(self) -> AbstractContextManager[HandlerTransaction]:
-        """Leaving the block rolls back whatever was not committed."""
+    """The handlers' database, for one run of a consumer."""
+
+    @property
+    def engine(self) -> Engine:
+        """It reaches the same database. The consumer's own statements, such as those that park an event, use it."""
+
+    def run(self, handler: Handler, work: Callable[[HandlerTransaction], Result]) -> Result:
+        """Call `work` with a new transaction, and then roll back whatever it has not committed.
+
+        A database error outside the handler's block is raised as SQLAlchemy's, by which an outage is recognised.
+        """
+
+
+class Backend(Protocol):
+    """The library that a consumer's handlers write with, as the application has set it up."""
+
+    takes_session: bool  # whether a database handler's arguments are (event, session), or only the event
+
+    def check(self, handler: Handler) -> None:
+        """Raise ConfigurationError if the handler, which is being registered, could not run."""
+
+    def open(self, settings: Settings, connections: int, loop: EventLoop) -> AbstractContextManager[Transactions]:
+        """It must not connect, since the database may be down. A pool that it makes needs room for `connections`."""

@@ -1,16 +1,18 @@
 """A handler's transaction on a synchronous SQLAlchemy engine."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import Session
 
+from outbox.consumers.handlers import Handler
 from outbox.consumers.transactions import internals, joining, other_connections, sessions  # noqa: F401 (it listens)
 from outbox.consumers.transactions.checkout import drop_if_read_only, end_autocommit
 from outbox.consumers.transactions.commands import Commands
 from outbox.consumers.transactions.commit_listeners import CommitListeners
 from outbox.consumers.transactions.guard import TransactionGuard
+from outbox.consumers.transactions.interface import HandlerTransaction, Result
 from outbox.consumers.transactions.scope import Scope
 from outbox.db import database
 
@@ -19,10 +21,14 @@ _HIDDEN_ERROR = "The handler hid an SQL error, or ended its transaction. Let the
 
 class SessionTransactions:
     def __init__(self, engine: Engine, factory: sessions.SessionFactory) -> None:
-        self._engine, self._factory = engine, factory
+        self.engine, self._factory = engine, factory
+
+    def run(self, handler: Handler, work: Callable[[HandlerTransaction], Result]) -> Result:
+        with self.begin() as transaction:
+            return work(transaction)
 
     def begin(self) -> "_Transaction":
-        connection = self._engine.connect()
+        connection = self.engine.connect()
         try:
             return _Transaction(connection, self._factory)
         except BaseException as error:
@@ -59,14 +65,14 @@ class _Transaction:
         return answer
 
     @contextmanager
-    def session(self) -> Iterator[Session]:
+    def handling(self) -> Iterator[tuple[Session]]:
         connection, commands, guard = self._connection, self._commands, self._guard
         assert guard is not None, "claim() comes first"
         scope = Scope(connection, commands, guard, self._listeners)
         guard.observer = scope.savepoints.note
         with scope, sessions.opened(self._factory) as session:
             own = sessions.enlist(session, self._factory, scope)
-            yield session
+            yield (session,)
             # After the handler's own last commit or rollback, another commit would run the listeners once too often.
             if session.in_transaction() or not own.is_used:
                 session.commit()

@@ -7,10 +7,18 @@ from sqlalchemy import Engine
 from sqlalchemy.orm import Session
 
 from outbox.consumers.transactions import sessions
+from outbox.consumers.transactions.backend import SQLAlchemyBackend
+from outbox.consumers.transactions.interface import Backend, Transactions
 from outbox.consumers.transactions.scope import current
+from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
 
 
-def rebound(factory: sessions.SessionFactory | None, engine: Engine) -> sessions.SessionFactory:
+def transactions_on(engine: Engine, backend: Backend) -> Transactions:
+    assert isinstance(backend, SQLAlchemyBackend)
+    return SessionTransactions(engine, _rebound(backend.factory, engine))
+
+
+def _rebound(factory: sessions.SessionFactory | None, engine: Engine) -> sessions.SessionFactory:
     """The application's own sessions, with the test's database in the place of their default one."""
 
     @contextmanager

@@ -13,8 +13,8 @@ from outbox.consumers import Consumer
 from outbox.consumers.counts import Counts
 from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.dispatch.retry_loader import RetryLoader
+from outbox.consumers.event_loop import EventLoop
 from outbox.consumers.processing.attempt import Attempts
-from outbox.consumers.processing.event_loop import EventLoop
 from outbox.consumers.processing.processor import Processor
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.delivery import Delivery
@@ -23,10 +23,9 @@ from outbox.consumers.scheduling.partitions import Partition
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.parked import ParkedEvents
 from outbox.consumers.storage.store import Store
-from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
 from outbox.consumers.tuning import Tuning
 from outbox.errors import ConfigurationError, OutboxError
-from outbox.testing.rebinding import rebound
+from outbox.testing.rebinding import transactions_on
 from outbox.testing.recorded import Recorded
 from outbox.testing.report import Report
 
@@ -73,7 +72,7 @@ class ConsumerRunner:
         never_wait.set()
         # Progress is written after the call, since a timer's thread would use the test's connection behind its back.
         self._progress: list[Callable[[], object]] = []
-        transactions = SessionTransactions(store.engine, rebound(consumer.definition.session_factory, store.engine))
+        transactions = transactions_on(store.engine, consumer.definition.backend)
         attempts = Attempts(self.name, store, transactions, self._loop, never_wait, self._progress.append)
         self._processor = Processor(self._dispatcher, attempts, self._parked, crashes, never_wait)
 

@@ -138,7 +138,7 @@ def test_listeners_see_committed_rows_commit_by_themselves_and_outlive_each_othe
 
     with SessionTransactions(engine, factory).begin() as transaction:
         transaction.claim("%(one)s::text", {"one": 1})
-        with transaction.session() as session:
+        with transaction.handling() as (session,):
             write(session, "a")
         transaction.commit()
         assert [type(error) for error in transaction.run_commit_listeners()] == [ZeroDivisionError]

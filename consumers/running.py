@@ -1,0 +1,72 @@
+"""Run and stop a consumer, whichever library its handlers write with."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+from outbox.consumers import handlers
+from outbox.consumers.counts import Counts
+from outbox.consumers.definition import ConsumerOptions, define
+from outbox.consumers.handlers import Kind, Options
+from outbox.consumers.service import ConsumerService
+from outbox.consumers.transactions.interface import Backend
+from outbox.consumers.tuning import Tuning
+from outbox.errors import ConfigurationError
+from outbox.lifecycle import require_real_threads, stop_on_signals
+from outbox.settings import Settings, current
+
+log = logging.getLogger("outbox.consumers")
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class BaseConsumer:
+    """A subclass adds the decorators, whose types depend on the backend."""
+
+    def __init__(self, name: str, backend: Backend, options: ConsumerOptions) -> None:
+        self.definition = define(name, backend, options)
+        self.name = self.definition.name
+        self.counts = Counts()
+        self._stop = threading.Event()
+        self._running = threading.Lock()
+
+    def run(self, settings: Settings | None = None, *, tuning: Tuning | None = None) -> None:
+        """Handle events until `stop`, SIGTERM or SIGINT, through outages of Kafka and PostgreSQL of any length."""
+        if not self.definition.routes.topics:
+            raise ConfigurationError(f"Consumer {self.name!r} has no handlers. Import the module that registers them.")
+        require_real_threads("A consumer")
+        if not self._running.acquire(blocking=False):
+            raise ConfigurationError(f"Consumer {self.name!r} is already running. For more, start another process.")
+        try:
+            with stop_on_signals(self._stop):
+                ConsumerService(
+                    self.definition, settings or current(), self.counts, self._stop, tuning or Tuning()
+                ).run()
+        finally:
+            self._stop.clear()
+            self._running.release()
+        summary = ", ".join(f"{number:,} {name}" for name, number in asdict(self.counts).items())
+        log.info("Consumer %r has stopped: %s.", self.name, summary)
+
+    def stop(self) -> None:
+        """Have `run` finish the calls that are running, and return. Safe from any thread, and from a handler."""
+        self._stop.set()
+
+    def _registrar(self, kind: Kind, topic: str, size: int, options: Options) -> Callable[[F], F]:
+        if callable(topic):
+            raise ConfigurationError(f'@{kind} needs a topic, as in @consumer.{kind}("orders").')
+        if self.definition.concurrency:
+            options.setdefault("concurrency", self.definition.concurrency)
+
+        def register(function: F) -> F:
+            if self._running.locked():
+                raise ConfigurationError(f"Consumer {self.name!r} is running. Register its handlers before run().")
+            backend = self.definition.backend
+            handler = handlers.build(kind, function, topic, size, options, backend.takes_session)
+            backend.check(handler)
+            self.definition.routes.add(handler)
+            return function
+
+        return register
