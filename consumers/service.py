@@ -60,7 +60,7 @@ class ConsumerService:
         with ExitStack() as resources:
             resources.callback(self._loop.close)
             connections = dispatcher.connections + store.CONNECTIONS
-            transactions = resources.enter_context(definition.backend.open(settings, connections, self._loop))
+            transactions = resources.enter_context(definition.backend.open(settings, routes, connections, self._loop))
             self._store = store.Store(transactions.engine, settings)
             self._resources = resources.pop_all()
         attempts = Attempts(name, self._store, transactions, self._loop, dispatcher.ended)

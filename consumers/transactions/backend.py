@@ -1,6 +1,6 @@
 """Handlers that write with SQLAlchemy: on the application's sessions, or on an engine of ours."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from sqlalchemy.orm import sessionmaker
@@ -26,11 +26,13 @@ class SQLAlchemyBackend:
     def check(self, handler: Handler) -> None:
         if handler.is_transactional and handler.is_async:
             raise ConfigurationError(
-                f"Cannot register {handler.name} with @{handler.kind}: it is async, and its session is not."
+                f"Cannot register {handler.name} with @{handler.kind}: it is async, so use @external."
             )
 
     @contextmanager
-    def open(self, settings: Settings, connections: int, loop: EventLoop) -> Iterator[Transactions]:
+    def open(
+        self, settings: Settings, handlers: Iterable[Handler], connections: int, loop: EventLoop
+    ) -> Iterator[Transactions]:
         if self.factory:
             yield SessionTransactions(sessions.engine_of(self.factory), self.factory)
             return

@@ -4,7 +4,7 @@ The methods are plain ones. An asynchronous implementation runs them on its even
 `run_sync` does, so the steps of an attempt are written once.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
@@ -68,5 +68,7 @@ class Backend(Protocol):
     def check(self, handler: Handler) -> None:
         """Raise ConfigurationError if the handler, which is being registered, could not run."""
 
-    def open(self, settings: Settings, connections: int, loop: EventLoop) -> AbstractContextManager[Transactions]:
+    def open(
+        self, settings: Settings, handlers: Iterable[Handler], connections: int, loop: EventLoop
+    ) -> AbstractContextManager[Transactions]:
         """It must not connect, since the database may be down. A pool that it makes needs room for `connections`."""
