@@ -13,6 +13,7 @@ import tomllib
 import unicodedata
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -41,7 +42,7 @@ warnings.filterwarnings("ignore", 'Field name "schema" in "Settings"', UserWarni
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
 
-    database_url: str | None = Field(None, repr=False)
+    database_url: str | Callable[[], str] | None = Field(None, repr=False)  # a function is asked at each connection
     bootstrap_servers: str | None = None
     schema: str = "outbox"  # type: ignore[assignment]
     source: str = "outbox"
@@ -134,8 +135,8 @@ class Settings(BaseModel):
 
     def require(self, name: str) -> str:
         """Return a setting that has no default, or say how to give it."""
-        if value := getattr(self, name):
-            return str(value)
+        if value := getattr(self, name) or fallbacks.get(name):
+            return str(value() if callable(value) else value)
         raise ConfigurationError(f"{name} is not set. Set OUTBOX_{name.upper()}, or {name} in outbox.toml.")
 
     def qualify(self, statement: str) -> str:
@@ -144,6 +145,10 @@ class Settings(BaseModel):
 
 
 _current: Settings | None = None
+_arguments: dict[str, Any] = {}  # of the last `configure`
+_kept: dict[str, Any] = {}
+# What a framework knows of a required setting that was not given. outbox.django puts the database here.
+fallbacks: dict[str, Callable[[], str]] = {}
 
 
 def configure(*, config: str | Path | None = None, **settings: Any) -> Settings:
@@ -152,9 +157,26 @@ def configure(*, config: str | Path | None = None, **settings: Any) -> Settings:
     Calling it is optional: the first use of the package reads the variables and `./outbox.toml`. It raises
     `ConfigurationError` for a wrong argument, or a wrong setting that `record` uses. Services report the others.
     """
-    global _current
-    _current = _read(config, settings)
+    global _current, _arguments
+    given = _kept | {name: value for name, value in {"config": config, **settings}.items() if value is not None}
+    _current = _read(given.get("config"), {name: value for name, value in given.items() if name != "config"})
+    _arguments = given
     return _current
+
+
+@contextmanager
+def keeping(**settings: Any) -> Iterator[None]:
+    """In this block, `configure` adds to these settings and to the arguments of its last call, and forgets neither.
+
+    A command calls it with its flags. Under Django's manage.py, that is after the application has called it.
+    """
+    global _current, _arguments, _kept
+    before = _current, _arguments, _kept
+    _kept = _arguments | settings
+    try:
+        yield
+    finally:
+        _current, _arguments, _kept = before
 
 
 def for_recording() -> Settings:

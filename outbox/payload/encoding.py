@@ -10,6 +10,7 @@ import msgspec
 
 from outbox import wire
 from outbox.errors import InvalidEventError
+from outbox.imports import is_instance
 from outbox.payload import round_trip, values
 
 _BINARY = (bytes, bytearray, memoryview)
@@ -61,6 +62,9 @@ def _as_builtin(value: object) -> object:
         return int.__int__(value)
     if isinstance(value, float):
         return float.__float__(value)
+    # Django's lazy strings, such as gettext_lazy's. A lazy value has the methods of the type that it stands for.
+    if is_instance(value, "django.utils.functional", "Promise") and hasattr(value, "casefold"):
+        return str.__str__(str(value))
     return dict(value.items()) if isinstance(value, Mapping) else None
 
 
