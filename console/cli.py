@@ -10,6 +10,7 @@ from outbox.console import options
 from outbox.console.commands import (
     audit,
     consume,
+    consumer,
     dashboard,
     dead,
     demo,
@@ -47,6 +48,7 @@ for command in (
     demo.demo,
 ):
     app.command()(command)
+app.add_typer(consumer.app, name="consumer")
 app.add_typer(dead.app, name="dead")
 
 

@@ -12,10 +12,19 @@ An event's path, by sub-package:
 `service` puts these together and starts their threads.
 """
 
-from outbox.consumers import dead_letters
+from outbox.consumers import controls, dead_letters
 from outbox.consumers.consumer import Consumer
 from outbox.consumers.event import Event
 from outbox.consumers.retry import PermanentError, RetryLater, RetryPolicy
 from outbox.consumers.transactions.scope import independent
 
-__all__ = ["Consumer", "Event", "PermanentError", "RetryLater", "RetryPolicy", "dead_letters", "independent"]
+__all__ = [
+    "Consumer",
+    "Event",
+    "PermanentError",
+    "RetryLater",
+    "RetryPolicy",
+    "controls",
+    "dead_letters",
+    "independent",
+]

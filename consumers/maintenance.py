@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from outbox.consumers.counts import Counts
 from outbox.consumers.dispatch.dispatcher import Dispatcher
@@ -12,6 +12,7 @@ from outbox.consumers.processing.watchdog import Watchdog
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.storage.store import Store
+from outbox.consumers.tuning import Tuning
 from outbox.maintenance import retention
 from outbox.maintenance.thread import MaintenanceThread
 from outbox.monitoring import collector, lag, subscriptions
@@ -43,8 +44,10 @@ class ConsumerMaintenance:
         self._heartbeat = Heartbeat(process, name, lambda: Totals(0, counts.processed, counts.failures), self._report)
 
     def register(self) -> None:
+        """The first heartbeat commits with it. So a control either waits for this process, or is in its first news."""
         with self._store.statements() as rows:
             subscriptions.register(rows, self._name, self._subscriptions(), self._settings)
+            self._heartbeat.beat(rows)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -68,11 +71,16 @@ class ConsumerMaintenance:
                 observe_wait(max(began_at - delivery.envelope.event_time.timestamp(), 0))
 
     @contextmanager
-    def running(self, prune_every: float) -> Iterator[None]:
-        tasks = retention.own(self._name, self._settings)
-        rows, poll = self._store.rows, self._store.poll
+    def running(self, tuning: Tuning) -> Iterator[None]:
+        def beat_rows(statement: str, /, **values: object) -> list[Any]:
+            sent_at = tuning.clock()
+            found = self._store.poll(statement, **values)
+            self._dispatcher.heartbeat_was_heard(sent_at)
+            return found
+
+        rows, tasks = self._store.rows, retention.own(self._name, self._settings)
         thread = MaintenanceThread(
-            rows, self._heartbeat, self._liveness, lambda: tasks, prune_every=prune_every, beat_rows=poll
+            rows, self._heartbeat, self._liveness, lambda: tasks, prune_every=tuning.prune_every, beat_rows=beat_rows
         )
         with thread.working():
             yield
@@ -112,4 +120,9 @@ class ConsumerMaintenance:
                     "longest": max([ended.longest, *running]),
                 }
             )
-        return {"paused": state.is_at_cap, "handlers": handlers, "routes": self._subscriptions()}
+        return {
+            "paused": state.is_at_cap,
+            "handlers": handlers,
+            "routes": self._subscriptions(),
+            "obeyed": state.obeyed,
+        }

@@ -109,9 +109,10 @@ class ConsumerService:
             retrying = backoff.until_it_works("Cannot start", store.is_outage, dispatcher.draining)
             for step in (self._store.check, self._maintenance.register, loader.measure_if_due):
                 retrying(step)
+            retrying(loader.look_for_news, self._process)  # so that no event starts before its pause is known
             self._threads.start("retry-loader", lambda: loader.run(self._process, self._liveness))
             log.info("Consumer %r has started, for %s.", name, ", ".join(routes.topics))
-            with self._maintenance.running(self._tuning.prune_every):
+            with self._maintenance.running(self._tuning):
                 poller.run()
 
     def _work(self) -> None:

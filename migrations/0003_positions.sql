@@ -1,4 +1,5 @@
 -- Keep each consumer's place in Kafka beside its effects, so that the two go back together in a restore or a failover.
+-- Let operators pause, seek, rename and remove consumers, and keep a log of who did.
 -- Stamp an event after the application's deferred constraints, and keep the sequences rising on a new server.
 
 -- Where a consumer goes on reading a partition. A row is written after the effects that it covers.
@@ -21,6 +22,15 @@ CREATE TABLE {schema}.positions (
     awaited bigint[],
     waiting_since timestamptz,
     waiting_seen_at timestamptz,  -- renewed every few seconds, since a process that dies leaves `awaited` behind
+    generation bigint NOT NULL DEFAULT 0,  -- rises with each seek. A commit in Kafka with a lower one is stale
+    sought_offset bigint,  -- where the last seek went
+    sought_at timestamptz,
+    stale_offset bigint,  -- the group's offset at the last seek, until the group has a commit of that generation
+    skipped int8multirange NOT NULL DEFAULT '{}',  -- the offsets that `start` or a seek has left out on purpose
+    -- In the offsets from the first of these up to the second, each event that was processed before again_at runs again.
+    again_from bigint,
+    again_until bigint,
+    again_at timestamptz,
     PRIMARY KEY (consumer, topic, kafka_partition)
 ) WITH (fillfactor = 50);
 
@@ -53,6 +63,63 @@ CREATE TABLE {schema}.incidents (
     id uuid NOT NULL DEFAULT gen_random_uuid(),
     happened_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (consumer, topic, kafka_partition, kind, subject, first_offset)
+);
+
+-- Where each consumer began on each topic. The row is written once, so a later change of `start` has no effect.
+CREATE TABLE {schema}.starts (
+    consumer text COLLATE "C" NOT NULL,
+    topic text COLLATE "C" NOT NULL,
+    start_at timestamptz,  -- null for the earliest message
+    partitions integer,  -- how many `start_at` applies to. Those that were added later are read from their beginning
+    PRIMARY KEY (consumer, topic)
+);
+
+-- While a row is here, the consumer starts no event of the topic. An empty topic stands for all.
+CREATE TABLE {schema}.pauses (
+    consumer text COLLATE "C" NOT NULL,
+    topic text COLLATE "C" NOT NULL,
+    is_for_seek boolean NOT NULL DEFAULT false,
+    ends_at timestamptz,  -- a seek's own pause ends by itself, in case the command is killed
+    id uuid NOT NULL DEFAULT gen_random_uuid(),  -- by which heartbeats say that they have stopped for it
+    paused_at timestamptz NOT NULL DEFAULT now(),
+    who text NOT NULL,
+    reason text,
+    PRIMARY KEY (consumer, topic, is_for_seek)
+);
+
+-- The names that consumers have been given by a rename. The newest of a consumer's is its present one.
+CREATE TABLE {schema}.consumer_names (
+    name text COLLATE "C" PRIMARY KEY,
+    consumer text COLLATE "C" NOT NULL,  -- its first name, which every other table and Kafka go on using
+    named_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+
+-- A removed consumer refuses to start, under any of its names.
+ALTER TABLE {schema}.consumers ADD removed_at timestamptz;
+
+-- Who did what. Rows are never changed or pruned, and hold no payload and no event's key.
+CREATE TABLE {schema}.actions (
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    done_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    who text NOT NULL,  -- as the caller gave it
+    database_role text NOT NULL DEFAULT session_user,
+    action text NOT NULL,
+    consumer text COLLATE "C",
+    topic text COLLATE "C",
+    details json NOT NULL
+);
+CREATE INDEX actions_in_order ON {schema}.actions (done_at);
+
+-- The payload that a dead letter had before it was first replayed with other data.
+CREATE TABLE {schema}.original_payloads (
+    event_id text COLLATE "C" NOT NULL,
+    consumer text COLLATE "C" NOT NULL,  -- empty, like the source, for a letter of the relay's
+    source text COLLATE "C" NOT NULL,
+    topic text COLLATE "C" NOT NULL,
+    key bytea,
+    payload bytea,
+    replaced_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (event_id, consumer, source)
 );
 
 -- Tells this database from others that publish to the same topics. A backup or a replica has the same database_id.
@@ -167,16 +234,22 @@ BEGIN
         FROM (VALUES
             -- Whoever takes the monitoring snapshot
             ('SELECT', 'subscriptions', 'SELECT ON {schema}.positions, {schema}.unhandled_types, {schema}.incidents'),
+            ('SELECT', 'subscriptions', 'SELECT ON {schema}.pauses, {schema}.consumer_names, {schema}.starts'),
             -- Whoever forgets a consumer
             ('DELETE', 'subscriptions', 'DELETE ON {schema}.positions, {schema}.unhandled_types, {schema}.incidents'),
             -- Whoever prunes
             ('DELETE', 'processed_events', 'SELECT, DELETE ON {schema}.incidents'),
             ('DELETE', 'events', 'SELECT, UPDATE ON {schema}.origin'),
+            ('DELETE', 'events', 'SELECT, DELETE ON {schema}.original_payloads'),
             ('DELETE', 'sent_batches', 'EXECUTE ON FUNCTION {schema}.unmark_batch'),
             -- Whoever queues events: a relay, or an operator who repairs
             ('INSERT', 'pending', 'EXECUTE ON FUNCTION {schema}.advance_sequences'),
             -- An operator
             ('INSERT', 'scheduled', 'EXECUTE ON FUNCTION {schema}.sequence_floor'),
+            ('INSERT', 'scheduled', 'SELECT, INSERT ON {schema}.actions, {schema}.original_payloads'),
+            ('INSERT', 'scheduled', 'INSERT, DELETE ON {schema}.pauses'),
+            ('INSERT', 'scheduled', 'INSERT, UPDATE ON {schema}.consumer_names, {schema}.positions, {schema}.incidents'),
+            ('INSERT', 'scheduled', 'UPDATE (payload) ON {schema}.events'),
             -- A relay
             ('INSERT', 'lease', 'EXECUTE ON FUNCTION {schema}.instance, {schema}.current_origin'),
             ('INSERT', 'lease',
@@ -186,6 +259,8 @@ BEGIN
             -- The owner of the older tables, as whom cancel() runs
             ('TRUNCATE', 'pending', 'SELECT, UPDATE ON SEQUENCE {schema}.has_async_commits, {schema}.unflushed_term'),
             -- A consumer
+            ('INSERT', 'processed_events', 'INSERT, UPDATE ON {schema}.starts'),
+            ('INSERT', 'processed_events', 'INSERT ON {schema}.consumer_names, {schema}.actions'),
             ('INSERT', 'processed_events',
              'SELECT, INSERT, UPDATE, DELETE ON {schema}.positions, {schema}.unhandled_types, {schema}.incidents'),
             ('INSERT', 'processed_events',

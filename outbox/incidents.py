@@ -20,5 +20,7 @@ class IncidentKind(StrEnum):
     """The group's offset had passed these without this database, so the consumer has gone back for them."""
     GROUP_MOVED_BACK = "group moved back"
     """Somebody moved the group's offset back over these, and the consumer has followed."""
+    SEEK_LOST = "seek lost"
+    """A seek went back over these offsets, and the database has since been restored to a time before it."""
     LISTENER_FAILED = "listener failed"
     """A commit listener raised `events` times after handler `subject` had committed. `first_offset` is always 0."""

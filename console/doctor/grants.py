@@ -23,8 +23,8 @@ def _on(kind: str, privileges: str, names: str) -> set[Grant]:
     return {Grant(kind, name, privilege) for name in names.split() for privilege in privileges.split()}
 
 
-def _columns(table: str, columns: str) -> set[Grant]:
-    return {Grant("TABLE", table, "SELECT", column) for column in columns.split()}
+def _columns(table: str, columns: str, privilege: str = "SELECT") -> set[Grant]:
+    return {Grant("TABLE", table, privilege, column) for column in columns.split()}
 
 
 _SCHEMA = {Grant("SCHEMA", "", "USAGE")}
@@ -39,7 +39,7 @@ _APP = RECORD.union(
 _SNAPSHOT = _SCHEMA.union(
     _on("TABLE", "SELECT", "migrations lease pending pending_topics scheduled held subscriptions processes"),
     _on("TABLE", "SELECT", "parked schedules schedule_runs watched_runs"),
-    _on("TABLE", "SELECT", "positions unhandled_types incidents"),
+    _on("TABLE", "SELECT", "positions unhandled_types incidents pauses consumer_names starts"),
     _columns("events", "id recorded_at due_at"),
     _on("FUNCTION", "EXECUTE", "status"),
 )
@@ -55,6 +55,7 @@ _PRUNE_ALL = _PRUNE_CONSUMERS.union(
     _on("TABLE", "SELECT", "sent"),
     _on("TABLE", "SELECT DELETE", "events"),
     _on("TABLE", "SELECT UPDATE", "origin"),
+    _on("TABLE", "SELECT DELETE", "original_payloads"),
     _on("FUNCTION", "EXECUTE", "unmark unmark_batch"),
     _on("TABLE", "SELECT UPDATE DELETE", "sent_batches held schedule_runs dedup_keys cancellations"),
 )
@@ -78,9 +79,9 @@ _CONSUMER = _SNAPSHOT.union(
     _HEARTBEAT,
     _PRUNE_CONSUMERS,
     _on("TABLE", "SELECT", "cancellations"),
-    _on("TABLE", "INSERT", "consumers processed_events calls"),
+    _on("TABLE", "INSERT", "consumers processed_events calls consumer_names actions"),
     _on("TABLE", "INSERT DELETE", "subscriptions"),
-    _on("TABLE", "INSERT UPDATE", "parked progress"),
+    _on("TABLE", "INSERT UPDATE", "parked progress starts"),
     _on("TABLE", "SELECT INSERT UPDATE DELETE", "parked_keys partition_owners unfinished_calls"),
     _on("TABLE", "INSERT UPDATE DELETE", "positions unhandled_types incidents"),
     _on("SEQUENCE", "USAGE", "call_ids"),
@@ -97,6 +98,10 @@ _OPERATOR = _SNAPSHOT.union(
     _on("FUNCTION", "EXECUTE", "sent_as batch_floor sequence_floor advance_sequences"),
     _on("TABLE", "SELECT INSERT UPDATE DELETE", "parked_keys"),
     _on("TABLE", "DELETE", "schedules subscriptions positions unhandled_types incidents"),
+    _on("TABLE", "SELECT INSERT", "actions original_payloads"),
+    _on("TABLE", "INSERT DELETE", "pauses"),
+    _on("TABLE", "INSERT UPDATE", "consumer_names positions incidents"),
+    _columns("events", "payload", "UPDATE"),  # dead replay --data
     _on("TABLE", "INSERT", "pending scheduled"),  # audit --repair
     _on("SEQUENCE", "USAGE", "stamps"),
     _on("SEQUENCE", "UPDATE", "read_up_to"),

@@ -1,26 +1,27 @@
 """List, replay and discard dead letters: the relay's and every consumer's.
 
 Each function takes a `Selection` as keywords, and works on the settings' database unless it is given an `engine`.
-It uses connections of its own, and commits as it goes.
+It uses connections of its own, and commits as it goes. `who` goes into the log of actions.
 """
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Unpack
+from typing import Any, Unpack
 
 from sqlalchemy import Engine
 
 from outbox.consumers.dead_letters.letters import Cause, DeadLetter, Selection, State
 from outbox.consumers.dead_letters.search import Search
+from outbox.consumers.storage import actions, names
+from outbox.consumers.storage.operating import opened_store
 from outbox.consumers.storage.parked import ParkedEvents
 from outbox.consumers.storage.store import Store
-from outbox.db import database
+from outbox.db.database import Rows
 from outbox.errors import OutboxError
-from outbox.settings import current
 
 __all__ = ["Cause", "DeadLetter", "Report", "Selection", "causes", "discard", "find", "replay"]
 
@@ -31,7 +32,7 @@ UPDATE {schema}.parked
 SET state = CASE WHEN %(replay)s THEN 'waiting' ELSE 'discarded' END, holds = %(replay)s, changed_at = now(),
     attempts = CASE WHEN %(replay)s THEN 0 ELSE attempts END
 WHERE state = 'dead' AND place = ANY (%(places)s::bigint[])
-RETURNING lane"""
+RETURNING lane, event_id"""
 
 _BEHIND_ANOTHER = """
 SELECT count(*) FROM unnest(%(lanes)s::bigint[]) AS replayed (lane), LATERAL (
@@ -59,8 +60,8 @@ def find(
     *, state: State = "dead", engine: Engine | None = None, **selection: Unpack[Selection]
 ) -> Iterator[DeadLetter]:
     """The dead letters, or the events in another state such as "retrying". Each key's come in order."""
-    with _store(engine) as store:
-        for page in Search(store, state, selection).pages():
+    with opened_store(engine) as store:
+        for page in _search(store, state, selection).pages():
             yield from page
 
 
@@ -68,8 +69,8 @@ def causes(
     *, state: State = "dead", limit: int = 100, engine: Engine | None = None, **selection: Unpack[Selection]
 ) -> list[Cause]:
     """The same letters in groups, the largest first. Select one group with `cause=` and its id."""
-    with _store(engine) as store:
-        return Search(store, state, selection).causes(limit)
+    with opened_store(engine) as store:
+        return _search(store, state, selection).causes(limit)
 
 
 def replay(
@@ -79,6 +80,7 @@ def replay(
     rate: float | None = None,
     dry_run: bool = False,
     progress: Callable[[int, int], object] | None = None,
+    who: str | None = None,
     engine: Engine | None = None,
     **selection: Unpack[Selection],
 ) -> Report:
@@ -89,7 +91,7 @@ def replay(
     """
     if rate is not None and not 0 < rate < float("inf"):
         raise OutboxError("The rate must be a number of events a second, above 0.")
-    return _Change(True, validate, rate, dry_run, progress).apply(engine, all, selection)
+    return _Change(True, validate, rate, dry_run, progress, who).apply(engine, all, selection)
 
 
 def discard(
@@ -98,11 +100,18 @@ def discard(
     validate: Callable[[DeadLetter], object] | None = None,
     dry_run: bool = False,
     progress: Callable[[int, int], object] | None = None,
+    who: str | None = None,
     engine: Engine | None = None,
     **selection: Unpack[Selection],
 ) -> Report:
     """Give up on dead letters, and let their keys go on. `find(state="discarded")` still shows them."""
-    return _Change(False, validate, None, dry_run, progress).apply(engine, all, selection)
+    return _Change(False, validate, None, dry_run, progress, who).apply(engine, all, selection)
+
+
+def _search(store: Store, state: State, selection: Selection) -> Search:
+    if name := selection.get("consumer"):
+        selection = selection | {"consumer": names.stored_name(store.rows, store.name(name))}
+    return Search(store, state, selection)
 
 
 @dataclass
@@ -112,14 +121,15 @@ class _Change:
     rate: float | None
     dry_run: bool
     progress: Callable[[int, int], object] | None
+    who: str | None
 
     def apply(self, engine: Engine | None, everything: bool, selection: Selection) -> Report:
         # An empty list of ids selects nothing. Any other empty value would select everything by accident.
         if not (everything or selection.get("ids") is not None or any(selection.values())):
             raise OutboxError("Nothing is selected. Give ids or a filter, or choose all.")
         report = Report()
-        with _store(engine) as store:
-            search = Search(store, "dead", selection)
+        with opened_store(engine) as store:
+            search = _search(store, "dead", selection)
             total = search.count()
             for letters in self._steps(search, total):
                 accepted = [letter for letter in letters if self.validate is None or self.validate(letter)]
@@ -155,22 +165,18 @@ class _Change:
             if consumer is None:
                 with store.transaction() as connection:
                     ids = [str(row.event_id) for row in rows]
-                    report.changed += len(store.run(connection, _CHANGE_HELD, replay=self.replay, ids=ids))
+                    changed = store.run(connection, _CHANGE_HELD, replay=self.replay, ids=ids)
+                    self._note(partial(store.run, connection), None, changed, report)
                 continue
             with ParkedEvents(store, consumer).changing(row.lane for row in rows) as connection:
                 changed = store.run(connection, _CHANGE_PARKED, replay=self.replay, places=[row.place for row in rows])
-                report.changed += len(changed)
+                self._note(partial(store.run, connection), consumer, changed, report)
                 if self.replay and changed:
                     lanes = [row.lane for row in changed]
                     report.blocked += store.run(connection, _BEHIND_ANOTHER, consumer=consumer, lanes=lanes)[0][0]
 
-
-@contextmanager
-def _store(given: Engine | None) -> Iterator[Store]:
-    store = Store(given or database.engine(current()), current())
-    try:
-        store.check()
-        yield store
-    finally:
-        if given is None:
-            store.engine.dispose()
+    def _note(self, rows: Rows, consumer: str | None, changed: list[Any], report: Report) -> None:
+        report.changed += len(changed)
+        if changed:
+            action, ids = "replay" if self.replay else "discard", [str(row.event_id) for row in changed]
+            actions.record(rows, action, who=self.who, consumer=consumer, letters=len(ids), ids=ids)

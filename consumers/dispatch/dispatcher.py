@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from outbox.consumers.counts import Counts
+from outbox.consumers.dispatch.controls import Controls, TopicControls
 from outbox.consumers.dispatch.quota import Bytes, Quota
 from outbox.consumers.dispatch.timings import Timing, Timings
 from outbox.consumers.handlers import Handler
@@ -17,6 +18,7 @@ from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.scheduling.partitions import Partition, PartitionName, drained, overfull
 from outbox.consumers.scheduling.scheduler import Scheduler
+from outbox.consumers.storage.due import News
 from outbox.consumers.storage.parked import ParkedSize
 from outbox.consumers.tuning import Tuning
 
@@ -30,6 +32,7 @@ class DispatcherSnapshot(NamedTuple):
     is_at_cap: bool  # some partition waits at the cap on parked bytes
     open_breakers: set[Handler]
     timings: dict[Handler, Timing]
+    obeyed: list[str]  # the ids of the pauses under which no job is running any more
 
 
 class LoadedRetries(NamedTuple):
@@ -63,6 +66,7 @@ class Dispatcher:
         self._scheduler = Scheduler(routes, concurrency, tuning)
         self._partitions: dict[PartitionName, Partition] = {}
         self._quota, self._counts, self._timings = Quota(max_parked_bytes), counts, Timings()
+        self._controls = Controls(routes.topics)
         self._reserved: dict[Job, Bytes] = {}
         self._workers = 0
         self._timer_at = math.inf  # when time alone may let another job start
@@ -70,9 +74,18 @@ class Dispatcher:
 
     # For the poller.
 
-    def assign(self, partitions: Iterable[Partition]) -> None:
+    def controls(self) -> dict[str, TopicControls]:
         with self._lock:
-            self._partitions.update({partition.name: partition for partition in partitions})
+            return self._controls.by_topic
+
+    def assign(self, partitions: Iterable[Partition], loaded_under: dict[str, TopicControls] | None = None) -> None:
+        """`loaded_under` is what `controls` said before their positions were read. A seek may have come since."""
+        with self._lock:
+            for partition in partitions:
+                controls = self._controls.by_topic[partition.topic]
+                self._partitions[partition.name], partition.is_stopped = partition, bool(controls.pauses)
+                if loaded_under and loaded_under[partition.topic] != controls:
+                    self._drop([partition])
             self._quota.is_needed = True
             self._apply_quota()
         self.wake_retry_loader.set()
@@ -122,11 +135,18 @@ class Dispatcher:
 
     # For the retry loader.
 
+    def obey(self, news: News, asked_at: float) -> None:
+        with self._lock:
+            changed = self._controls.learn(news, asked_at)
+            self._drop([it for it in self._partitions.values() if it.topic in changed])
+            self._dispatch()
+
     def loaded_retries(self) -> LoadedRetries:
         with self._lock:
             lanes = {lane for partition in self._partitions.values() for lane in partition.retries}
             adopted = {(it.topic, number): it for it in self._partitions.values() for number in it.adopted}
-            return LoadedRetries(adopted | self._partitions, lanes, self._scheduler.retry_weights(lanes))
+            partitions = {name: it for name, it in (adopted | self._partitions).items() if not it.is_stopped}
+            return LoadedRetries(partitions, lanes, self._scheduler.retry_weights(lanes))
 
     def add_retries(self, lanes: Iterable[list[Delivery]]) -> None:
         with self._lock:
@@ -218,6 +238,10 @@ class Dispatcher:
             with self._lock:
                 self._dispatch()
 
+    def heartbeat_was_heard(self, sent_at: float) -> None:
+        with self._lock:
+            self._controls.heartbeat_was_heard(sent_at, self._clock())
+
     def wait_for_jobs(self, *, at_most: int, seconds: float) -> bool:
         """Start no more jobs. Returns whether the running ones have come down to `at_most` in time."""
         with self._lock:
@@ -239,6 +263,7 @@ class Dispatcher:
                 any(partition.is_at_cap for partition in self._partitions.values()),
                 {handler for handler, queue in queues.items() if queue.breaker.is_open},
                 {handler: self._timings.total(handler, now) for handler in self._routes},
+                self._controls.obeyed({it.partition.topic for job in self._scheduler.running for it in job.deliveries}),
             )
 
     def _drop(self, partitions: Iterable[Partition]) -> None:
@@ -253,7 +278,8 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         now = self._clock()
-        while not self.draining.is_set() and (job := self._scheduler.next_job(now)):
+        is_trusted = self._controls.are_trusted(now)
+        while is_trusted and not self.draining.is_set() and (job := self._scheduler.next_job(now)):
             if len(self._scheduler.running) > self._workers:
                 self._workers += 1
                 self._start_worker()

@@ -1,5 +1,9 @@
-"""The thread that brings parked events back when they are due, in the process that has their partition."""
+"""The thread that brings parked events back when they are due, in the process that has their partition.
 
+The statement with which it looks for them also brings the news of pauses and seeks.
+"""
+
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -18,11 +22,14 @@ from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.partitions import Partition
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.due import DueEvents, Wanted, envelope_of, news
+from outbox.consumers.storage.names import RemovedConsumer
 from outbox.consumers.storage.parked import ParkedEvents
 from outbox.consumers.storage.store import Store, is_outage
 from outbox.consumers.tuning import Tuning
 from outbox.monitoring.liveness import Liveness
 from outbox.pacing import Pacer
+
+log = logging.getLogger("outbox.consumers")
 
 SHORTEST_WAIT, LONGEST_WAIT = 0.01, 1.0  # the longest is how soon a replay is noticed
 LOOK_AHEAD = 2 * LONGEST_WAIT  # so that what falls due before the next look is known in time, even if that look is late
@@ -42,7 +49,8 @@ class RetryLoader:
         self._consumer, self._routes, self._dispatcher, self._store = consumer, routes, dispatcher, store
         self._parked, self._room = ParkedEvents(store, consumer), tuning.retry_bytes_per_handler
         self._unrouted = UnroutedEvents(consumer, routes, store, crashes, tuning)
-        self._looking = Pacer(LONGEST_WAIT, share=0.02, clock=tuning.clock)
+        self._clock = tuning.clock
+        self._looking = Pacer(LONGEST_WAIT, share=0.02, longest=LOOK_AHEAD, clock=tuning.clock)
         self._measuring = Pacer(1, share=0.02, clock=tuning.clock)  # which reads every parked event's size
 
     def run(self, process: str, liveness: Liveness) -> None:
@@ -52,7 +60,7 @@ class RetryLoader:
             liveness.beat()
             self.measure_if_due()
             if not expects_work or self._looking.is_due():
-                expects_work |= self._look_for_news(process)
+                expects_work |= self.look_for_news(process)
             return self.load() if expects_work else LONGEST_WAIT
 
         retrying = backoff.until_it_works("Cannot look for retries", is_outage, dispatcher.draining)
@@ -68,12 +76,21 @@ class RetryLoader:
             with self._measuring.timing():
                 self._dispatcher.measure_parked(self._parked.size)
 
-    def _look_for_news(self, process: str) -> bool:
+    def look_for_news(self, process: str) -> bool:
         """Returns whether a parked event is due, or soon will be."""
+        asked_at, before = self._clock(), self._unpaused_topics()
         with self._looking.timing():
-            found = news(self._store, self._consumer, process, self._routes.topics, LOOK_AHEAD)
+            found = news(self._store, self._consumer, process, before, LOOK_AHEAD)
+        if found.is_removed:
+            raise RemovedConsumer(self._consumer)
         self._routes.of_later_processes = found.later_routes
+        self._dispatcher.obey(found, asked_at)
+        for topic in sorted(set(before).symmetric_difference(self._unpaused_topics())):
+            log.info("Consumer %r %s topic %r.", self._consumer, "pauses" if topic in before else "resumes", topic)
         return found.is_any_due
+
+    def _unpaused_topics(self) -> list[str]:
+        return [topic for topic, controls in self._dispatcher.controls().items() if not controls.pauses]
 
     def load(self, skipped_lanes: Iterable[int] = (), accept: Callable[[Any], bool] = lambda row: True) -> float:
         """Give the dispatcher what is due, and return the seconds until more will be.

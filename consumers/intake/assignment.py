@@ -92,7 +92,7 @@ class Assignment:
 
     @property
     def wants_messages(self) -> bool:
-        return not (self.partition.paused or self.is_broken or self.awaited)
+        return not (self.partition.paused or self.partition.is_stopped or self.is_broken or self.awaited)
 
     def samples(self) -> tuple[Sample, ...]:
         if self._last_read:

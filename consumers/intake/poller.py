@@ -179,6 +179,7 @@ class Poller:
         if not names or self._clock() < self._load_at or self._dispatcher.draining.is_set():
             return
         loaded: list[Assignment] = []
+        controls = self._dispatcher.controls()
         with self._through_outage():
             loaded = self._loader.load(names)
             if (unanswered := len(names) - len(loaded)) and self._throttle.allows():
@@ -190,7 +191,7 @@ class Poller:
             self._assignments |= {it.name: it for it in loaded}
             self._to_load -= self._assignments.keys()
             self._moved_keys.begin(loaded)
-            self._dispatcher.assign(it.partition for it in loaded)
+            self._dispatcher.assign((it.partition for it in loaded), controls)
             log.info("Consumer %r has %d partitions.", self._consumer, len(self._assignments))
         self._failed_loads = 0 if loaded else self._failed_loads + 1
         self._load_at = 0 if loaded else self._clock() + backoff.delay(self._failed_loads, 0.1, 3)

@@ -16,6 +16,7 @@ class Partition:
         self.name: PartitionName = topic, number
         self.revoked = False
         self.paused = False  # the buffer is full
+        self.is_stopped = False  # an operator has paused its topic, so none of its events is fetched or retried
         self.is_at_cap = False  # it has parked its share of max_parked_bytes, so its new events wait
         self.instance: str | None = None  # of the database, when the position was loaded
         # The numbers that only an earlier topic of this name had. Partition 0 runs the events that they parked.

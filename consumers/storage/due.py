@@ -11,7 +11,7 @@ from outbox.monitoring.heartbeat import SILENT_AFTER
 
 LANES_PER_PAGE, ROWS_PER_LANE = 500, 100
 
-# An idle consumer repeats this, so two questions share one statement. Each process lists its routes in its heartbeat.
+# An idle consumer repeats this, so its questions share one statement. Each process lists its routes in its heartbeat.
 _NEWS = """
 SELECT EXISTS (
     SELECT FROM {schema}.parked_keys
@@ -22,7 +22,12 @@ SELECT EXISTS (
     FROM {schema}.processes, jsonb_array_elements(report -> 'routes') AS route
     WHERE consumer = %(consumer)s AND NOT stopped AND seen_at > now() - %(silence)s * interval '1 second'
       AND started_at > (SELECT started_at FROM {schema}.processes WHERE name = %(process)s)
-)"""
+), ARRAY(
+    SELECT ARRAY[id::text, topic] FROM {schema}.pauses WHERE consumer = %(consumer)s AND (ends_at > now()) IS NOT FALSE
+), ARRAY(
+    SELECT ARRAY[topic, sum(generation)::text] FROM {schema}.positions
+    WHERE consumer = %(consumer)s AND generation > 0 GROUP BY topic
+), EXISTS (SELECT FROM {schema}.consumers WHERE name = %(consumer)s AND removed_at IS NOT NULL)"""
 
 # For each type of event that heads a lane: how long until the first such lane is due.
 # The recursion finds the types with one step through the index for each, however many lanes there are.
@@ -85,13 +90,17 @@ class News(NamedTuple):
 
     is_any_due: bool
     later_routes: list[tuple[str, str]]  # the topics and type patterns of the live processes that started after this
+    pauses: dict[str, str]  # each one's topic by its id. An empty topic stands for all
+    seeks: dict[str, int]  # by topic, a number that changes with each seek
+    is_removed: bool
 
 
 def news(store: Store, consumer: str, process: str, topics: list[str], within: float) -> News:
     """An event counts as due if it will be `within` so many seconds, whichever process has its partition."""
     names = {"consumer": consumer, "process": process, "topics": topics}
-    [(is_any_due, routes)] = store.poll(_NEWS, **names, within=within, silence=SILENT_AFTER)
-    return News(is_any_due, [(topic, pattern) for topic, pattern in routes])
+    [(is_any_due, routes, pauses, seeks, is_removed)] = store.poll(_NEWS, **names, within=within, silence=SILENT_AFTER)
+    later_routes = [(topic, pattern) for topic, pattern in routes]
+    return News(is_any_due, later_routes, dict(pauses), {topic: int(number) for topic, number in seeks}, is_removed)
 
 
 class DueEvents:

@@ -139,7 +139,7 @@ def statements_of(modules):
 
 def test_statements_that_seldom_run_are_granted_too(roles):
     """EXPLAIN checks the privileges on tables, and runs nothing."""
-    letters = modules_in("consumers.dead_letters")
+    letters = modules_in("consumers.dead_letters") | modules_in("consumers.controls") | {"consumers.storage.actions"}
     for role, modules in {
         "relay": modules_in("relay") | {"monitoring.heartbeat", "maintenance.retention"},
         "consumer": modules_in("consumers") - letters,
