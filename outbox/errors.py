@@ -32,6 +32,8 @@ class ConfigurationError(OutboxError):
 def sqlstate(error: BaseException) -> str:
     """The code of an error from PostgreSQL, through any driver, or else an empty string."""
     cause = getattr(error, "orig", None) if is_instance(error, "sqlalchemy.exc", "StatementError") else error
+    if is_instance(error, "django.db.utils", "Error"):
+        cause = error.__cause__
     with suppress(Exception):  # an application's error may have a __getattr__ that raises anything
         return str(getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or "")
     return ""

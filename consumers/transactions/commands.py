@@ -22,6 +22,7 @@ from psycopg.rows import tuple_row
 from sqlalchemy import Connection, exc
 
 from outbox.consumers.transactions.checkout import driver_of, status_of
+from outbox.imports import is_instance
 
 FIRST_SAVEPOINT = "outbox_first"
 
@@ -36,9 +37,11 @@ _KEEP_ANSWER, _SHOW_ANSWER = "SELECT set_config('outbox.claim', {}, true)", "SHO
 _INERT = (bool, int, datetime)  # their text has nothing to escape
 
 
-class Commands:
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self.driver = connection, driver_of(connection)
+class DriverCommands:
+    """On a driver's connection that another library owns. Errors are raised as SQLAlchemy's all the same."""
+
+    def __init__(self, driver: Any) -> None:
+        self.driver = driver
         # A subclass or wrapper of the connection may count on making every cursor itself, and on seeing all statements.
         self._is_plain = type(self.driver) is psycopg.Connection
         # It is made before the guard, which therefore does not see what it sends.
@@ -52,7 +55,7 @@ class Commands:
     def claim(self, expression: str, values: Mapping[str, object], confidential: bool) -> str:
         """Begin, evaluate the expression, block commits and set `FIRST_SAVEPOINT`. Returns the expression's text."""
         if not self._is_plain or confidential:
-            answer: str = self._connection.exec_driver_sql(f"SELECT {expression}", values).scalar_one()
+            answer = self._select(expression, values)
             self.send(*_AFTER_CLAIM)
             return answer
         driver, encoding = self.driver, self.driver.info.encoding
@@ -69,7 +72,7 @@ class Commands:
 
     def send(self, *commands: str) -> None:
         """None of the commands runs after one that fails."""
-        together = self._is_plain or self._connection.dialect.driver == "psycopg2"
+        together = self._is_plain or is_instance(self.driver, "psycopg2.extensions", "connection")
         for each in ["; ".join(commands)] if together else commands:
             self._execute(each)
 
@@ -84,7 +87,20 @@ class Commands:
         self.send(_ALLOW_COMMIT)
         try:
             self.driver.commit()  # psycopg2 would not notice a COMMIT that was sent as text
-        except self._connection.dialect.loaded_dbapi.Error as error:
+        except self._driver_error as error:
+            raise self._as_sqlalchemys(error) from error
+
+    @property
+    def _driver_error(self) -> Any:
+        return self.driver.Error
+
+    def _select(self, expression: str, values: Mapping[str, object]) -> str:
+        try:
+            # The connection's own class of cursor, as Django's, may write the values into the SQL.
+            cursor = psycopg.Cursor(self.driver, row_factory=tuple_row) if self._is_plain else self._cursor
+            cursor.execute(f"SELECT {expression}", values)
+            return str(cursor.fetchall()[0][0])
+        except self._driver_error as error:
             raise self._as_sqlalchemys(error) from error
 
     def _execute(self, commands: str) -> Any:
@@ -92,7 +108,7 @@ class Commands:
             # A ClientCursor prepares nothing, so it can send several statements at once. The guard does not see it.
             cursor = psycopg.ClientCursor(self.driver, row_factory=tuple_row) if self._is_plain else self._cursor
             cursor.execute(commands)
-        except self._connection.dialect.loaded_dbapi.Error as error:
+        except self._driver_error as error:
             raise self._as_sqlalchemys(error) from error
         return cursor
 
@@ -112,13 +128,35 @@ class Commands:
             raise self._as_sqlalchemys(error) from error
 
     def _as_sqlalchemys(self, error: Exception) -> exc.DBAPIError:
-        """SQLAlchemy has a class of the same name for each of the errors that the DB-API standard lists."""
+        return as_sqlalchemys(error, is_lost=bool(self.driver.closed))
+
+
+class Commands(DriverCommands):
+    """On a SQLAlchemy connection."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(driver_of(connection))
+        self._connection = connection
+
+    @property
+    def _driver_error(self) -> Any:
+        return self._connection.dialect.loaded_dbapi.Error
+
+    def _select(self, expression: str, values: Mapping[str, object]) -> str:
+        return str(self._connection.exec_driver_sql(f"SELECT {expression}", values).scalar_one())
+
+    def _as_sqlalchemys(self, error: Exception) -> exc.DBAPIError:
         if self.driver.closed:
             with suppress(exc.SQLAlchemyError):  # SQLAlchemy renews its pool when it sees the loss for itself
                 self._connection.exec_driver_sql("SELECT 1")
-        kinds: list[Any] = [getattr(exc, base.__name__, object) for base in type(error).__mro__]
-        kind: type[exc.DBAPIError] = next((each for each in kinds if issubclass(each, exc.DBAPIError)), exc.DBAPIError)
-        return kind(None, None, error, connection_invalidated=self._connection.invalidated)
+        return as_sqlalchemys(error, is_lost=self._connection.invalidated)
+
+
+def as_sqlalchemys(error: BaseException, *, is_lost: bool) -> exc.DBAPIError:
+    """SQLAlchemy has a class of the same name for each of the errors that the DB-API standard lists."""
+    kinds: list[Any] = [getattr(exc, base.__name__, object) for base in type(error).__mro__]
+    kind: type[exc.DBAPIError] = next((each for each in kinds if issubclass(each, exc.DBAPIError)), exc.DBAPIError)
+    return kind(None, None, error, connection_invalidated=is_lost)
 
 
 @cache

@@ -19,6 +19,7 @@ from outbox.consumers.transactions.sql_text import ends_transaction
 from outbox.errors import TransactionError
 
 _REFUSAL = "The handler ended its transaction, or tried to. Use session.commit() or session.rollback()."
+HIDDEN_ERROR = "The handler hid an SQL error, or ended its transaction. Let the error be raised."
 _SENDING = ("execute", "executemany", "callproc", "stream", "copy", "copy_expert", "copy_from", "copy_to")
 
 
@@ -86,13 +87,13 @@ def _guarded(kind: type) -> type:
 def _checked(send: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(send)
     def checked(cursor: Any, *arguments: Any, **keywords: Any) -> Any:
-        cursor.outbox_guard.check(cursor, _text(arguments[0] if arguments else keywords.get("query"), cursor))
+        cursor.outbox_guard.check(cursor, text_of(arguments[0] if arguments else keywords.get("query"), cursor))
         return send(cursor, *arguments, **keywords)
 
     return checked
 
 
-def _text(query: Any, cursor: Any) -> str:
+def text_of(query: Any, cursor: Any) -> str:
     if isinstance(query, str):
         return query
     if isinstance(query, bytes):

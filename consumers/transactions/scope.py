@@ -1,39 +1,34 @@
 """Which handler's transaction, if any, the code that is running belongs to."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self
 
 from sqlalchemy import Connection, Engine, Pool
 from sqlalchemy.orm import Session
 
-from outbox.consumers.transactions.commands import Commands
+from outbox.consumers.transactions.commands import Commands, DriverCommands
 from outbox.consumers.transactions.commit_listeners import CommitListeners
 from outbox.consumers.transactions.connection import SessionConnection
 from outbox.consumers.transactions.guard import TransactionGuard
 from outbox.consumers.transactions.savepoints import Savepoints
 
-_current = ContextVar["Scope | None"]("outbox_handler_scope", default=None)
+_current = ContextVar["BaseScope | None"]("outbox_handler_scope", default=None)
 
 
-class Scope:
+class BaseScope(ABC):
     """One call of a database handler. A thread that the handler starts with a copy of its context sees it too."""
 
-    def __init__(
-        self, claimed: Connection, commands: Commands, guard: TransactionGuard, listeners: CommitListeners
-    ) -> None:
-        self.claimed, self.commands, self.guard, self.listeners = claimed, commands, guard, listeners
-        self.savepoints = Savepoints(commands, guard)
-        # What the application's session factory is bound to. `outbox.testing` runs the handler on another engine.
-        self.home: Engine | Connection | None = claimed.engine
+    def __init__(self, commands: DriverCommands, guard: TransactionGuard) -> None:
+        self.commands, self.guard = commands, guard
         self.thread, self.is_running = threading.get_ident(), True
-        self.sessions: dict[Session, Any] = {}  # each that has begun, and what `joining` knows of it
-        self.same_database: dict[Pool, bool] = {}  # what `other_connections` has found out
+        self.same_database: dict[object, bool] = {}  # what `other_connections` has found out
         self.at_end: list[Callable[[], None]] = []  # called last first
 
-    def __enter__(self) -> "Scope":
+    def __enter__(self) -> Self:
         self._token = _current.set(self)
         return self
 
@@ -44,6 +39,51 @@ class Scope:
         finally:
             self.is_running = False
             _current.reset(self._token)
+
+    @property
+    @abstractmethod
+    def engine(self) -> Engine:
+        """It reaches the handler's database."""
+
+    @abstractmethod
+    def is_home(self, source: object) -> bool:
+        """Whether this SQLAlchemy pool or Django alias is known, without asking, to reach the handler's database."""
+
+    @abstractmethod
+    def advice(self, source: object) -> str:
+        """What the handler should do in place of a write on another connection from that source."""
+
+    def apart(self) -> AbstractContextManager[object]:
+        """What `independent()` must do besides leaving the scope."""
+        return nullcontext()
+
+
+class Scope(BaseScope):
+    """That of a handler which writes with SQLAlchemy."""
+
+    def __init__(
+        self, claimed: Connection, commands: Commands, guard: TransactionGuard, listeners: CommitListeners
+    ) -> None:
+        super().__init__(commands, guard)
+        self.claimed, self.listeners = claimed, listeners
+        self.savepoints = Savepoints(commands, guard)
+        # What the application's session factory is bound to. `outbox.testing` runs the handler on another engine.
+        self.home: Engine | Connection | None = claimed.engine
+        self.sessions: dict[Session, Any] = {}  # each that has begun, and what `joining` knows of it
+
+    @property
+    def engine(self) -> Engine:
+        return (self.home or self.claimed).engine
+
+    def is_home(self, source: object) -> bool:
+        return source is self.claimed.engine.pool or source is self.engine.pool
+
+    def advice(self, source: object) -> str:
+        if isinstance(source, Pool):
+            return (
+                "Use the handler's session, or on its thread a session on the engine of session_factory."
+            )
+        return "Django's ORM cannot join a SQLAlchemy session: register the handler with outbox.django.Consumer."
 
     def connect(self) -> SessionConnection:
         return SessionConnection(self.claimed, self.guard, self.savepoints)
@@ -63,6 +103,11 @@ class Scope:
 
 
 def current() -> Scope | None:
+    scope = of_any_kind()
+    return scope if isinstance(scope, Scope) else None
+
+
+def of_any_kind() -> BaseScope | None:
     """A copied context can outlive the call, and code that runs in it then is outside any handler."""
     scope = _current.get()
     return scope if scope is not None and scope.is_running else None
@@ -75,8 +120,9 @@ def independent() -> Iterator[None]:
     Their writes survive the handler's rollback, and are made again on every retry. They cannot see the handler's
     uncommitted rows, and wait for its locks. The handler's own session stays in its transaction.
     """
-    token = _current.set(None)
+    scope, token = of_any_kind(), _current.set(None)
     try:
-        yield
+        with scope.apart() if scope else nullcontext():
+            yield
     finally:
         _current.reset(token)

@@ -7,16 +7,14 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import Session
 
 from outbox.consumers.handlers import Handler
-from outbox.consumers.transactions import internals, joining, other_connections, sessions  # noqa: F401 (it listens)
+from outbox.consumers.transactions import internals, joining, other_connections, sessions
 from outbox.consumers.transactions.checkout import drop_if_read_only, end_autocommit
 from outbox.consumers.transactions.commands import Commands
 from outbox.consumers.transactions.commit_listeners import CommitListeners
-from outbox.consumers.transactions.guard import TransactionGuard
+from outbox.consumers.transactions.guard import HIDDEN_ERROR, TransactionGuard
 from outbox.consumers.transactions.interface import HandlerTransaction, Result
 from outbox.consumers.transactions.scope import Scope
 from outbox.db import database
-
-_HIDDEN_ERROR = "The handler hid an SQL error, or ended its transaction. Let the error be raised."
 
 
 class SessionTransactions:
@@ -68,6 +66,7 @@ class _Transaction:
     def handling(self) -> Iterator[tuple[Session]]:
         connection, commands, guard = self._connection, self._commands, self._guard
         assert guard is not None, "claim() comes first"
+        other_connections.watch()
         scope = Scope(connection, commands, guard, self._listeners)
         guard.observer = scope.savepoints.note
         with scope, sessions.opened(self._factory) as session:
@@ -79,7 +78,7 @@ class _Transaction:
             if len(scope.sessions) > 1:
                 joining.check_none_left_open(scope)
         if guard.is_shut or not commands.is_sound:  # COMMIT would roll back, or would commit without the claim
-            guard.refuse(_HIDDEN_ERROR)
+            guard.refuse(HIDDEN_ERROR)
         guard.observer = None
         scope.savepoints.finish()
 
