@@ -6,8 +6,7 @@ from typing import Any, TypeVar, Unpack
 from outbox.consumers.definition import ConsumerOptions
 from outbox.consumers.handlers import Options
 from outbox.consumers.running import BaseConsumer
-from outbox.consumers.transactions.backend import SQLAlchemyBackend
-from outbox.consumers.transactions.sessions import SessionFactory
+from outbox.consumers.transactions.backend import AnySessionFactory, SQLAlchemyBackend
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,7 +18,7 @@ class Consumer(BaseConsumer):
     """
 
     def __init__(
-        self, name: str, *, session_factory: SessionFactory | None = None, **options: Unpack[ConsumerOptions]
+        self, name: str, *, session_factory: "AnySessionFactory | None" = None, **options: Unpack[ConsumerOptions]
     ) -> None:
         super().__init__(name, SQLAlchemyBackend(session_factory), options)
 

@@ -2,7 +2,13 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from sqlalchemy import exc
+from sqlalchemy.util import await_only, greenlet_spawn
+
+Result = TypeVar("Result")
 
 
 class EventLoop:
@@ -10,17 +16,35 @@ class EventLoop:
 
     def __init__(self, given: asyncio.AbstractEventLoop | None = None) -> None:
         self._lock = threading.Lock()
-        self._loop, self._is_ours = given, given is None
+        self._loop, self.is_ours = given, given is None
+
+    def is_current(self) -> bool:
+        """Whether the caller is running on this loop."""
+        return self._loop is not None and running_loop() is self._loop
+
+    def call(self, function: Callable[..., Result], /, *arguments: Any) -> Result:
+        """Run synchronous SQLAlchemy code on the loop, under a greenlet, which lets it use an asynchronous driver."""
+        if self.is_current():
+            raise exc.InvalidRequestError("An async handler cannot block its event loop to wait for the database.")
+        return self._from_thread(greenlet_spawn(function, *arguments))
 
     def wait_for(self, awaitable: Awaitable[object], timeout: float) -> None:
-        """Cancel it after the timeout, and return or raise only once it has really ended."""
-        error = asyncio.run_coroutine_threadsafe(_outcome(awaitable, timeout), self._started()).result()
-        if error is not None:
-            raise error
+        """Cancel it after the timeout, and return or raise only once it has really ended.
+
+        The caller is another thread, or a function that `call` is running.
+        """
+        limited = _limited(awaitable, timeout)
+        await_only(limited) if self.is_current() else self._from_thread(limited)
 
     def close(self) -> None:
-        if self._loop and self._is_ours:
+        if self._loop and self.is_ours:
             self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _from_thread(self, awaitable: Awaitable[Result]) -> Result:
+        result, error = asyncio.run_coroutine_threadsafe(_outcome(awaitable), self._started()).result()
+        if error is not None:
+            raise error
+        return result  # type: ignore[no-any-return]
 
     def _started(self) -> asyncio.AbstractEventLoop:
         with self._lock:
@@ -30,15 +54,25 @@ class EventLoop:
             return self._loop
 
 
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
     with asyncio.Runner(loop_factory=lambda: loop):  # on exit, it cancels what is left and closes the loop
         loop.run_forever()
 
 
-async def _outcome(awaitable: Awaitable[object], timeout: float) -> BaseException | None:
+async def _limited(awaitable: Awaitable[object], timeout: float) -> None:
+    async with asyncio.timeout(timeout):
+        await awaitable
+
+
+async def _outcome(awaitable: Awaitable[object]) -> tuple[Any, BaseException | None]:
     try:
-        async with asyncio.timeout(timeout):
-            await awaitable
+        return await awaitable, None
     except BaseException as error:  # SystemExit would end the loop itself
-        return error
-    return None
+        return None, error

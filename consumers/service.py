@@ -43,12 +43,18 @@ class ConsumerService:
     """The thread that calls `run` only supervises, so no call that hangs can keep it from stopping."""
 
     def __init__(
-        self, definition: Definition, settings: Settings, counts: Counts, stop: threading.Event, tuning: Tuning
+        self,
+        definition: Definition,
+        settings: Settings,
+        counts: Counts,
+        stop: threading.Event,
+        tuning: Tuning,
+        loop: EventLoop,
     ) -> None:
         self._definition, self._settings, self._stop, self._tuning = definition, settings, stop, tuning
         name, routes, numbers = definition.name, definition.routes, count(1)
         self._process = process_name()
-        self._threads, self._liveness, self._loop = ThreadGroup(), Liveness(tuning.livez_patience), EventLoop()
+        self._threads, self._liveness, self._loop = ThreadGroup(), Liveness(tuning.livez_patience), loop
         dispatcher = self._dispatcher = Dispatcher(
             routes,
             counts,
@@ -61,9 +67,9 @@ class ConsumerService:
             resources.callback(self._loop.close)
             connections = dispatcher.connections + store.CONNECTIONS
             transactions = resources.enter_context(definition.backend.open(settings, routes, connections, self._loop))
-            self._store = store.Store(transactions.engine, settings)
+            self._store = store.Store(transactions.engine, settings, loop)
             self._resources = resources.pop_all()
-        attempts = Attempts(name, self._store, transactions, self._loop, dispatcher.ended)
+        attempts = Attempts(name, definition.middleware, self._store, transactions, self._loop, dispatcher.ended)
         self._watchdog, self._crashes = attempts.watchdog, CrashDetector(self._store, name, self._process)
         parked = ParkedEvents(self._store, name)
         self._processor = Processor(dispatcher, attempts, parked, self._crashes, dispatcher.draining)

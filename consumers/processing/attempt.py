@@ -13,8 +13,11 @@ from msgspec.structs import replace
 from sqlalchemy import exc
 
 from outbox import tracing
+from outbox.consumers.definition import Middleware
 from outbox.consumers.event import Event
 from outbox.consumers.event_loop import EventLoop
+from outbox.consumers.handlers import Handler
+from outbox.consumers.processing import middleware
 from outbox.consumers.processing.errors import HandlerFailed, HandlerTimeout, outline
 from outbox.consumers.processing.events import business_id, event_of
 from outbox.consumers.processing.external import ExternalClaims
@@ -37,6 +40,7 @@ class Attempts:
     def __init__(
         self,
         consumer: str,
+        functions: tuple[Middleware, ...],
         store: Store,
         transactions: Transactions,
         loop: EventLoop,
@@ -44,7 +48,7 @@ class Attempts:
         defer_progress: Defer | None = None,
     ) -> None:
         self._consumer, self._store, self._transactions = consumer, store, transactions
-        self._loop, self._defer_progress = loop, defer_progress
+        self._middleware, self._loop, self._defer_progress = functions, loop, defer_progress
         self._claims, self._external = Claims(store, consumer), ExternalClaims(store, consumer, ended)
         self.watchdog, self._throttle = Watchdog(), LogThrottle(3)
 
@@ -95,10 +99,10 @@ class Attempts:
         try:
             with (
                 self.watchdog.watching(job, transaction.cut) as call,
-                self._traced(job, events),
-                transaction.handling() as arguments,
+                self._around(job, events, argument := events if job.handler.kind == "batch" else events[0]),
+                transaction.handling() as others,
             ):
-                _refuse_lazy(job.handler.function(events if job.handler.kind == "batch" else events[0], *arguments))
+                self._finish(job.handler, job.handler.function(argument, *others))
             try:
                 transaction.commit()
             except Exception as error:  # such as a deferred constraint, or the application's commit listener
@@ -134,16 +138,23 @@ class Attempts:
     def _outside_transaction(self, job: Job, event: Event[Any], candidate: Candidate) -> Outcome:
         verdict, seconds = self._external.ask(candidate), None
         if verdict == "run":
-            with self.watchdog.watching(job) as call, self._traced(job, [event]):
-                result = job.handler.function(event)
-                if inspect.isawaitable(result):
-                    self._loop.wait_for(result, job.handler.timeout)
-                else:
-                    _refuse_lazy(result)
+            with self.watchdog.watching(job) as call, self._around(job, [event], event):
+                self._finish(job.handler, job.handler.function(event))
             seconds = call.seconds
         if verdict in ("run", "cancelled", "done"):
             self._external.mark(Ended(candidate, verdict == "cancelled", seconds))
         return Outcome(verdicts=(verdict,), called=int(verdict == "run"), seconds=seconds or 0)
+
+    def _finish(self, handler: Handler, result: object) -> None:
+        """A database handler's coroutine can be awaited only if its transaction is on the loop as well."""
+        if inspect.isawaitable(result) and (not handler.is_transactional or self._loop.is_current()):
+            self._loop.wait_for(result, handler.timeout)
+        elif result is not None:
+            _refuse_lazy(result)
+
+    def _around(self, job: Job, events: list[Event[Any]], argument: object) -> AbstractContextManager[None]:
+        traced = self._traced(job, events)
+        return middleware.around(traced, self._middleware, argument) if self._middleware else traced
 
     def _reporter(self, delivery: Delivery) -> ProgressReporter:
         scope = self._consumer, delivery.envelope.source, delivery.envelope.id
@@ -165,8 +176,6 @@ class Attempts:
 
 def _refuse_lazy(result: object) -> None:
     """A decorator can hide from registration that calling the function runs none of its body."""
-    if result is None:
-        return
     if inspect.iscoroutine(result):
         result.close()
     elif not (inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result)):

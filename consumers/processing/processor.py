@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from asyncio import CancelledError
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -180,7 +181,7 @@ class Processor:
                 "%s failed on event %s in attempt %d: %s. %s. See `outbox dead show`.",
                 handler.name,
                 delivery.envelope.id,
-                decision.attempts,
+                delivery.history.attempts + 1,
                 outline(error, handler.function),
                 "It is a dead letter" if wait is None else f"The next is in {wait:.1f} s",
             )
@@ -191,4 +192,5 @@ class Processor:
 def _is_the_databases_fault(error: BaseException) -> bool:
     # A handler's own connection gives no SQLSTATE when an outage has broken it.
     is_broken = isinstance(error, exc.DBAPIError) and error.connection_invalidated
-    return is_broken or sqlstate(error).startswith(_THE_DATABASES_FAULT)
+    # An event loop that shuts down cancels every task, which is no more the event's fault than an outage is.
+    return is_broken or isinstance(error, CancelledError) or sqlstate(error).startswith(_THE_DATABASES_FAULT)

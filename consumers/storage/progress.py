@@ -1,7 +1,8 @@
 """Write a running handler's progress, and read requests to cancel it, outside the handler's own transaction.
 
 Both can be used in a tight loop, since each goes to the database at most once in `PAUSE_SECONDS`. Neither fails the
-handler when the database does not answer.
+handler when the database does not answer. Neither blocks an event loop: there a thread does the work, and
+`is_cancelled` gives the last answer that has come.
 """
 
 import math
@@ -13,7 +14,9 @@ from contextlib import suppress
 import msgspec
 from sqlalchemy import exc
 
+from outbox.consumers.event_loop import running_loop
 from outbox.consumers.storage.store import Store
+from outbox.lifecycle import in_background
 
 PAUSE_SECONDS = 0.05
 LONGEST_MESSAGE = 2_000
@@ -50,15 +53,24 @@ class ProgressReporter(msgspec.Struct, eq=False, gc=False):
             busy, self._unsent = self._unsent is not None, dict(values)
         if not busy and self._defer:
             self._defer(self._write_latest)
+        elif not busy and running_loop():
+            in_background(self._send)
         elif not busy:
             self._send()
 
     def is_cancelled(self) -> bool:
         if not self._cancelled and (self._defer or time.monotonic() - self._asked_at > PAUSE_SECONDS):
-            with suppress(exc.SQLAlchemyError):
-                self._cancelled = bool(self._store.rows(_CANCELLED, id=self.scope[2]))
-            self._asked_at = time.monotonic()
+            if running_loop() and not self._defer:
+                self._asked_at = math.inf  # so that no other question is sent until this one has its answer
+                in_background(self._ask)
+            else:
+                self._ask()
         return self._cancelled
+
+    def _ask(self) -> None:
+        with suppress(exc.SQLAlchemyError):
+            self._cancelled = bool(self._store.rows(_CANCELLED, id=self.scope[2]))
+        self._asked_at = time.monotonic()
 
     def _send(self) -> None:
         if time.monotonic() - self._reported_at >= PAUSE_SECONDS and self._write_latest():

@@ -21,7 +21,7 @@ from psycopg.pq.abc import PGresult
 from psycopg.rows import tuple_row
 from sqlalchemy import Connection, exc
 
-from outbox.consumers.transactions.checkout import driver_of, status_of
+from outbox.consumers.transactions.checkout import driver_of, execute_named, status_of
 from outbox.imports import is_instance
 
 FIRST_SAVEPOINT = "outbox_first"
@@ -143,7 +143,7 @@ class Commands(DriverCommands):
         return self._connection.dialect.loaded_dbapi.Error
 
     def _select(self, expression: str, values: Mapping[str, object]) -> str:
-        return str(self._connection.exec_driver_sql(f"SELECT {expression}", values).scalar_one())
+        return str(execute_named(self._connection, f"SELECT {expression}", values).scalar_one())
 
     def _as_sqlalchemys(self, error: Exception) -> exc.DBAPIError:
         if self.driver.closed:

@@ -99,6 +99,10 @@ class _PooledConnection:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pooled, name)
 
+    @property
+    def driver_connection(self) -> Any:
+        return getattr(self._pooled.dbapi_connection, "driver_connection", self._pooled.dbapi_connection)
+
     def cursor(self, *arguments: Any, **keywords: Any) -> Any:
         if kind := keywords.get("cursor_factory"):  # psycopg2's way to ask for rows of another shape
             keywords["cursor_factory"] = self._guard.around(kind)

@@ -29,6 +29,21 @@ def copy_connection(original: Connection, copy: Connection) -> None:
     vars(copy).update(vars(original))
 
 
+def replace_driver(connection: Connection, stand_in: Any) -> Callable[[], None]:
+    """Have this checkout of the pooled connection use `stand_in` as the driver's connection. Returns how to undo that.
+
+    The attribute is documented for reading only. No event lets us choose the cursor on which a statement is run.
+    """
+    pooled: Any = connection.connection
+    original, pooled.dbapi_connection = pooled.dbapi_connection, stand_in
+
+    def restore() -> None:
+        if pooled.dbapi_connection is stand_in:  # it is None once the connection has been invalidated
+            pooled.dbapi_connection = original
+
+    return restore
+
+
 def choose_connections(
     transaction: SessionTransaction, connect: Callable[[Engine | Connection, Callable[[Any], Connection]], Connection]
 ) -> None:

@@ -1,7 +1,7 @@
 """A session that a handler's code opens on the handler's engine joins the handler's transaction.
 
-Otherwise its writes would commit by themselves, and again on every retry. Only the handler's own thread joins, because
-a connection serves one thread at a time.
+Otherwise its writes would commit by themselves, and again on every retry. Only the handler's own thread or task joins,
+because a connection runs one statement at a time.
 """
 
 import threading
@@ -30,7 +30,7 @@ _TRANSACTION_OPTIONS = ("isolation_level", "postgresql_readonly", "postgresql_de
 @event.listens_for(Session, "after_transaction_create")
 def _on_begin(session: Session, transaction: SessionTransaction) -> None:
     scope = current()
-    if scope is None or transaction.parent is not None or scope.thread != threading.get_ident():
+    if scope is None or transaction.parent is not None or not scope.is_callers():
         return
     if session not in scope.sessions:
         scope.sessions[session] = _OtherSession(session, scope)
@@ -70,6 +70,7 @@ class _OtherSession:
         if bind in self._joined.values():
             return usual(bind)
         if bind not in self._joined:
+            # The task is not compared here, because SQLAlchemy commits an `async with` block in a task of its own.
             is_in_scope = current() is self._scope and self._scope.thread == threading.get_ident()
             if not (is_in_scope and self._can_join(bind)):
                 return usual(bind)

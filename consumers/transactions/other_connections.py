@@ -136,8 +136,17 @@ def _ran_read_only(driver: Any, execute: Callable[[], None]) -> bool:
     return True
 
 
+def note_identity(scope: BaseScope, connection: Connection) -> None:
+    """An asynchronous connection cannot answer synchronous code, so each is asked beforehand, once in its life."""
+    if "outbox_identity" not in connection.info:
+        connection.info["outbox_identity"] = {query: scope.commands.value(query) for query in _IDENTITY}
+    scope.identity = connection.info["outbox_identity"]
+
+
 def _handlers(scope: BaseScope, query: str) -> Any:
     """The handler's own connection cannot answer another thread, nor after an error has aborted its transaction."""
+    if scope.identity:
+        return scope.identity[query]
     if scope.thread == threading.get_ident() and scope.commands.is_sound and not scope.guard.is_shut:
         return scope.commands.value(query)
     with independent(), scope.engine.connect() as connection:

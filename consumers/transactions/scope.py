@@ -1,5 +1,6 @@
 """Which handler's transaction, if any, the code that is running belongs to."""
 
+import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -20,11 +21,13 @@ _current = ContextVar["BaseScope | None"]("outbox_handler_scope", default=None)
 
 
 class BaseScope(ABC):
-    """One call of a database handler. A thread that the handler starts with a copy of its context sees it too."""
+    """One call of a database handler. A thread or task that it starts with a copy of its context sees it too."""
 
     def __init__(self, commands: DriverCommands, guard: TransactionGuard) -> None:
         self.commands, self.guard = commands, guard
         self.thread, self.is_running = threading.get_ident(), True
+        self.task: object = None  # of an async handler, whose thread also runs the application's other tasks
+        self.identity: dict[str, Any] = {}  # of the database, if `other_connections` has noted it beforehand
         self.same_database: dict[object, bool] = {}  # what `other_connections` has found out
         self.at_end: list[Callable[[], None]] = []  # called last first
 
@@ -80,10 +83,12 @@ class Scope(BaseScope):
 
     def advice(self, source: object) -> str:
         if isinstance(source, Pool):
-            return (
-                "Use the handler's session, or on its thread a session on the engine of session_factory."
-            )
+            return "Use the handler's session, or in its own thread or task a session on the engine of session_factory."
         return "Django's ORM cannot join a SQLAlchemy session: register the handler with outbox.django.Consumer."
+
+    def is_callers(self) -> bool:
+        """Whether the caller is the handler itself, and not a thread or a task that it has started."""
+        return self.thread == threading.get_ident() and (self.task is None or self.task is asyncio.current_task())
 
     def connect(self) -> SessionConnection:
         return SessionConnection(self.claimed, self.guard, self.savepoints)

@@ -25,13 +25,17 @@ class SessionTransactions:
         with self.begin() as transaction:
             return work(transaction)
 
-    def begin(self) -> "_Transaction":
-        connection = self.engine.connect()
-        try:
-            return _Transaction(connection, self._factory)
-        except BaseException as error:
-            _release(connection, error)
-            raise
+    def begin(self) -> "SessionTransaction":
+        return begin(SessionTransaction, self.engine, self._factory)
+
+
+def begin(kind: type["SessionTransaction"], engine: Engine, factory: sessions.SessionFactory) -> "SessionTransaction":
+    connection = engine.connect()
+    try:
+        return kind(connection, factory)
+    except BaseException as error:
+        _release(connection, error)
+        raise
 
 
 def _release(connection: Connection, error: object) -> None:
@@ -39,23 +43,28 @@ def _release(connection: Connection, error: object) -> None:
     connection.close()
 
 
-class _Transaction:
-    def __init__(self, connection: Connection, factory: sessions.SessionFactory) -> None:
+class SessionTransaction:
+    _commands_class = Commands
+
+    def __init__(self, connection: Connection, factory: sessions.SessionFactory, stand_in: object = None) -> None:
+        """SQLAlchemy uses the `stand_in` in place of the driver's connection until the transaction has ended."""
         end_autocommit(connection)
         self._connection, self._factory = connection, factory
-        self._root, self._commands = connection.begin(), Commands(connection)
+        self._root = connection.begin()
+        self._restore_driver = internals.replace_driver(connection, stand_in) if stand_in else None
+        self._commands = self._commands_class(connection)
         self._listeners = CommitListeners()
         self._guard: TransactionGuard | None = None
         self._has_ended = False
 
-    def __enter__(self) -> "_Transaction":
+    def __enter__(self) -> "SessionTransaction":
         return self
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         try:
             self.abort()
         finally:
-            _release(self._connection, error)
+            self._release(error)
 
     def claim(self, expression: str, values: Mapping[str, object], *, confidential: bool = False) -> str:
         answer = self._commands.claim(expression, values, confidential)
@@ -63,15 +72,16 @@ class _Transaction:
         return answer
 
     @contextmanager
-    def handling(self) -> Iterator[tuple[Session]]:
+    def handling(self) -> Iterator[tuple[object]]:
         connection, commands, guard = self._connection, self._commands, self._guard
         assert guard is not None, "claim() comes first"
         other_connections.watch()
         scope = Scope(connection, commands, guard, self._listeners)
+        self._prepare(scope)
         guard.observer = scope.savepoints.note
         with scope, sessions.opened(self._factory) as session:
             own = sessions.enlist(session, self._factory, scope)
-            yield (session,)
+            yield (self._given(session),)
             # After the handler's own last commit or rollback, another commit would run the listeners once too often.
             if session.in_transaction() or not own.is_used:
                 session.commit()
@@ -98,7 +108,7 @@ class _Transaction:
     def run_commit_listeners(self) -> list[BaseException]:
         if not self._listeners:
             return []
-        self._connection.close()  # a listener may need a connection, and the pool may have no other
+        self._release(None)  # a listener may need a connection, and the pool may have no other
         return self._listeners.run()
 
     def abort(self) -> bool:
@@ -116,6 +126,17 @@ class _Transaction:
 
     def cut(self) -> None:
         database.cut(self._commands.driver)
+
+    def _prepare(self, scope: Scope) -> None:
+        """For a subclass to complete the scope."""
+
+    def _given(self, session: Session) -> object:
+        return session
+
+    def _release(self, error: object) -> None:
+        if self._restore_driver:
+            self._restore_driver()
+        _release(self._connection, error)
 
     def _remove_guard(self) -> None:
         if self._guard:

@@ -3,6 +3,7 @@
 import os
 import socket
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import psycopg
@@ -13,6 +14,13 @@ from outbox.settings import Settings
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+_ENGINE_OPTIONS: dict[str, Any] = {
+    "isolation_level": "READ COMMITTED",
+    "hide_parameters": True,
+    "use_native_hstore": False,
+}
 
 
 class Rows(Protocol):
@@ -29,14 +37,14 @@ def engine(settings: Settings, **options: Any) -> "Engine":
     from sqlalchemy import create_engine  # the relay and most commands do without it, and start sooner
 
     urls.parameters(settings)  # a bad URL is reported now, not on first use
-    return create_engine(
-        "postgresql+psycopg://",
-        creator=lambda: connect(settings),
-        isolation_level="READ COMMITTED",
-        hide_parameters=True,
-        use_native_hstore=False,
-        **options,
-    )
+    return create_engine("postgresql+psycopg://", creator=lambda: connect(settings), **_ENGINE_OPTIONS, **options)
+
+
+def async_engine(settings: Settings, **options: Any) -> "AsyncEngine":
+    from sqlalchemy.ext.asyncio import create_async_engine
+
+    creator = partial(psycopg.AsyncConnection.connect, **urls.parameters(settings), prepare_threshold=None)
+    return create_async_engine("postgresql+psycopg://", async_creator=creator, **_ENGINE_OPTIONS, **options)
 
 
 def cut(connection: Any) -> None:

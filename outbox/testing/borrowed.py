@@ -1,18 +1,18 @@
 """An engine whose transactions are savepoints in the test's own, so that consumers run unchanged inside it."""
 
 import asyncio
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from typing import Any
 
 from psycopg.pq import TransactionStatus
-from sqlalchemy import Connection, Engine, NullPool, create_engine, exc
+from sqlalchemy import Connection, Engine, NullPool, create_engine
 from sqlalchemy.util import greenlet_spawn
 
+from outbox.consumers.event_loop import running_loop
 from outbox.consumers.storage.store import Store
 from outbox.consumers.transactions.checkout import driver_of
 from outbox.db import statements
@@ -44,7 +44,7 @@ class BorrowedStore(Store):
         [(restoring,), (checking,)] = statements.run(lender, [(_RESTORING, ()), (_CHECKING, ())])
         checks = ["SAVEPOINT outbox_check", checking, "ROLLBACK TO outbox_check"] if checking else []
         driver, numbers = driver_of(lender), count()
-        driver = _OnLoop(driver, loop, lender.dialect.driver == "asyncpg") if loop else driver
+        driver = _OnLoop(driver, loop) if loop else driver
         pool = NullPool(lambda: _Loan(driver, f"outbox_{next(numbers)}", [*checks, restoring]))
         schemas = {name: value for name, value in lender.get_execution_options().items() if name.startswith("schema_")}
         self.engine = Engine(pool, lender.dialect, lender.engine.url, execution_options=schemas)
@@ -118,8 +118,8 @@ class _Loan:
 class _OnLoop:
     """SQLAlchemy's adapter of an async connection or cursor, made callable from another thread."""
 
-    def __init__(self, adapter: Any, loop: Loop, is_asyncpg: bool) -> None:
-        self._adapter, self._loop, self._is_asyncpg = adapter, loop, is_asyncpg
+    def __init__(self, adapter: Any, loop: Loop) -> None:
+        self._adapter, self._loop = adapter, loop
         self.cursor_factory = _OnLoop
 
     def __getattr__(self, name: str) -> Any:
@@ -128,22 +128,17 @@ class _OnLoop:
 
     def cursor(self, *arguments: Any, **keywords: Any) -> "_OnLoop":
         cursor = self._call(self._adapter.cursor, *arguments, **keywords)
-        return self.cursor_factory(cursor, self._loop, self._is_asyncpg)
+        return self.cursor_factory(cursor, self._loop)
 
     # The guard wraps the methods that a cursor's class has, so these two cannot be left to `__getattr__`.
 
-    def execute(self, statement: str, values: Any = None) -> Any:
-        if self._is_asyncpg and isinstance(values, Mapping):  # the consumer's own statements are written for psycopg
-            names = list(dict.fromkeys(re.findall(r"%\((\w+)\)s", statement)))
-            statement %= {name: f"${number}" for number, name in enumerate(names, 1)}
-            values = tuple(values[name] for name in names)
-        return self._call(self._adapter.execute, statement, values)
+    def execute(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._call(self._adapter.execute, *arguments, **keywords)
 
     def executemany(self, *arguments: Any, **keywords: Any) -> Any:
         return self._call(self._adapter.executemany, *arguments, **keywords)
 
     def _call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        with suppress(RuntimeError):  # which says that no loop is running on this thread
-            if asyncio.get_running_loop() is self._loop:
-                raise exc.InvalidRequestError("An async handler cannot block on the test's asynchronous connection.")
+        if running_loop() is self._loop:  # in an async handler's session, which has a greenlet of its own
+            return method(*arguments, **keywords)
         return asyncio.run_coroutine_threadsafe(greenlet_spawn(method, *arguments, **keywords), self._loop).result()

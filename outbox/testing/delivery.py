@@ -2,8 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from operator import attrgetter
 from uuid import UUID
@@ -14,11 +13,9 @@ from sqlalchemy.util import await_only
 from outbox.consumers import Consumer, RetryLater
 from outbox.consumers.retry import count
 from outbox.consumers.storage.store import Store
-from outbox.db import database
 from outbox.lifecycle import in_background
-from outbox.settings import current
 from outbox.testing.assertions import describe
-from outbox.testing.borrowed import BorrowedStore, Loop
+from outbox.testing.databases import DeliveryDatabase
 from outbox.testing.recorded import Checkpoint, Recorded
 from outbox.testing.report import Report
 from outbox.testing.runner import ConsumerRunner, SentLog
@@ -50,24 +47,20 @@ class DeliveryRun:
     def run(self, place: Connection | Engine) -> None:
         """Handlers get a thread of their own, as in production: no request context, and their own scoped session."""
         loop = asyncio.get_running_loop() if place.dialect.is_async else None
-        with _store(place, loop) as store:
-            ended = in_background(lambda: self._run(store, loop), "outbox-delivery")
+        with closing(DeliveryDatabase(place, loop)) as database:
+            ended = in_background(lambda: self._run(database), "outbox-delivery")
             try:
                 await_only(asyncio.wrap_future(ended)) if loop else ended.result()
             finally:
                 self._stop.set()
 
-    def _run(self, store: Store, loop: Loop | None) -> None:
-        store.check()
-        with ExitStack() as stack:
-            for consumer, log in self._consumers:
-                self._runners.append(
-                    stack.enter_context(closing(ConsumerRunner(consumer, log, store, self.report, loop)))
-                )
-            while not self._stop.is_set() and self._step(store):
-                pass
-            for runner in self._runners:
-                self._conclude(runner)
+    def _run(self, database: DeliveryDatabase) -> None:
+        database.store.check()
+        self._runners = [ConsumerRunner(consumer, log, database, self.report) for consumer, log in self._consumers]
+        while not self._stop.is_set() and self._step(database.store):
+            pass
+        for runner in self._runners:
+            self._conclude(runner)
 
     def _step(self, store: Store) -> bool:
         """New events go first, then retries, and only then does time pass: a handler may yet cancel what is delayed."""
@@ -125,19 +118,3 @@ class DeliveryRun:
                 if repr(errors[0]) != repr(errors[-1]):
                     self.failure.add_note(f"Its first attempt raised {errors[0]!r}.")
                 self.failure.add_note(f"The event is {state}: {describe(event)}. To get a report, pass raises=False.")
-
-
-@contextmanager
-def _store(place: Connection | Engine, loop: Loop | None) -> Iterator[Store]:
-    settings = current()
-    if isinstance(place, Connection):
-        yield BorrowedStore(place, settings, loop)
-    elif loop is None:
-        yield Store(place, settings)
-    else:  # consumers are synchronous
-        url = place.url.render_as_string(hide_password=False)
-        engine = database.engine(settings.model_copy(update={"database_url": url}))
-        try:
-            yield Store(engine, settings)
-        finally:
-            engine.dispose()

@@ -6,16 +6,30 @@ from contextlib import contextmanager
 from sqlalchemy import Engine
 from sqlalchemy.orm import Session
 
+from outbox.consumers.definition import Definition
 from outbox.consumers.transactions import sessions
-from outbox.consumers.transactions.backend import SQLAlchemyBackend
-from outbox.consumers.transactions.interface import Backend, Transactions
+from outbox.consumers.transactions.backend import ByHandler, SQLAlchemyBackend, needs_async
+from outbox.consumers.transactions.interface import Transactions
 from outbox.consumers.transactions.scope import current
 from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
+from outbox.testing.databases import DeliveryDatabase
 
 
-def transactions_on(engine: Engine, backend: Backend) -> Transactions:
+def transactions_on(database: DeliveryDatabase, definition: Definition) -> Transactions:
+    """The consumer's own kind of transactions, on the test's database."""
+    backend, engine = definition.backend, database.store.engine
     assert isinstance(backend, SQLAlchemyBackend)
-    return SessionTransactions(engine, _rebound(backend.factory, engine))
+    is_async = backend.factory is not None and backend.is_async(definition.routes)
+    plain = SessionTransactions(engine, _rebound(backend.factory, engine))
+    if not (is_async or needs_async(definition.routes)):
+        return plain
+    from sqlalchemy.ext.asyncio import async_sessionmaker
+
+    from outbox.consumers.transactions.sqlalchemy_async import AsyncSessionTransactions, sync_sessions
+
+    factory, on = sync_sessions(backend.factory or async_sessionmaker(expire_on_commit=False)), database.async_engine
+    asynchronous = AsyncSessionTransactions(on, _rebound(factory, on), database.loop)
+    return asynchronous if is_async else ByHandler(plain, asynchronous)
 
 
 def _rebound(factory: sessions.SessionFactory | None, engine: Engine) -> sessions.SessionFactory:

@@ -1,6 +1,5 @@
 """One consumer's real dispatcher, processor and retry loader, stepped by hand: one job at a time, and no waiting."""
 
-import asyncio
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -13,7 +12,6 @@ from outbox.consumers import Consumer
 from outbox.consumers.counts import Counts
 from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.dispatch.retry_loader import RetryLoader
-from outbox.consumers.event_loop import EventLoop
 from outbox.consumers.processing.attempt import Attempts
 from outbox.consumers.processing.processor import Processor
 from outbox.consumers.routes import Routes
@@ -22,9 +20,9 @@ from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.scheduling.partitions import Partition
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.parked import ParkedEvents
-from outbox.consumers.storage.store import Store
 from outbox.consumers.tuning import Tuning
 from outbox.errors import ConfigurationError, OutboxError
+from outbox.testing.databases import DeliveryDatabase
 from outbox.testing.rebinding import transactions_on
 from outbox.testing.recorded import Recorded
 from outbox.testing.report import Report
@@ -55,9 +53,8 @@ class SentLog:
 
 
 class ConsumerRunner:
-    def __init__(
-        self, consumer: Consumer, log: SentLog, store: Store, report: Report, loop: asyncio.AbstractEventLoop | None
-    ) -> None:
+    def __init__(self, consumer: Consumer, log: SentLog, database: DeliveryDatabase, report: Report) -> None:
+        store = database.store
         self.name, self.log, self._store, self._report = consumer.name, log, store, report
         self.errors: dict[str, list[BaseException]] = defaultdict(list)  # by event
         self._routes = _unthrottled(consumer)
@@ -68,16 +65,21 @@ class ConsumerRunner:
         self._dispatcher.assign(self._partitions.values())
         crashes = CrashDetector(store, self.name, owner=None)
         self._loader = RetryLoader(self.name, self._routes, self._dispatcher, store, crashes, Tuning())
-        self._parked, self._loop, never_wait = ParkedEvents(store, self.name), EventLoop(loop), threading.Event()
+        self._parked, never_wait = ParkedEvents(store, self.name), threading.Event()
         never_wait.set()
         # Progress is written after the call, since a timer's thread would use the test's connection behind its back.
         self._progress: list[Callable[[], object]] = []
-        transactions = transactions_on(store.engine, consumer.definition.backend)
-        attempts = Attempts(self.name, store, transactions, self._loop, never_wait, self._progress.append)
+        transactions = transactions_on(database, consumer.definition)
+        attempts = Attempts(
+            self.name,
+            consumer.definition.middleware,
+            store,
+            transactions,
+            database.loop,
+            never_wait,
+            self._progress.append,
+        )
         self._processor = Processor(self._dispatcher, attempts, self._parked, crashes, never_wait)
-
-    def close(self) -> None:
-        self._loop.close()
 
     def matches(self, event: Recorded) -> bool:
         return event.topic in self._routes.topics and self._routes.find(event._message) is not None

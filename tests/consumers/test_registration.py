@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 from sqlalchemy import create_engine
+from sqlalchemy.ext.asyncio import async_sessionmaker
 from sqlalchemy.orm import sessionmaker
 
 import outbox
@@ -57,10 +58,6 @@ class AsyncCallable:
 @pytest.mark.parametrize(
     ("kind", "function", "fix"),
     [
-        ("handler", coroutine, "use @external"),
-        ("batch", coroutine, "use @external"),
-        ("handler", AsyncCallable(), "use @external"),
-        ("handler", functools.partial(coroutine), "use @external"),
         ("handler", generator, "Remove the yield"),
         ("external", async_generator, "Remove the yield"),
         ("handler", one_argument, r"must take \(event, session\)"),
@@ -75,6 +72,17 @@ class AsyncCallable:
 def test_a_function_that_its_decorator_cannot_run_is_refused(kind, function, fix):
     with pytest.raises(ConfigurationError, match=fix):
         getattr(Consumer("c"), kind)("orders")(function)
+
+
+@pytest.mark.parametrize("function", [coroutine, AsyncCallable(), functools.partial(coroutine)])
+def test_an_async_handler_is_refused_a_plain_session(function):
+    with pytest.raises(ConfigurationError, match="async_sessionmaker"):
+        Consumer("c", session_factory=sessionmaker()).handler("orders")(function)
+
+
+def test_a_plain_handler_is_refused_an_async_session():
+    with pytest.raises(ConfigurationError, match="async def"):
+        Consumer("c", session_factory=async_sessionmaker()).handler("orders")(plain)
 
 
 @pytest.mark.parametrize(
