@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import Any
 
 from psycopg.pq import TransactionStatus
-from sqlalchemy import event
+from sqlalchemy import Connection, event
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from outbox.consumers.transactions.checkout import READ_ONLY, driver_of
