@@ -47,7 +47,7 @@ class Attempts:
         ended: threading.Event,
         defer_progress: Defer | None = None,
     ) -> None:
-        self._consumer, self._store, self._transactions = consumer, store, transactions
+        self.consumer, self._store, self._transactions = consumer, store, transactions
         self._middleware, self._loop, self._defer_progress = functions, loop, defer_progress
         self._claims, self._external = Claims(store, consumer), ExternalClaims(store, consumer, ended)
         self.watchdog, self._throttle = Watchdog(), LogThrottle(3)
@@ -133,7 +133,7 @@ class Attempts:
             log.error(message, name, last.envelope.id, outline(errors[0], None))
         incident = Incident(IncidentKind.LISTENER_FAILED, 0, last.envelope.offset, name, len(errors))
         with suppress(exc.SQLAlchemyError):  # the log has it
-            incidents.report(self._store.rows, self._consumer, last.partition.name, [incident])
+            incidents.report(self._store.rows, self.consumer, last.partition.name, [incident])
 
     def _outside_transaction(self, job: Job, event: Event[Any], candidate: Candidate) -> Outcome:
         verdict, seconds = self._external.ask(candidate), None
@@ -157,14 +157,14 @@ class Attempts:
         return middleware.around(traced, self._middleware, argument) if self._middleware else traced
 
     def _reporter(self, delivery: Delivery) -> ProgressReporter:
-        scope = self._consumer, delivery.envelope.source, delivery.envelope.id
+        scope = self.consumer, delivery.envelope.source, delivery.envelope.id
         return ProgressReporter(self._store, scope, delivery.history.attempts + 1, self._defer_progress)
 
     def _traced(self, job: Job, events: list[Event[Any]]) -> AbstractContextManager[None]:
         if not tracing.is_on():
             return nullcontext()
         attributes: dict[str, str | int] = {
-            "messaging.consumer.group.name": self._consumer,
+            "messaging.consumer.group.name": self.consumer,
             "code.function.name": job.handler.name,
         }
         if len(events) == 1:

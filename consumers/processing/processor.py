@@ -11,6 +11,7 @@ from sqlalchemy import exc
 
 from outbox import backoff
 from outbox.consumers import retry
+from outbox.consumers.processing import sentry
 from outbox.consumers.processing.attempt import Attempts
 from outbox.consumers.processing.errors import ProcessCrashed, outline
 from outbox.consumers.retry import Again, Dead, FailedCall, Park, RetryLater, Split
@@ -175,18 +176,20 @@ class Processor:
             only_if=lambda connection: not if_owner or self._crashes.still_owns(delivery.partition, connection),
         ):
             return None
-        if not isinstance(error, RetryLater):
-            log.log(
-                logging.ERROR if wait is None else logging.WARNING,
-                "%s failed on event %s in attempt %d: %s. %s. See `outbox dead show`.",
-                handler.name,
-                delivery.envelope.id,
-                delivery.history.attempts + 1,
-                outline(error, handler.function),
-                "It is a dead letter" if wait is None else f"The next is in {wait:.1f} s",
-            )
+        if wait is None:
+            with sentry.reporting(self._attempts.consumer, job, error):
+                _log_failure(logging.ERROR, job, error, "It is a dead letter")
+        elif not isinstance(error, RetryLater):
+            _log_failure(logging.WARNING, job, error, f"The next is in {wait:.1f} s")
         used, stale = decision.attempts - delivery.history.attempts, frozenset([delivery.envelope.lane])
         return replace(outcome, stale_lanes=stale, attempts_used=used, dead_letters=int(wait is None))
+
+
+def _log_failure(level: int, job: Job, error: BaseException, result: str) -> None:
+    delivery, handler = job.deliveries[0], job.handler
+    message = "%s failed on event %s in attempt %d: %s. %s. See `outbox dead show`."
+    attempt, cause = delivery.history.attempts + 1, outline(error, handler.function)
+    log.log(level, message, handler.name, delivery.envelope.id, attempt, cause, result)
 
 
 def _is_the_databases_fault(error: BaseException) -> bool:
