@@ -8,6 +8,7 @@ from benchmarks import (
     consuming,
     delays,
     draining,
+    effects,
     idling,
     latencies,
     operating,
@@ -24,7 +25,7 @@ from outbox.console.sandbox import sandbox
 from tests.support.running import ROOT
 
 MAIN = draining.CASES | latencies.CASES | idling.CASES | recording.CASES | consuming.CASES
-MAIN |= delays.CASES | scaling.CASES
+MAIN |= effects.CASES | delays.CASES | scaling.CASES
 EXTRAS = recording.EXTRAS | writers.EXTRAS | paths.EXTRAS | delays.EXTRAS | replaying.EXTRAS
 EXTRAS |= idling.EXTRAS | overheads.EXTRAS | operating.EXTRAS
 CASES = MAIN | EXTRAS

@@ -11,6 +11,7 @@ from outbox.settings import Settings
 
 Side = tuple[str, int]  # a contender and its number of events, since the slower would take too long over the same
 TEXTBOOK = ("textbook", 4000)
+FASTSTREAM, INBOX = ("faststream", 10_000), "FastStream with an inbox"
 
 
 def consume(ours: Side, peer: Side, keys: int, stage: Stage) -> Iterator[Figures]:
@@ -21,7 +22,8 @@ def consume(ours: Side, peer: Side, keys: int, stage: Stage) -> Iterator[Figures
 def handle(settings: Settings, name: str, topic: str, count: int) -> float:
     """Run a contender, check its effects, and return the seconds that it took."""
     textbook.create_tables(settings)
-    seconds = float(python(settings, "benchmarks.contenders", name, topic, count))
+    module = "benchmarks.faststream_inbox" if name == "faststream" else "benchmarks.contenders"
+    seconds = float(python(settings, module, name, topic, count))
     if not name.endswith("call"):
         found = sql(settings, "SELECT ARRAY[count(*), count(DISTINCT number)] FROM effects")
         require(found == [count, count], f"{name} did not have one effect for each event")
@@ -51,6 +53,8 @@ def _race(work: str, against: str, ours: Side, peer: Side, keys: int, ratio: flo
 
 CASES = {
     "handler": _race("One transaction for each event", "a textbook consumer", ("handler", 10_000), TEXTBOOK, 10_000, 2),
+    "handler_faststream": _race("`@handler`", INBOX, ("handler", 10_000), FASTSTREAM, 10_000, 2),
+    "handler_async": _race("An async `@handler` on asyncpg", INBOX, ("async_asyncpg", 10_000), FASTSTREAM, 10_000, 1.5),
     "batch": _race("`@batch`", "a textbook consumer", ("batch", 200_000), TEXTBOOK, 10_000, 30),
     "slow_handler": _race(
         "A 20 ms `@external` call, one partition, 1,000 keys",

@@ -1,20 +1,21 @@
 """`python -m benchmarks.contenders NAME TOPIC COUNT` handles that many events, and prints the seconds that it took."""
 
+import asyncio
 import json
 import os
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import confluent_kafka
 from sqlalchemy import text
+from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from benchmarks import textbook
+from benchmarks.stopwatch import Payload, Stopwatch
 from benchmarks.textbook import Effect, Processed
 from outbox.consumers import Consumer, Event
 
@@ -22,30 +23,18 @@ CALL_SECONDS = 0.02
 MANY_EFFECTS = text("INSERT INTO effects (number) SELECT unnest(CAST(:numbers AS int[]))")
 
 name, topic, count = sys.argv[1], sys.argv[2], int(sys.argv[3])
-consumer = Consumer(textbook.address().database)  # each run has a new database, and so a new group
-
-
-@dataclass
-class Payload:
-    number: int
-    note: str
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.seen, self.first, self.last = 0, 0.0, 0.0
-
-    def saw(self, events: int) -> None:
-        with self._lock:
-            self.last = time.monotonic()
-            self.first = self.first or self.last
-            self.seen += events
-            if self.seen >= count:
-                consumer.stop()
+sessions = textbook.async_sessions(name.removeprefix("async_")) if name.startswith("async_") else None
+# Each run has a new database, and so a new group.
+consumer = Consumer(textbook.address().database, session_factory=sessions)
+stopwatch = Stopwatch(count, consumer.stop)
 
 
 def handler(event: Event[Payload], session: Session) -> None:
+    stopwatch.saw(1)
+    session.add(Effect(number=event.data.number))
+
+
+async def async_handler(event: Event[Payload], session: AsyncSession) -> None:
     stopwatch.saw(1)
     session.add(Effect(number=event.data.number))
 
@@ -90,14 +79,16 @@ def _messages() -> Iterator[tuple[Any, Any]]:
             yield client, message
 
 
-stopwatch = Stopwatch()
 match name:
     case "textbook":
         textbook_consumer()
     case "serial_call":
         serial_call()
+    case "async_asyncpg" | "async_psycopg":
+        consumer.handler(topic)(async_handler)
+        asyncio.run(consumer.arun())
     case _:
         register = {"handler": consumer.handler, "batch": consumer.batch, "external_call": consumer.external}[name]
         register(topic)(globals()[name])
         consumer.run()
-print(stopwatch.last - stopwatch.first)
+print(stopwatch.seconds)

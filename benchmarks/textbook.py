@@ -14,6 +14,7 @@ from uuid import UUID, uuid4
 
 from confluent_kafka import KafkaError, Producer
 from sqlalchemy import URL, BigInteger, Engine, Index, create_engine, func, make_url, select, text, update
+from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from outbox.settings import Settings
@@ -53,6 +54,11 @@ def address(url: str | None = None) -> URL:
 
 def engine(url: str | None = None) -> Engine:
     return create_engine(address(url), pool_size=32)
+
+
+def async_sessions(driver: str = "asyncpg") -> async_sessionmaker[AsyncSession]:
+    url = address().set(drivername=f"postgresql+{driver}")
+    return async_sessionmaker(create_async_engine(url, pool_size=32), expire_on_commit=False)
 
 
 def create_tables(settings: Settings) -> None:

@@ -13,15 +13,20 @@ from outbox.consumers.scheduling.jobs import Job
 
 @contextmanager
 def reporting(consumer: str, job: Job, error: BaseException) -> Iterator[None]:
-    """Send the error. What is logged in the block reaches the logs as usual, and does not reach Sentry a second time."""
+    """Send the error. What the block logs reaches the logs as usual, and is kept from Sentry."""
     if (sentry := sys.modules.get("sentry_sdk")) is None:
         yield
         return
     with ExitStack() as stack:
         with suppress(Exception):  # the dead letter is stored, and no version of Sentry may stop the consumer
             scope, envelope = stack.enter_context(sentry.new_scope()), job.deliveries[0].envelope
-            names = {"consumer": consumer, "handler": job.handler.name, "topic": envelope.topic, "event_id": envelope.id}
-            for name, value in names.items():
+            names = {
+                "consumer": consumer,
+                "handler": job.handler.name,
+                "topic": envelope.topic,
+                "event_id": envelope.id,
+            }
+            for name, value in tags.items():
                 scope.set_tag(f"outbox.{name}", value)
             # A timeout's stack is the same whichever handler was slow.
             scope.fingerprint = ["{{ default }}", job.handler.name]
