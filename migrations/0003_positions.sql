@@ -171,6 +171,23 @@ CREATE UNLOGGED TABLE {schema}.unstamped (
 ALTER TABLE {schema}.processed_events ADD digest bigint;
 ALTER TABLE {schema}.parked ADD digest bigint;
 
+-- A hash of the frames through which the last error was raised. A long traceback is stored with some of them cut out.
+ALTER TABLE {schema}.parked ADD frames_hash text;
+
+-- Each attempt that an event has used up, for its timeline. The parked row has only the last.
+CREATE TABLE {schema}.failed_attempts (
+    failed_at timestamptz NOT NULL DEFAULT now(),
+    lane bigint NOT NULL,  -- as in `parked`, by which to find a key's rows once its events are processed
+    attempt integer NOT NULL,
+    event_id text COLLATE "C" NOT NULL,
+    consumer text COLLATE "C" NOT NULL,
+    source text COLLATE "C" NOT NULL,
+    error_class text NOT NULL,
+    error text,
+    PRIMARY KEY (event_id, consumer, source, failed_at)
+);
+CREATE INDEX failed_attempts_in_order ON {schema}.failed_attempts (failed_at);
+
 -- New functions are only declared here, so that they can be granted. Their text is in functions/, and replaces this.
 CREATE FUNCTION {schema}.instance() RETURNS text
 LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
@@ -239,6 +256,7 @@ BEGIN
             ('DELETE', 'subscriptions', 'DELETE ON {schema}.positions, {schema}.unhandled_types, {schema}.incidents'),
             -- Whoever prunes
             ('DELETE', 'processed_events', 'SELECT, DELETE ON {schema}.incidents'),
+            ('DELETE', 'processed_events', 'SELECT, DELETE ON {schema}.failed_attempts'),
             ('DELETE', 'events', 'SELECT, UPDATE ON {schema}.origin'),
             ('DELETE', 'events', 'SELECT, DELETE ON {schema}.original_payloads'),
             ('DELETE', 'sent_batches', 'EXECUTE ON FUNCTION {schema}.unmark_batch'),
@@ -261,6 +279,7 @@ BEGIN
             -- A consumer
             ('INSERT', 'processed_events', 'INSERT, UPDATE ON {schema}.starts'),
             ('INSERT', 'processed_events', 'INSERT ON {schema}.consumer_names, {schema}.actions'),
+            ('INSERT', 'processed_events', 'INSERT ON {schema}.failed_attempts'),
             ('INSERT', 'processed_events',
              'SELECT, INSERT, UPDATE, DELETE ON {schema}.positions, {schema}.unhandled_types, {schema}.incidents'),
             ('INSERT', 'processed_events',

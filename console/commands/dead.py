@@ -22,7 +22,7 @@ ConsumerName = Annotated[str | None, typer.Option("--consumer", help="Only this 
 Relay = Annotated[bool, typer.Option("--relay", help="Only those that the relay could not publish.")]
 Topic = Annotated[str | None, typer.Option(help="Only this topic's.")]
 Type = Annotated[str | None, typer.Option(help="Only this event type's.")]
-Error = Annotated[str | None, typer.Option(help="A part of the error's class, message or traceback.")]
+Error = Annotated[str | None, typer.Option(help="A part of the class or message of the error, or of its causes.")]
 All = Annotated[bool, typer.Option("--all", help="Every one, with no id or filter.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Count them, and change nothing.")]
 

@@ -47,7 +47,7 @@ _HEARTBEAT = _on("TABLE", "SELECT INSERT UPDATE", "processes activity")
 
 # Pruning locks rows with SELECT FOR UPDATE before it deletes them, and that takes the UPDATE privilege.
 _PRUNE_CONSUMERS = _on("FUNCTION", "EXECUTE", "begin_pruning").union(
-    _on("TABLE", "SELECT DELETE", "processed_events parked progress calls incidents"),
+    _on("TABLE", "SELECT DELETE", "processed_events parked progress calls incidents failed_attempts"),
     _on("TABLE", "SELECT UPDATE", "consumers"),
     _on("TABLE", "SELECT UPDATE DELETE", "processes activity"),
 )
@@ -79,7 +79,7 @@ _CONSUMER = _SNAPSHOT.union(
     _HEARTBEAT,
     _PRUNE_CONSUMERS,
     _on("TABLE", "SELECT", "cancellations"),
-    _on("TABLE", "INSERT", "consumers processed_events calls consumer_names actions"),
+    _on("TABLE", "INSERT", "consumers processed_events calls failed_attempts consumer_names actions"),
     _on("TABLE", "INSERT DELETE", "subscriptions"),
     _on("TABLE", "INSERT UPDATE", "parked progress starts"),
     _on("TABLE", "SELECT INSERT UPDATE DELETE", "parked_keys partition_owners unfinished_calls"),

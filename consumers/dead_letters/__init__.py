@@ -4,9 +4,11 @@ Each function takes a `Selection` as keywords, and works on the settings' databa
 It uses connections of its own, and commits as it goes. `who` goes into the log of actions.
 """
 
+import math
+import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -23,8 +25,9 @@ from outbox.consumers.storage.store import Store
 from outbox.db.database import Rows
 from outbox.errors import OutboxError
 
-__all__ = ["Cause", "DeadLetter", "Report", "Selection", "causes", "discard", "find", "replay"]
+__all__ = ["Cause", "DeadLetter", "Observer", "Report", "Selection", "causes", "discard", "find", "replay"]
 
+PAGE_LETTERS = 500
 STEPS_PER_SECOND = 20  # under a rate
 
 _CHANGE_PARKED = """
@@ -56,6 +59,14 @@ class Report:
     blocked: int = 0  # replayed, but waiting behind an earlier dead letter of their key that was not
 
 
+@dataclass
+class Observer:
+    """Lets another thread follow a replay or a discard, and end it. Once `stop` is set, no further step is written."""
+
+    stop: threading.Event = field(default_factory=threading.Event)
+    changed: list[tuple[str | None, str]] = field(default_factory=list)  # each one's consumer and stored id, so far
+
+
 def find(
     *, state: State = "dead", engine: Engine | None = None, **selection: Unpack[Selection]
 ) -> Iterator[DeadLetter]:
@@ -81,6 +92,7 @@ def replay(
     dry_run: bool = False,
     progress: Callable[[int, int], object] | None = None,
     who: str | None = None,
+    observer: Observer | None = None,
     engine: Engine | None = None,
     **selection: Unpack[Selection],
 ) -> Report:
@@ -91,7 +103,7 @@ def replay(
     """
     if rate is not None and not 0 < rate < float("inf"):
         raise OutboxError("The rate must be a number of events a second, above 0.")
-    return _Change(True, validate, rate, dry_run, progress, who).apply(engine, all, selection)
+    return _Change(True, validate, rate, dry_run, progress, who, observer or Observer()).apply(engine, all, selection)
 
 
 def discard(
@@ -101,11 +113,12 @@ def discard(
     dry_run: bool = False,
     progress: Callable[[int, int], object] | None = None,
     who: str | None = None,
+    observer: Observer | None = None,
     engine: Engine | None = None,
     **selection: Unpack[Selection],
 ) -> Report:
     """Give up on dead letters, and let their keys go on. `find(state="discarded")` still shows them."""
-    return _Change(False, validate, None, dry_run, progress, who).apply(engine, all, selection)
+    return _Change(False, validate, None, dry_run, progress, who, observer or Observer()).apply(engine, all, selection)
 
 
 def _search(store: Store, state: State, selection: Selection) -> Search:
@@ -122,6 +135,7 @@ class _Change:
     dry_run: bool
     progress: Callable[[int, int], object] | None
     who: str | None
+    observer: Observer
 
     def apply(self, engine: Engine | None, everything: bool, selection: Selection) -> Report:
         # An empty list of ids selects nothing. Any other empty value would select everything by accident.
@@ -147,11 +161,13 @@ class _Change:
         """At most `total` in all, or events that die as fast as they are replayed could keep this going for ever."""
         rate = None if self.dry_run else self.rate
         next_at = 0.0
-        for page in search.pages():
+        # Under a rate a page is a second's worth, so that no time goes on letters that others have changed since.
+        for page in search.pages(min(PAGE_LETTERS, math.ceil(rate)) if rate else PAGE_LETTERS):
             page, total = page[:total], total - len(page)
             size = max(1, int(rate / STEPS_PER_SECOND) if rate else len(page))
             for start in range(0, len(page), size):
-                time.sleep(max(0, next_at - time.monotonic()))
+                if self.observer.stop.wait(max(0, next_at - time.monotonic())):
+                    return
                 step = page[start : start + size]
                 next_at = time.monotonic() + len(step) / rate if rate else 0
                 yield step
@@ -166,17 +182,22 @@ class _Change:
                 with store.transaction() as connection:
                     ids = [str(row.event_id) for row in rows]
                     changed = store.run(connection, _CHANGE_HELD, replay=self.replay, ids=ids)
-                    self._note(partial(store.run, connection), None, changed, report)
+                    self._log(partial(store.run, connection), None, changed)
+                self._count(report, None, changed)
                 continue
             with ParkedEvents(store, consumer).changing(row.lane for row in rows) as connection:
                 changed = store.run(connection, _CHANGE_PARKED, replay=self.replay, places=[row.place for row in rows])
-                self._note(partial(store.run, connection), consumer, changed, report)
+                self._log(partial(store.run, connection), consumer, changed)
                 if self.replay and changed:
                     lanes = [row.lane for row in changed]
                     report.blocked += store.run(connection, _BEHIND_ANOTHER, consumer=consumer, lanes=lanes)[0][0]
+            self._count(report, consumer, changed)
 
-    def _note(self, rows: Rows, consumer: str | None, changed: list[Any], report: Report) -> None:
-        report.changed += len(changed)
+    def _count(self, report: Report, consumer: str | None, committed: list[Any]) -> None:
+        report.changed += len(committed)
+        self.observer.changed.extend((consumer, str(row.event_id)) for row in committed)
+
+    def _log(self, rows: Rows, consumer: str | None, changed: list[Any]) -> None:
         if changed:
             action, ids = "replay" if self.replay else "discard", [str(row.event_id) for row in changed]
             actions.record(rows, action, who=self.who, consumer=consumer, letters=len(ids), ids=ids)

@@ -25,8 +25,10 @@ class Selection(TypedDict, total=False):
     topic: str | None
     type: str | None
     key: str | bytes | None
+    key_sha256: bytes | None
+    """The key's digest, which can stand for a key of any size."""
     error: str | None
-    """A part of the error's class, message or traceback (but for its lines of source code), in any case."""
+    """A part of the class or message of the error, or of one that led to it, in any case."""
     error_class: str | None
     """A part of the class alone."""
     cause: str | None
@@ -85,6 +87,8 @@ class Cause:
     first_at: datetime
     last_at: datetime
     example: DeadLetter
+    messages: tuple[tuple[str | None, int], ...] = ()  # the commonest few, each with its number of letters
+    distinct_messages: int = 1
 
 
 def bookmark(letter: DeadLetter) -> str:

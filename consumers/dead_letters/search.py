@@ -12,6 +12,7 @@ from outbox.consumers.storage.store import Store
 from outbox.errors import OutboxError
 
 PAGE_BYTES = 8_000_000
+MESSAGES = 5  # of each cause
 
 
 class _Source(NamedTuple):
@@ -30,31 +31,33 @@ _HELD = _Source(
     """
     SELECT held.event_id, held.state, held.holds, held.error_class, held.error, held.held_at AS changed_at,
            held.size, held.topic, e.key, e.type, e.deadline, e.content_type, e.headers::text, e.payload,
-           NULL::text AS consumer, NULL::text AS traceback, held.event_id AS position
+           NULL::text AS consumer, NULL::text AS traceback, NULL::text AS frames_hash,
+           held.event_id AS position
     FROM {schema}.held LEFT JOIN LATERAL (SELECT * FROM {schema}.events WHERE id = event_id OFFSET 0) AS e ON true
     WHERE %(uuids)s::uuid[] IS NULL OR event_id = ANY (%(uuids)s::uuid[])""",
     str(UUID(int=0)),
 )
 
 # Those of a source's `letters` that meet the selection.
-# A cause's id is two hashes: the letter's `kind`, and the `stack` frames of its traceback. The CASE compares the kind
-# first, which spares most rows the reading of their traceback. Neither hash covers the error's message, because that
-# differs from event to event and can quote the payload.
-# A search for an error skips the source code that a traceback quotes, which is indented. Otherwise a line that only
-# mentions KeyError could get its letter discarded as one.
-_FOUND = """
+# A cause's id is two hashes: the letter's `kind`, and the `stack` frames of its error. Neither covers the error's
+# message, because that differs from event to event and can quote the payload. A consumer of schema version 2 stores no
+# frames_hash, so the lines that name the last error's frames stand in for it.
+# A search for an error looks at the classes and messages in the traceback, and not at its frames, its source code or
+# Python's own wording. Those are much the same for all letters, so "file" or "transaction" would select every one.
+_FOUND = r"""
 SELECT letters.*, kind, stack FROM letters, LATERAL (
-    SELECT split_part(traceback, error_class || CASE error WHEN '' THEN E'\\n' ELSE ':' END, 1) AS before_message
-) AS cut, LATERAL (
-    SELECT to_hex(hashtextextended(concat_ws(E'\\n', consumer, topic, type, error_class), 0)) AS kind,
-           to_hex(hashtextextended(
-               coalesce(split_part(before_message, 'Traceback (most recent call last):', -1), ''), 0
-           )) AS stack
+    SELECT to_hex(hashtextextended(concat_ws(E'\n', consumer, topic, type, error_class), 0)) AS kind,
+           CASE WHEN traceback IS NULL THEN '0' ELSE coalesce(frames_hash, (
+               SELECT to_hex(hashtextextended(coalesce(string_agg(line, ''), ''), 0))
+               FROM string_to_table(split_part(traceback, 'Traceback (most recent call last):', -1), E'\n') AS line
+               WHERE starts_with(ltrim(line, ' |'), 'File "')
+           )) END AS stack
 ) AS hashes
 WHERE state = %(state)s
   AND (%(topic)s::text IS NULL OR topic = %(topic)s)
   AND (%(type)s::text IS NULL OR type = %(type)s)
   AND (%(key)s::bytea IS NULL OR key = %(key)s)
+  AND (%(key_sha256)s::bytea IS NULL OR sha256(key) = %(key_sha256)s)
   AND (%(since)s::timestamptz IS NULL OR changed_at >= %(since)s)
   AND (%(until)s::timestamptz IS NULL OR changed_at <= %(until)s)
   AND (%(cause)s::text IS NULL
@@ -63,10 +66,19 @@ WHERE state = %(state)s
   AND (%(error)s::text IS NULL
        OR strpos(lower(concat(error_class, ': ', error)), lower(%(error)s)) > 0
        OR strpos(lower(traceback), lower(%(error)s)) > 0 AND EXISTS (
-           SELECT FROM string_to_table(traceback, E'\\n') AS line
-           WHERE (NOT starts_with(line, '    ') OR starts_with(ltrim(line), '|'))
-             AND strpos(lower(line), lower(%(error)s)) > 0
+           SELECT FROM string_to_table(traceback, E'\n') AS line
+           WHERE CASE WHEN strpos(lower(line), lower(%(error)s)) > 0 THEN
+               strpos(lower(regexp_replace(regexp_replace(line, '^ +\| ', ''), %(not_an_error)s, '')),
+                      lower(%(error)s)) > 0
+           END
        ))"""
+# What to leave out of a traceback's line, once the margin of an exception group, which ends in a bar, is gone.
+_NOT_AN_ERROR = r"""(?x) ^ (
+    [ +-] .*                        # a frame, its source code, or a rule between a group's errors
+    | (Exception\ Group\ )? Traceback\ \(most\ recent\ call\ last\):
+    | During\ handling\ of\ the\ above\ exception .* | The\ above\ exception\ was\ the\ direct\ cause .*
+    | outbox (\.\w+)* \.            # the module of one of our own errors
+)"""
 
 # What can be asked of the letters that are `found`.
 _COUNT = "SELECT count(*) FROM found"
@@ -79,9 +91,16 @@ WHERE bytes_before < %(bytes)s ORDER BY position"""
 # A position can be a uuid, for which there is no min(). There is one for arrays of any type.
 _CAUSES = """
 SELECT * FROM (
-    SELECT kind || '-' || stack AS cause, count(*) AS letters, (min(ARRAY[position]))[1] AS first,
-           min(changed_at) AS first_at, max(changed_at) AS last_at
-    FROM found GROUP BY cause ORDER BY letters DESC, cause LIMIT %(limit)s
+    SELECT cause, sum(letters)::bigint AS letters, (min(first))[1] AS first, min(first_at) AS first_at,
+           max(last_at) AS last_at, count(*) AS distinct_messages,
+           (array_agg(error ORDER BY letters DESC, first))[:%(messages)s] AS messages,
+           (array_agg(letters ORDER BY letters DESC, first))[:%(messages)s] AS message_counts
+    FROM (
+        SELECT kind || '-' || stack AS cause, error, count(*) AS letters, min(ARRAY[position]) AS first,
+               min(changed_at) AS first_at, max(changed_at) AS last_at
+        FROM found GROUP BY cause, error
+    ) AS by_message
+    GROUP BY cause ORDER BY 2 DESC, cause LIMIT %(limit)s
 ) AS causes, LATERAL (SELECT * FROM found WHERE position = causes.first LIMIT 1) AS example"""
 _LIMIT_TIME = "SELECT set_config('statement_timeout', %(limit)s, true)"
 
@@ -102,7 +121,9 @@ class Search:
         texts: dict[str, Any] = {name: selection.get(name) for name in names}
         self._values = {name: value and store.text(value, 1 << 20) for name, value in texts.items()} | {
             "state": state,
+            "not_an_error": _NOT_AN_ERROR,
             "key": key if key is None or isinstance(key, bytes) else str(key).encode(errors="replace"),
+            "key_sha256": selection.get("key_sha256"),
             "since": _instant("since", selection.get("since")),
             "until": _instant("until", selection.get("until")),
             "ids": ids and [*(storable(each.encode(errors="replace")) for each in ids), *filter(_is_digest, ids)],
@@ -125,9 +146,9 @@ class Search:
 
     def causes(self, limit: int) -> list[Cause]:
         """The commonest first."""
-        rows = [row for source in self._sources for row in self._rows(_CAUSES, source, limit=limit)]
+        rows = [row for source in self._sources for row in self._rows(_CAUSES, source, limit=limit, messages=MESSAGES)]
         rows.sort(key=lambda row: (-row.letters, row.cause))
-        return [Cause(row.cause, row.letters, row.first_at, row.last_at, letter_of(row)) for row in rows[:limit]]
+        return list(map(_cause, rows[:limit]))
 
     def _starts(self, after: str | None) -> list[tuple[_Source, str]]:
         if after is None or re.fullmatch(r"[0-9]{1,18}", after):
@@ -143,6 +164,20 @@ class Search:
             if self._seconds:
                 self._store.run(connection, _LIMIT_TIME, limit=f"{self._seconds}s")
             return self._store.run(connection, statement, **self._values, **values)
+
+
+def stored_id(letter: DeadLetter) -> str:
+    """Selects the letter as its `id` does, and is short and printable even if that is not."""
+    return str(letter._row.event_id)
+
+
+def stored_key(letter: DeadLetter) -> bytes | None:
+    return letter._envelope.key
+
+
+def _cause(row: Any) -> Cause:
+    messages = tuple(zip(row.messages, row.message_counts, strict=True))
+    return Cause(row.cause, row.letters, row.first_at, row.last_at, letter_of(row), messages, row.distinct_messages)
 
 
 def _instant(name: str, given: object) -> datetime | None:

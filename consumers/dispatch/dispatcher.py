@@ -219,7 +219,7 @@ class Dispatcher:
             self._quota.is_needed = True
             self._counts.add(outcome)
             if outcome.called:
-                self._timings.add(job.handler, outcome.seconds, now)
+                self._timings.add(job.handler, outcome, now)
             has_closed = was_open and not breaker.is_open
             self._job_ended.notify_all()
             self._dispatch()

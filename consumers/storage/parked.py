@@ -98,13 +98,23 @@ WHERE event_id = given.id AND consumer = %(consumer)s AND parked.source = given.
 )"""
 
 # With a plain test of the state, the planner might walk the index on state instead of looking up the id.
+# RetryLater uses no attempt, and can go on for ever, so it adds no row to failed_attempts. The last subquery sees the
+# parked row as it was before the update.
 _FAIL = """
-UPDATE {schema}.parked
-SET state = %(state)s, holds = %(holds)s, attempts = %(attempts)s, changed_at = now(),
-    next_attempt_at = now() + %(wait)s::float8 * interval '1 second',
-    error_class = %(error_class)s, error = %(error)s, traceback = %(traceback)s
-WHERE event_id = %(id)s AND consumer = %(consumer)s AND source = %(source)s
-  AND state || '' IN ('waiting', 'retrying')"""
+WITH failed AS (
+    UPDATE {schema}.parked
+    SET state = %(state)s, holds = %(holds)s, attempts = %(attempts)s, changed_at = now(),
+        next_attempt_at = now() + %(wait)s::float8 * interval '1 second',
+        error_class = %(error_class)s, error = %(error)s, traceback = %(traceback)s, frames_hash = %(frames_hash)s
+    WHERE event_id = %(id)s AND consumer = %(consumer)s AND source = %(source)s
+      AND state || '' IN ('waiting', 'retrying')
+    RETURNING lane, attempts, event_id, consumer, source, error_class, left(error, 300)
+)
+INSERT INTO {schema}.failed_attempts (lane, attempt, event_id, consumer, source, error_class, error)
+SELECT * FROM failed WHERE attempts > (
+    SELECT attempts FROM {schema}.parked WHERE event_id = %(id)s AND consumer = %(consumer)s AND source = %(source)s
+)
+ON CONFLICT DO NOTHING"""
 
 _EXPIRE = """
 UPDATE {schema}.parked SET state = 'expired', holds = false, next_attempt_at = NULL, changed_at = now()
@@ -249,6 +259,7 @@ class ParkedEvents:
                 error_class=self._store.name(failure.error_class),
                 error=text(failure.error, LONGEST_ERROR),
                 traceback=text(failure.traceback, LONGEST_TRACEBACK),
+                frames_hash=failure.frames_hash,
             )
         return True
 

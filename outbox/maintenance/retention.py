@@ -17,6 +17,7 @@ from outbox.settings import Keep, Settings
 
 KEEP_ACTIVITY = timedelta(hours=25)
 KEEP_HARMLESS_INCIDENTS = timedelta(days=7)
+KEEP_FAILED_ATTEMPTS = timedelta(days=7)
 
 # The first three statements delete events. lost_events() takes a missing event for one that a restore has lost, unless
 # it is old enough to have been pruned. So each also raises the watermark that says how old that is.
@@ -204,6 +205,20 @@ WITH old AS (
 )
 SELECT count(*), max(age), date_part('epoch', clock_timestamp() - statement_timestamp()) FROM old"""
 
+# They stay for as long as their event can still run.
+_FAILED_ATTEMPTS = """
+WITH old AS (
+    DELETE FROM {schema}.failed_attempts WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM {schema}.failed_attempts AS it
+        WHERE failed_at >= %(after)s AND failed_at < now() - %(keep)s::interval AND NOT EXISTS (
+            SELECT FROM {schema}.parked WHERE event_id = it.event_id AND consumer = it.consumer AND source = it.source
+              AND state IN ('waiting', 'retrying', 'dead') OFFSET 0
+        )
+        ORDER BY failed_at LIMIT %(limit)s
+    )) RETURNING failed_at AS age
+)
+SELECT count(*), max(age), date_part('epoch', clock_timestamp() - statement_timestamp()) FROM old"""
+
 _CONSUMERS = "SELECT name, date_part('epoch', keep_processed) FROM {schema}.consumers ORDER BY name"
 
 
@@ -254,4 +269,5 @@ def _of_monitoring() -> list[PruneTask]:
         PruneTask("activity", _ACTIVITY, KEEP_ACTIVITY),
         PruneTask("processes", _PROCESSES, KEEP_ACTIVITY),
         PruneTask("incidents", _INCIDENTS, KEEP_HARMLESS_INCIDENTS),
+        PruneTask("failed attempts", _FAILED_ATTEMPTS, KEEP_FAILED_ATTEMPTS),
     ]

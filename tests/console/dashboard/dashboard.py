@@ -90,6 +90,13 @@ def wrapped(text):
         raise LookupError(text) from error
 
 
+def grouped(text):
+    try:
+        declined(text)
+    except ValueError as error:
+        raise ExceptionGroup(text, [error]) from None
+
+
 class Failures:
     """Parks events as a consumer does, with no need to wait for Kafka."""
 

@@ -24,6 +24,7 @@ from tests.console.dashboard.dashboard import (
     browsing,
     declined,
     fields,
+    grouped,
     links,
     mounted,
     words,
@@ -94,13 +95,6 @@ def test_without_a_token_nothing_that_quotes_the_payload_is_shown_or_searchable(
         assert crawl(client) == {"/dead", "/dead/letter", "/keys", f"/events/{event_id}"}
         assert "1 dead letter," in words(client.get("/dead?error=card42"))
     assert len(list(dead_letters.find())) == 1
-
-
-def grouped(text):
-    try:
-        declined(text)
-    except ValueError as error:
-        raise ExceptionGroup(text, [error]) from None
 
 
 def silent(text):

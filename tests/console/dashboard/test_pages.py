@@ -14,7 +14,19 @@ from outbox.console.dashboard import charts, reads
 from outbox.console.dashboard.reads import DashboardTuning
 from outbox.consumers import dead_letters
 from outbox.relay import Relay
-from tests.console.dashboard.dashboard import PAGES, TOKEN, Failures, browsing, fields, links, malformed, words, wrapped
+from tests.console.dashboard.dashboard import (
+    PAGES,
+    TOKEN,
+    Failures,
+    browsing,
+    declined,
+    fields,
+    grouped,
+    links,
+    malformed,
+    words,
+    wrapped,
+)
 from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
 from tests.support.waiting import wait_until
@@ -52,13 +64,35 @@ def test_a_cause_is_a_class_and_its_frames_whatever_the_message_and_can_be_selec
     assert [(cause.count, cause.example.key) for cause in causes[:2]] == [(3, "a"), (2, "d")]
     assert sorted("".join(keys(cause=cause.id)) for cause in causes) == ["abc", "de", "f", "g"]
     assert dead_letters.causes(limit=1) == causes[:1]
-    assert keys(error="IN MALFORMED") == ["d", "e"]
     assert keys(error="valueerror: no") == ["d", "e", "f", "g"]
-    assert keys(error="raise") == []
     assert keys(error_class="lookup") == keys(key="f") == ["f"]
     assert keys(error_class="order") == keys(cause="-") == keys(until=timedelta(hours=1)) == []
     assert dead_letters.discard(cause=causes[1].id).changed == 2
     assert keys("discarded") == ["d", "e"]
+
+
+@pytest.mark.parametrize("fail", [declined, wrapped, grouped])
+def test_a_search_for_an_error_sees_the_classes_and_messages_of_its_chain_and_nothing_else(failures, fail):
+    failures.add("a", fail, text="card refused")
+    for word in ("file", "line", "raise", "traceback", "most recent", "direct cause", "declined", "dashboard", "---"):
+        assert keys(error=word) == [], word
+    assert keys(error="VALUEERROR: card refused") == ["a"]
+
+
+def test_a_long_chained_error_is_one_cause_with_its_commonest_messages(failures):
+    for number, length in enumerate([10, 7000, 7900, 8000, 9000, 30_000, 10, 10]):
+        failures.add(f"k{number}", wrapped, text=f"{length} " + "x" * length)
+    [cause] = dead_letters.causes()
+    assert (cause.count, cause.distinct_messages, len(cause.messages)) == (8, 6, 5)
+    assert cause.messages[0] == ("10 xxxxxxxxxx", 3)
+
+
+def test_letters_of_the_previous_release_have_causes_too(failures, sql):
+    for key, fail in zip("abc", (wrapped, wrapped, malformed), strict=True):
+        failures.add(key, fail, text=key)
+    failures.add("d")
+    sql("UPDATE outbox.parked SET frames_hash = NULL")
+    assert [cause.count for cause in dead_letters.causes()] == [2, 1, 1]
 
 
 def test_an_action_changes_only_what_was_counted_and_is_logged_without_payloads(settings, failures, caplog):
