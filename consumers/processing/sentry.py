@@ -20,7 +20,7 @@ def reporting(consumer: str, job: Job, error: BaseException) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(Exception):  # the dead letter is stored, and no version of Sentry may stop the consumer
             scope, envelope = stack.enter_context(sentry.new_scope()), job.deliveries[0].envelope
-            names = {
+            tags = {
                 "consumer": consumer,
                 "handler": job.handler.name,
                 "topic": envelope.topic,
