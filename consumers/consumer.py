@@ -1,14 +1,15 @@
 """A named set of handlers, as the application declares it."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack, overload
 
+from outbox.consumers import signatures
 from outbox.consumers.definition import ConsumerOptions
 from outbox.consumers.handlers import Options
 from outbox.consumers.running import BaseConsumer
 from outbox.consumers.transactions.backend import AnySessionFactory, SQLAlchemyBackend
 
-F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 class Consumer(BaseConsumer):
@@ -22,21 +23,33 @@ class Consumer(BaseConsumer):
     ) -> None:
         super().__init__(name, SQLAlchemyBackend(session_factory), options)
 
-    def handler(self, topic: str, **options: Unpack[Options]) -> Callable[[F], F]:
-        """Register `function(event, session)`. Its writes commit once, together with the event's claim.
+    @overload
+    def handler(self, topic: str, **options: Unpack[Options]) -> signatures.TopicHandler: ...
+    @overload
+    def handler(self, topic: type[T], **options: Unpack[Options]) -> signatures.ClassHandler[T]: ...
+    def handler(self, topic: str | type, **options: Unpack[Options]) -> Callable[..., Any]:
+        """Register `function(event, session)` for a topic or an event class.
 
-        We commit when it returns, and roll back if it raises.
+        Its writes commit once, together with the event's claim. We commit when it returns, and roll back if it raises.
         """
         return self._registrar("handler", topic, 1, options)
 
-    def batch(self, topic: str, *, size: int = 500, **options: Unpack[Options]) -> Callable[[F], F]:
+    @overload
+    def batch(self, topic: str, *, size: int = 500, **options: Unpack[Options]) -> signatures.TopicBatch: ...
+    @overload
+    def batch(self, topic: type[T], *, size: int = 500, **options: Unpack[Options]) -> signatures.ClassBatch[T]: ...
+    def batch(self, topic: str | type, *, size: int = 500, **options: Unpack[Options]) -> Callable[..., Any]:
         """Register `function(events, session)`: `handler` for up to `size` events in one transaction.
 
         If it raises, it is called with ever smaller parts, until only the guilty event fails.
         """
         return self._registrar("batch", topic, size, options)
 
-    def external(self, topic: str, **options: Unpack[Options]) -> Callable[[F], F]:
+    @overload
+    def external(self, topic: str, **options: Unpack[Options]) -> signatures.TopicHandlerWithoutSession: ...
+    @overload
+    def external(self, topic: type[T], **options: Unpack[Options]) -> signatures.ClassHandlerWithoutSession[T]: ...
+    def external(self, topic: str | type, **options: Unpack[Options]) -> Callable[..., Any]:
         """Register `function(event)`, which may be async. It is called at least once, with no transaction open.
 
         Pass `event.idempotency_key` to the other side, so that it can tell a repeat.

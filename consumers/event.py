@@ -7,7 +7,9 @@ from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
 
-T = TypeVar("T", default=Any)
+from outbox import wire
+
+T_co = TypeVar("T_co", default=Any, covariant=True)
 
 _NAMESPACE = uuid.UUID("6f7b0b0c-5a0e-4d55-9d0b-3c1f6f1f8a42")  # changing it would change every idempotency key
 
@@ -18,17 +20,26 @@ class Reporter(Protocol):
     def is_cancelled(self) -> bool: ...
 
 
+class RawMessage(Protocol):
+    @property
+    def key(self) -> bytes | None: ...
+
+    def header(self, name: str) -> bytes | None: ...
+
+    def header_bytes(self) -> dict[str, bytes]: ...
+
+
 class _Connected:
-    """Keeps the reporter out of the dataclass's fields, so that `asdict` and `==` see only the event."""
+    """Keeps these two out of the dataclass's fields, so that `asdict` and `==` see only the event."""
 
-    __slots__ = ("_reporter",)
+    __slots__ = ("_message", "_reporter")
 
-    def __post_init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
+    def __post_init__(self, reporter: Reporter, message: RawMessage) -> None:
+        self._reporter, self._message = reporter, message
 
 
 @dataclass(slots=True)
-class Event(_Connected, Generic[T]):
+class Event(_Connected, Generic[T_co]):
     """`data` is decoded to the `T` of the handler's `Event[T]` annotation. `attempt` starts at 1."""
 
     id: str
@@ -37,7 +48,7 @@ class Event(_Connected, Generic[T]):
     type: str
     time: datetime
     headers: dict[str, str] = field(repr=False)  # an event may be logged, and its content must not be
-    data: T = field(repr=False)
+    data: T_co = field(repr=False)
     attempt: int
     deadline: datetime | None
     scheduled_for: datetime | None  # the instant that a schedule fired it for
@@ -45,6 +56,30 @@ class Event(_Connected, Generic[T]):
     offset: int
     _scope: tuple[str, str, str] = field(repr=False)  # the consumer, and the source and id that it deduplicates on
     reporter: InitVar[Reporter]
+    message: InitVar[RawMessage]
+
+    @property
+    def key_bytes(self) -> bytes | None:
+        """The key exactly as Kafka has it. `key` escapes whatever is not UTF-8."""
+        return self._message.key
+
+    @property
+    def header_bytes(self) -> dict[str, bytes]:
+        """`headers`, with each value exactly as Kafka has it."""
+        return self._message.header_bytes()
+
+    @property
+    def content_type(self) -> str | None:
+        given = self._message.header(wire.CONTENT_TYPE)
+        return given.decode(errors="backslashreplace") if given else None
+
+    @property
+    def subject(self) -> str | None:
+        return self.headers.get(wire.SUBJECT)
+
+    @property
+    def dataschema(self) -> str | None:
+        return self.headers.get(wire.DATA_SCHEMA)
 
     @property
     def idempotency_key(self) -> str:

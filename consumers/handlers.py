@@ -1,19 +1,20 @@
 """A registered function with its options. Whatever is wrong with either is refused here, before any event runs."""
 
 import inspect
-import sys
 import typing
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from types import SimpleNamespace
+from types import NoneType, SimpleNamespace
 from typing import Any, Literal, TypedDict
 
+from outbox.classes import declarations, why_undeclared
 from outbox.consumers.event import Event
 from outbox.consumers.messages import decoding
 from outbox.consumers.retry import Duration, RetryPolicy, count, seconds
 from outbox.errors import ConfigurationError
+from outbox.imports import signature
 from outbox.message import TOPIC_RULE, is_topic
 
 Kind = Literal["handler", "batch", "external"]
@@ -40,8 +41,11 @@ class Options(TypedDict, total=False):
     """After this many different events fail in a row, 20 by default, the handler pauses. None never pauses."""
     dedup_by: Callable[[Event[Any]], object] | None
     """Returns a business id. Of the events that share one, only the first is handled."""
-    decode: Callable[[bytes], Any] | None
-    """Turns the message's bytes into `event.data`, as for Avro or Protobuf. A tombstone stays None."""
+    decode: decoding.DecodeFunction | None
+    """Turns the message's bytes into `event.data`. A tombstone stays None.
+
+    If it requires a second argument, that has the message's `topic` and `headers`.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +65,7 @@ class Handler:
     rate_limit: float | None
     breaker: int | None
     dedup_by: Callable[[Event[Any]], object] | None
+    payload: Any = Any  # what `decode` gives, as far as that is declared
 
     @property
     def is_transactional(self) -> bool:
@@ -72,20 +77,27 @@ class Handler:
 
 
 def build(
-    kind: Kind, function: Callable[..., Any], topic: str, size: int, options: Options, takes_session: bool = True
+    kind: Kind,
+    function: Callable[..., Any],
+    source: str | type,
+    size: int,
+    options: Options,
+    takes_session: bool = True,
 ) -> Handler:
     name = getattr(function, "__qualname__", type(function).__name__)
     try:
+        topic, options = _route(source, options)
         _check_options(topic, options)
         _check_function(kind, function, takes_session)
-        breaker = options.get("breaker", 20)
+        breaker, decode = options.get("breaker", 20), options.get("decode")
+        payload = Any if decode else _payload(kind, function, source)
         return Handler(
             kind=kind,
             function=function,
             name=name,
             topic=str.__str__(topic),  # str() would give a str enum's name, not its value
             type=(given := options.get("type")) and str.__str__(given),
-            decode=decoding.custom(decode) if (decode := options.get("decode")) else _decoder(kind, function),
+            decode=decoding.custom(decode) if decode else _decoder(payload),
             retry=options.get("retry", RetryPolicy()),
             dead_holds=options.get("on_dead", "hold") == "hold",
             timeout=seconds(options.get("timeout", 60), "timeout", least=0.001, most=LONGEST_TIMEOUT),
@@ -95,9 +107,21 @@ def build(
             rate_limit=options.get("rate_limit"),
             breaker=None if breaker is None else count(breaker, "breaker"),
             dedup_by=options.get("dedup_by"),
+            payload=payload,
         )
     except ConfigurationError as error:
         raise ConfigurationError(f"Cannot register {name} with @{kind}: {error}") from None
+
+
+def _route(source: str | type, options: Options) -> tuple[str, Options]:
+    """An event class stands for its topic and its `type=`."""
+    if not isinstance(source, type):
+        return source, options
+    if (declared := declarations.get(source)) is None:
+        raise ConfigurationError(why_undeclared(source))
+    if options.get("type") is not None or options.get("decode"):
+        raise ConfigurationError(f"{source.__name__} declares its own type and codec. Leave out type= and decode=.")
+    return declared.topic, options | {"type": declared.type}
 
 
 def _check_options(topic: object, options: Options) -> None:
@@ -133,21 +157,31 @@ def _check_function(kind: Kind, function: Callable[..., Any], takes_session: boo
         arguments.append("session")
     try:
         with suppress(ValueError):  # a wrapper written in C has no signature of its own
-            _signature(function, follow_wrapped=False).bind(*arguments)
+            signature(function, follow_wrapped=False).bind(*arguments)
     except TypeError:
         raise ConfigurationError(f"it must take ({', '.join(arguments)}).") from None
 
 
-def _signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """From Python 3.14 this evaluates every annotation. By default, a name imported only for type checkers raises."""
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
+def _payload(kind: Kind, function: Callable[..., Any], source: str | type) -> Any:
+    """The type to decode to. With an event class, the annotation only says whether tombstones are welcome."""
+    annotated = _annotated_payload(kind, function)
+    if not isinstance(source, type):
+        return annotated
+    members = decoding.members(annotated)
+    if not any(_accepts(member, source) for member in members):
+        shown = getattr(annotated, "__name__", annotated)
+        raise ConfigurationError(f"it declares Event[{shown}], and would be given Event[{source.__name__}].")
+    return source | None if NoneType in members else source
 
-        return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+def _accepts(annotation: Any, kind: type) -> bool:
+    try:
+        return annotation is Any or issubclass(kind, typing.get_origin(annotation) or annotation)
+    except TypeError:  # a Protocol or a TypeVar, which only a type checker can judge
+        return True
 
 
-def _decoder(kind: Kind, function: Callable[..., Any]) -> decoding.Decoder:
+def _annotated_payload(kind: Kind, function: Callable[..., Any]) -> Any:
     declared = _first_annotation(function)
     container = typing.get_origin(declared)
     if kind == "batch" and isinstance(container, type) and issubclass(container, Iterable):
@@ -158,7 +192,10 @@ def _decoder(kind: Kind, function: Callable[..., Any]) -> decoding.Decoder:
         raise ConfigurationError("annotate its first argument as list[Event] or list[Event[YourType]].")
     if declared not in (Any, object, Event) and typing.get_origin(declared) is not Event:
         raise ConfigurationError("annotate the event as Event or Event[YourType]. Its payload is event.data.")
-    data = next(iter(typing.get_args(declared)), Any)
+    return next(iter(typing.get_args(declared)), Any)
+
+
+def _decoder(data: Any) -> decoding.Decoder:
     try:
         return decoding.decoder(data)
     except (TypeError, NameError) as error:
@@ -167,7 +204,7 @@ def _decoder(kind: Kind, function: Callable[..., Any]) -> decoding.Decoder:
 
 def _first_annotation(function: Callable[..., Any]) -> Any:
     """Only the event's annotation is resolved, because the others may name imports meant for type checkers."""
-    first = next(iter(_signature(function).parameters.values()), None)
+    first = next(iter(signature(function).parameters.values()), None)
     if first is None or first.annotation is first.empty:
         return Any
     inner = inspect.unwrap(function.func if isinstance(function, partial) else function)

@@ -85,9 +85,9 @@ class BaseConsumer:
         summary = ", ".join(f"{number:,} {name}" for name, number in asdict(self.counts).items())
         log.info("Consumer %r has stopped: %s.", self.name, summary)
 
-    def _registrar(self, kind: Kind, topic: str, size: int, options: Options) -> Callable[[F], F]:
-        if callable(topic):
-            raise ConfigurationError(f'@{kind} needs a topic, as in @consumer.{kind}("orders").')
+    def _registrar(self, kind: Kind, topic: str | type, size: int, options: Options) -> Callable[[F], F]:
+        if callable(topic) and not isinstance(topic, type):
+            raise ConfigurationError(f'@{kind} needs a topic or an event class, as in @consumer.{kind}("orders").')
         if self.definition.concurrency:
             options.setdefault("concurrency", self.definition.concurrency)
 

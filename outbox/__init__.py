@@ -13,10 +13,12 @@ from outbox.errors import (
 )
 
 # The public names come from these modules on first use. Some import SQLAlchemy, which the relay has no need to load.
-_MODULES = ("settings", "event_status", "message", "recording", "cancelling", "status_query")
+_MODULES = ("settings", "event_status", "codec", "classes", "message", "recording", "cancelling", "status_query")
 
 if TYPE_CHECKING:
     from outbox.cancelling import acancel, cancel
+    from outbox.classes import event
+    from outbox.codec import Codec
     from outbox.event_status import ConsumerStatus, Progress, Status
     from outbox.message import Message
     from outbox.recording import arecord, arecord_many, record, record_many
@@ -35,6 +37,7 @@ else:
 
 
 __all__ = [
+    "Codec",
     "ConfigurationError",
     "ConsumerStatus",
     "InvalidEventError",
@@ -51,6 +54,7 @@ __all__ = [
     "astatus",
     "cancel",
     "configure",
+    "event",
     "record",
     "record_many",
     "status",

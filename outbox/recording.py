@@ -1,20 +1,20 @@
 """Add events to the caller's transaction."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Unpack, overload
 from uuid import UUID
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET
 
 from outbox import timing, tracing
+from outbox.classes import declarations
 from outbox.db import statements
 from outbox.db.statements import Statement
 from outbox.db.transactions import AsyncTarget, SyncTarget
 from outbox.errors import InvalidEventError
-from outbox.message import EventRow, Headers, Key, Message, is_topic, prepare
-from outbox.settings import for_recording
+from outbox.message import EventRow, Headers, Message, RecordOptions, checked_headers, prepare, topic_of
+from outbox.settings import HeadersFunction, for_recording, headers_function
 
 _BYTES_PER_STATEMENT = 16_000_000
 _FIRST_TIME = EventRow._fields.index("due_at")
@@ -75,89 +75,78 @@ WITH given AS MATERIALIZED (
 SELECT digest, event_id::text FROM firsts"""
 
 
-def record(
-    session: SyncTarget,
-    topic: str,
-    data: object,
-    *,
-    key: Key | UnsetType = UNSET,
-    type: str | None = None,
-    headers: Headers | None = None,
-    delay: timedelta | None = None,
-    at: datetime | None = None,
-    deadline: timedelta | datetime | None = None,
-    dedup_key: Key | None = None,
-) -> UUID:
-    """Add an event to the session's transaction, and return its id.
+@overload
+def record(session: SyncTarget, topic: str, data: object, **options: Unpack[RecordOptions]) -> UUID: ...
+@overload
+def record(session: SyncTarget, event: object, /, **options: Unpack[RecordOptions]) -> UUID: ...
+def record(session: SyncTarget, topic: object, data: object = UNSET, **options: Unpack[RecordOptions]) -> UUID:
+    """Add an event to the session's transaction, and return its id. Give a topic and data, or an `outbox.event`.
 
     The event is published if and only if you commit. This runs one INSERT on your connection, and never flushes or
     commits. Events that share a topic and key keep their commit order. Bad input raises an `OutboxError` before any
     SQL, so the transaction stays usable. If the topic has had the `dedup_key`, this only returns that event's id.
     """
-    message = Message(
-        topic, data, key=key, type=type, headers=headers, delay=delay, at=at, deadline=deadline, dedup_key=dedup_key
-    )
-    return record_many(session, [message])[0]
+    return record_many(session, [Message(topic, data, **options)])[0]
 
 
-def record_many(session: SyncTarget, messages: Iterable[Message]) -> list[UUID]:
-    """Record several events, in order. If one is refused, none is recorded."""
+def record_many(session: SyncTarget, messages: Iterable[Message | object]) -> list[UUID]:
+    """Record several Messages or instances of event classes, in order. If one is refused, none is recorded."""
     with _planned(messages) as plan:
         return plan.ids(statements.run(session, plan.statements()))
 
 
-async def arecord(
-    session: AsyncTarget,
-    topic: str,
-    data: object,
-    *,
-    key: Key | UnsetType = UNSET,
-    type: str | None = None,
-    headers: Headers | None = None,
-    delay: timedelta | None = None,
-    at: datetime | None = None,
-    deadline: timedelta | datetime | None = None,
-    dedup_key: Key | None = None,
-) -> UUID:
+@overload
+async def arecord(session: AsyncTarget, topic: str, data: object, **options: Unpack[RecordOptions]) -> UUID: ...
+@overload
+async def arecord(session: AsyncTarget, event: object, /, **options: Unpack[RecordOptions]) -> UUID: ...
+async def arecord(session: AsyncTarget, topic: object, data: object = UNSET, **options: Unpack[RecordOptions]) -> UUID:
     """`record`, for an asynchronous session or connection."""
-    message = Message(
-        topic, data, key=key, type=type, headers=headers, delay=delay, at=at, deadline=deadline, dedup_key=dedup_key
-    )
-    return (await arecord_many(session, [message]))[0]
+    return (await arecord_many(session, [Message(topic, data, **options)]))[0]
 
 
-async def arecord_many(session: AsyncTarget, messages: Iterable[Message]) -> list[UUID]:
+async def arecord_many(session: AsyncTarget, messages: Iterable[Message | object]) -> list[UUID]:
     """`record_many`, for an asynchronous session or connection."""
     with _planned(messages) as plan:
         return plan.ids(await statements.arun(session, plan.statements()))
 
 
-def _planned(messages: Iterable[Message]) -> "AbstractContextManager[_Plan]":
+def _planned(messages: Iterable[object]) -> "AbstractContextManager[_Plan]":
     """The plan, inside a tracing span if the application traces."""
-    if not isinstance(messages, Iterable):
+    if not isinstance(messages, Iterable) or type(messages) in declarations:  # a Pydantic model is iterable
         raise InvalidEventError(f"Expected a list of outbox.Message, not {type(messages).__name__}.")
     return _traced(list(messages)) if tracing.is_on() else nullcontext(_Plan(messages, {}))
 
 
 @contextmanager
-def _traced(messages: list[Message]) -> Iterator["_Plan"]:
-    topics = {each.topic for each in messages if isinstance(each, Message) and is_topic(each.topic)}
-    with tracing.recording(str.__str__(topics.pop()) if len(topics) == 1 else None, len(messages)) as trace:
+def _traced(messages: list[object]) -> Iterator["_Plan"]:
+    topics = set(map(topic_of, messages))
+    with tracing.recording(topics.pop() if len(topics) == 1 else None, len(messages)) as trace:
         yield _Plan(messages, trace)
+
+
+def _default_headers(function: HeadersFunction) -> Headers:
+    given = function()
+    if isinstance(given, Mapping):
+        given = {name: value for name, value in given.items() if value is not None}
+    try:
+        return checked_headers(given)
+    except InvalidEventError as error:
+        raise InvalidEventError(f"In what the function of outbox.configure(headers=...) returned: {error}") from None
 
 
 class _Plan:
     """The statements of one call. Every message is checked here, so that a refusal comes before any of them runs."""
 
-    def __init__(self, messages: Iterable[Message], trace: tracing.Carrier) -> None:
+    def __init__(self, messages: Iterable[object], trace: tracing.Carrier) -> None:
         settings = for_recording()
+        defaults = _default_headers(hook) if (hook := headers_function()) else None
         # For each message its id, or the digest of its dedup_key, for which the database will return the id.
         self._ids: list[UUID | bytes] = []
         self._chunks: list[list[EventRow]] = []
         digests: set[bytes] = set()
         room = 0
         for message in messages:
-            event_id, row, size = prepare(message, settings, trace)
+            event_id, row, size = prepare(message, settings, trace, defaults)
             self._ids.append(row.dedup_digest or event_id)
             if row.dedup_digest in digests:
                 continue

@@ -5,6 +5,7 @@ they use must not fail the application's transactions, so it is kept, and raised
 """
 
 import difflib
+import inspect
 import json
 import logging
 import os
@@ -18,6 +19,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from msgspec import UNSET, UnsetType
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
 from outbox.errors import ConfigurationError
@@ -28,6 +30,7 @@ log = logging.getLogger("outbox")
 STOCK_BROKER_LIMIT = 1_048_588
 
 Keep = timedelta | Literal["forever"]
+HeadersFunction = Callable[[], Mapping[str, str | bytes | None] | None]
 
 _USED_BY_RECORDING = ("schema", "source", "max_event_bytes")
 # The settings whose variables are JSON objects, each with an example.
@@ -147,16 +150,38 @@ class Settings(BaseModel):
 _current: Settings | None = None
 _arguments: dict[str, Any] = {}  # of the last `configure`
 _kept: dict[str, Any] = {}
+# Apart from the settings, so that a later `configure`, such as a command's, cannot silently drop a tenant's header.
+_headers: HeadersFunction | None = None
 # What a framework knows of a required setting that was not given. outbox.django puts the database here.
 fallbacks: dict[str, Callable[[], str]] = {}
 
 
-def configure(*, config: str | Path | None = None, **settings: Any) -> Settings:
+def configure(
+    *, config: str | Path | None = None, headers: HeadersFunction | UnsetType | None = UNSET, **settings: Any
+) -> Settings:
     """Set this process's settings. Arguments override `OUTBOX_*` variables, which override the `config` file.
 
     Calling it is optional: the first use of the package reads the variables and `./outbox.toml`. It raises
     `ConfigurationError` for a wrong argument, or a wrong setting that `record` uses. Services report the others.
+
+    Every call of `record` adds the headers that `headers()` returns. That function stays until another, or None, is
+    given. A call that gives nothing else leaves the settings as they are.
     """
+    global _headers
+    if headers is UNSET:
+        return _replace(config, settings)
+    if headers is not None and (not callable(headers) or inspect.iscoroutinefunction(headers)):
+        raise ConfigurationError('headers must be a plain function, such as lambda: {"tenant": tenant.get()}.')
+    result = _replace(config, settings) if config or settings else for_recording()
+    _headers = headers
+    return result
+
+
+def headers_function() -> HeadersFunction | None:
+    return _headers
+
+
+def _replace(config: str | Path | None, settings: dict[str, Any]) -> Settings:
     global _current, _arguments
     given = _kept | {name: value for name, value in {"config": config, **settings}.items() if value is not None}
     _current = _read(given.get("config"), {name: value for name, value in given.items() if name != "config"})

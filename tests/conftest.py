@@ -27,6 +27,7 @@ def no_outside_settings(monkeypatch):
     for name in [name for name in os.environ if name.startswith("OUTBOX_")]:
         monkeypatch.delenv(name)
     monkeypatch.setattr("outbox.settings._current", None)
+    monkeypatch.setattr("outbox.settings._headers", None)
 
 
 @pytest.fixture(scope="session")

@@ -66,6 +66,14 @@ class DeadLetter:
         return self._envelope.other_headers()
 
     @property
+    def header_bytes(self) -> dict[str, bytes]:
+        return self._envelope.header_bytes()
+
+    @property
+    def key_bytes(self) -> bytes | None:
+        return self._envelope.key
+
+    @property
     def payload(self) -> bytes | None:
         return self._envelope.value
 
@@ -117,8 +125,8 @@ def _of_consumer(row: Any) -> DeadLetter:
 
 
 def _of_relay(row: Any) -> DeadLetter:
-    given = {wire.CONTENT_TYPE: row.content_type or "", **msgspec.json.decode(row.headers or "{}")}
-    headers: dict[str, bytes | None] = {name: str(value).encode() for name, value in given.items()}
+    headers: dict[str, bytes | None] = {wire.CONTENT_TYPE: (row.content_type or "").encode()}
+    headers |= wire.salvaged_headers(row.headers)
     key, payload = (None if raw is None else bytes(raw) for raw in (row.key, row.payload))
     return _letter(
         row,

@@ -3,15 +3,22 @@
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 import msgspec
+from confluent_kafka.serialization import MessageField, SerializationContext
 
 from outbox import payload
+from outbox.classes import declarations
+from outbox.codec import Codec
 from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.retry import PermanentError
+from outbox.imports import signature
+from outbox.payload.fields import bare
 
 Decoder = Callable[[Envelope], Any]
+DecodeFunction = Callable[[bytes], Any] | Callable[[bytes, SerializationContext], Any]
 
 
 class DecodeError(PermanentError):
@@ -24,18 +31,53 @@ def decoder(declared: Any) -> Decoder:
         return partial(_decode, untyped)
     if declared in (bytes, bytes | None):
         return partial(_decode, lambda envelope: msgspec.convert(envelope.value, declared))
+    kinds = [each for each in members(declared) if each is not NoneType]
+    if codecs := [it.codec for kind, it in list(declarations.items()) if kind in kinds and it.codec]:
+        if len(kinds) > 1:
+            raise TypeError("a class in it has a codec. Stack one decorator for each class")
+        return partial(_decode, partial(_with_codec, codecs[0], kinds[0], NoneType in members(declared)))
     parse = payload.reader(declared)
     return partial(_decode, lambda envelope: parse(envelope.json()))
 
 
-def custom(decode: Callable[[bytes], Any]) -> Decoder:
+def members(declared: Any) -> tuple[Any, ...]:
+    """Those of a union, or else the type itself."""
+    declared = bare(declared)
+    if get_origin(declared) not in (Union, UnionType):
+        return (declared,)
+    return tuple(member for each in get_args(declared) for member in members(each))
+
+
+def custom(decode: Callable[..., Any]) -> Decoder:
     """The user's `decode` function. Its errors are retried, not made `DecodeError`: it may call a schema registry."""
+    takes_context = _needs_two_arguments(decode)
 
     def read(envelope: Envelope) -> Any:
-        value = _decode(attrgetter("value"), envelope)
-        return None if value is None else decode(value)
+        if (value := _decode(attrgetter("value"), envelope)) is None:
+            return None
+        if takes_context:
+            return decode(value, SerializationContext(envelope.topic, MessageField.VALUE, {**(envelope.headers or {})}))
+        return decode(value)
 
     return read
+
+
+def _needs_two_arguments(function: Callable[..., Any]) -> bool:
+    """An optional second parameter means something else, as in `bytes.decode`."""
+    try:
+        parameters = signature(function).parameters.values()
+    except ValueError:  # it is written in C
+        return False
+    positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return sum(each.default is each.empty for each in positional) == 2
+
+
+def _with_codec(codec: Codec, kind: type, takes_tombstones: bool, envelope: Envelope) -> Any:
+    if envelope.value is not None:
+        return codec.decode(envelope.value, kind, envelope.headers or {})
+    if not takes_tombstones:
+        raise ValueError(f"Expected {kind.__name__}, got no value")
+    return None
 
 
 def untyped(envelope: Envelope) -> Any:

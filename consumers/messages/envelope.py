@@ -88,6 +88,11 @@ class Envelope(msgspec.Struct, gc=False):
     def other_headers(self) -> dict[str, str]:
         return self._others.copy() if self._others else {}
 
+    def header_bytes(self) -> dict[str, bytes]:
+        """The same headers as `other_headers`, with their values unchanged."""
+        headers = self.headers or {}
+        return {name: headers[name] or b"" for name in self._others or ()}
+
     def event_id(self) -> str:
         """The id as its producer wrote it."""
         if not self.id.startswith("#"):

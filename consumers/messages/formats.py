@@ -7,7 +7,7 @@ from msgspec import UNSET, Raw, UnsetType
 
 from outbox import wire
 
-STRUCTURED = b"application/cloudevents"
+STRUCTURED = wire.STRUCTURED.encode()
 # The headers that the router's `table.fields.additional.placement` usually names.
 DEBEZIUM_TYPES = ("eventType", "type")
 

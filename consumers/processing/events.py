@@ -30,6 +30,7 @@ def event_of(delivery: Delivery, reporter: ProgressReporter) -> Event[Any]:
         envelope.offset,
         reporter.scope,
         reporter,
+        envelope,
     )
 
 

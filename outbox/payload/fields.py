@@ -1,7 +1,8 @@
 """The fields of a data class, which in this package means a dataclass, attrs class, Struct or Pydantic model."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Container, Iterator
 from dataclasses import MISSING
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast, get_args, get_origin, get_type_hints
@@ -53,6 +54,25 @@ def fields_of(kind: type[Any]) -> tuple[Field, ...] | None:
         return None
     hints = _hints(kind)
     return tuple(Field(name, key, hints.get(name, Any), init) for name, key, init in found)
+
+
+def names_of(kind: type[Any]) -> list[str] | None:
+    """The names of a data class's fields, or None. Unlike `fields_of`, this is safe while its module is loading.
+
+    A class that only inherits its fields from a dataclass, and annotates more, has not been made a dataclass yet.
+    """
+    if is_model(kind):
+        return list(kind.model_fields)
+    if issubclass(kind, msgspec.Struct):
+        return list(kind.__struct_fields__)
+    if dataclasses.is_dataclass(kind):
+        return [each.name for each in dataclasses.fields(kind)] if _is_whole(kind, kind.__dataclass_fields__) else None
+    names = [each.name for each in getattr(kind, "__attrs_attrs__", ())]
+    return names if "__attrs_attrs__" in vars(kind) or (names and _is_whole(kind, names)) else None
+
+
+def _is_whole(kind: type, known: Container[str]) -> bool:
+    return "__dataclass_fields__" in vars(kind) or all(name in known for name in inspect.get_annotations(kind))
 
 
 def _hints(kind: type) -> dict[str, Any]:

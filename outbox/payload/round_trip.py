@@ -103,7 +103,12 @@ def check(instance: object, text: bytes) -> None:
     except Exception:
         # A handler would fail as loudly. The class may be meant only for writing, as when it excludes a required field.
         return
-    _compare(instance, again, type(instance).__name__, (type(instance),))
+    compare(instance, again)
+
+
+def compare(recorded: object, read: object) -> None:
+    """Raise `InvalidEventError`, naming the first field that differs."""
+    _compare(recorded, read, type(recorded).__name__, (type(recorded),))
 
 
 def _compare(recorded: Any, read: Any, place: str, declared: tuple[type, ...]) -> None:

@@ -1,18 +1,24 @@
 """Choose among recorded events, and say why none or too many were found."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypedDict
 
 import msgspec
 
 from outbox import payload, wire
+from outbox.classes import Declaration, declarations, why_undeclared
+from outbox.consumers.messages import decoding
 from outbox.consumers.messages.envelope import text
 from outbox.errors import OutboxError
-from outbox.message import Key
+from outbox.message import Headers, Key
+from outbox.payload.fields import fields_of, values_of
 from outbox.settings import suggestion
 from outbox.testing.recorded import Recorded
 
 MOST_SHOWN, LONGEST_SHOWN = 20, 300
+
+Subject = str | type | object | None  # a topic, an event class, an instance of one, or any event
 
 
 class Match(TypedDict, total=False):
@@ -23,22 +29,33 @@ class Match(TypedDict, total=False):
     """None is a keyless event."""
     data: object
     """The whole payload. `unittest.mock.ANY` may stand for any part of it."""
-    headers: Mapping[str, str]
+    headers: Headers
     """The event may have others too."""
+    content_type: str | None
+    subject: str | None
+    dataschema: str | None
 
 
 class Wanted:
-    def __init__(self, topic: str | None, match: Match) -> None:
+    def __init__(self, subject: Subject, match: Match) -> None:
         if unknown := match.keys() - Match.__annotations__:
             raise OutboxError(f"Cannot match by {min(unknown)}. {suggestion(min(unknown), Match.__annotations__)}")
-        self._fields: dict[str, Any] = ({} if topic is None else {"topic": topic}) | dict(match)
-        if (key := match.get("key")) is not None:
-            self._fields["key"] = text(key) if isinstance(key, bytes) else key if isinstance(key, str) else str(key)
-        if "data" in match:
-            self._fields["data"] = _as_received(match["data"])
+        given: dict[str, Any] = ({} if subject is None else {"topic": subject}) | dict(match)
+        self._declared = _declaration(subject)
+        if declared := self._declared:
+            given |= {"topic": declared.topic, "type": declared.type}
+            if not isinstance(subject, type):
+                given.setdefault("data", subject)
+        if (key := given.get("key")) is not None:
+            given["key"] = text(key) if isinstance(key, bytes) else key if isinstance(key, str) else str(key)
+        if headers := given.get("headers"):
+            given["headers"] = {name: text(it) if isinstance(it, bytes) else it for name, it in headers.items()}
+        if "data" in given:
+            given["data"] = _as_received(given["data"])
+        self._fields = given
 
     def among(self, events: Iterable[Recorded]) -> list[Recorded]:
-        return [event for event in events if not self._differences(event)]
+        return [event for event in map(self._decoded, events) if not self._differences(event)]
 
     def one(self, events: list[Recorded]) -> Recorded:
         __tracebackhide__ = True
@@ -51,7 +68,7 @@ class Wanted:
                 "or is it still open on another connection?"
             )
         if not found:
-            nearest = sorted(events, key=lambda event: len(self._differences(event)))
+            nearest = sorted(map(self._decoded, events), key=lambda event: len(self._differences(event)))
             lines = (f"{describe(each)}\n    {'; '.join(self._differences(each))}" for each in nearest)
             raise AssertionError(f"Expected one event{self}, and none matches. The nearest come first:{listed(lines)}")
         return found[0]
@@ -65,10 +82,28 @@ class Wanted:
         conditions = ", ".join(f"{name}={_short(value)}" for name, value in self._fields.items())
         return conditions and f" with {conditions}"
 
+    def _decoded(self, event: Recorded) -> Recorded:
+        """With its data as a handler of the event class would get it."""
+        declared = self._declared
+        if declared is None or (event.topic, event.type) != (declared.topic, declared.type):
+            return event
+        return replace(event, data=decoding.decoder(declared.kind | None)(event._message))
+
     def _differences(self, event: Recorded) -> list[str]:
         headers = {name: value for name, value in event.headers.items() if name in self._fields.get("headers", ())}
-        actual = vars(event) | {"headers": headers}
+        actual = {name: getattr(event, name) for name in self._fields} | {"headers": headers}
+        if self._declared and "data" in actual:
+            actual["data"] = _as_received(event.data)
         return [_difference(name, actual[name], value) for name, value in self._fields.items() if value != actual[name]]
+
+
+def _declaration(subject: Subject) -> Declaration | None:
+    if subject is None or isinstance(subject, str):
+        return None
+    kind = subject if isinstance(subject, type) else type(subject)
+    if kind not in declarations:
+        raise OutboxError(why_undeclared(kind))
+    return declarations[kind]
 
 
 def describe(event: Recorded) -> str:
@@ -106,6 +141,8 @@ def _as_received(data: object, *, nested: bool = False) -> object:
     except OutboxError:
         if isinstance(data, dict):
             return {name: _as_received(value, nested=True) for name, value in data.items()}
+        if (fields := fields_of(type(data))) is not None:
+            return {field.key: _as_received(value, nested=True) for field, value in values_of(data, fields)}
         return [_as_received(value, nested=True) for value in data] if isinstance(data, list | tuple) else data
     decoded: Any = msgspec.json.decode(body) if body and content_type == wire.JSON else body
     return decoded[0] if nested else decoded

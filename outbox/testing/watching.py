@@ -12,7 +12,7 @@ from sqlalchemy.util import greenlet_spawn
 from outbox.consumers import Consumer
 from outbox.errors import ConfigurationError
 from outbox.testing import binds
-from outbox.testing.assertions import Match, Wanted
+from outbox.testing.assertions import Match, Subject, Wanted
 from outbox.testing.delivery import DeliveryOptions, DeliveryRun
 from outbox.testing.leftovers import Leftovers
 from outbox.testing.recorded import Checkpoint, Recorded
@@ -37,16 +37,16 @@ class Events:
         self._leftovers = Leftovers()
         self._leftovers.start()
 
-    def recorded(self, topic: str | None = None, **match: Unpack[Match]) -> list[Recorded]:
+    def recorded(self, topic: Subject = None, **match: Unpack[Match]) -> list[Recorded]:
         """The matching events, in commit order. One that was rolled back or withdrawn by `cancel` is not there."""
         return Wanted(topic, match).among(self._read())
 
-    def assert_recorded(self, topic: str | None = None, **match: Unpack[Match]) -> Recorded:
+    def assert_recorded(self, topic: Subject = None, **match: Unpack[Match]) -> Recorded:
         """Fail unless exactly one event matches, and return it."""
         __tracebackhide__ = True
         return Wanted(topic, match).one(self._read())
 
-    def assert_not_recorded(self, topic: str | None = None, **match: Unpack[Match]) -> None:
+    def assert_not_recorded(self, topic: Subject = None, **match: Unpack[Match]) -> None:
         """Fail if any event matches."""
         __tracebackhide__ = True
         Wanted(topic, match).none(self._read())

@@ -6,8 +6,6 @@ import msgspec
 
 from outbox import wire
 
-_headers = msgspec.json.Decoder(dict[str, str])
-
 
 class Row(msgspec.Struct, gc=False):
     # The columns of the reader's query, in their order.
@@ -69,6 +67,6 @@ class Row(msgspec.Struct, gc=False):
         if self.deadline:
             headers[wire.DEADLINE] = self.deadline
         if self.extra_headers:
-            for name, value in _headers.decode(self.extra_headers).items():
+            for name, value in wire.stored_headers(self.extra_headers).items():
                 headers.setdefault(name, value)
         return headers
