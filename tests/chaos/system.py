@@ -28,7 +28,8 @@ FIRST_PARTITIONS, MOST_PARTITIONS = 6, 10
 FIRST_TYPE = "work"
 RELAYS = ("relay-1", "relay-2")
 CONSUMERS = ("consumer-1", "consumer-2", "consumer-3")
-BEHIND_DATABASE_PROXY = ("relay-1", "consumer-1")
+APPS = {"consumer-1": "app", "consumer-2": "async_app", "consumer-3": "app"}  # one form of handler in each
+BEHIND_DATABASE_PROXY = ("relay-1", "consumer-1", "consumer-2")
 LEASE_SECONDS, SESSION_SECONDS = 2, 3  # shorter than the defaults, for more takeovers a minute
 
 TABLES = """
@@ -100,7 +101,7 @@ class System:
                 "CHAOS_TYPES": json.dumps(self.types),
                 "CHAOS_PROVIDER_URL": self.provider.url,
             }
-            self.processes[name] = Service(settings, log, "consume", "tests.chaos.app:consumer", **environment)
+            self.processes[name] = Service(settings, log, "consume", f"tests.chaos.{APPS[name]}:consumer", **environment)
 
     def stop(self, *names):
         for name in names:
