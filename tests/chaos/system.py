@@ -101,7 +101,9 @@ class System:
                 "CHAOS_TYPES": json.dumps(self.types),
                 "CHAOS_PROVIDER_URL": self.provider.url,
             }
-            self.processes[name] = Service(settings, log, "consume", f"tests.chaos.{APPS[name]}:consumer", **environment)
+            self.processes[name] = Service(
+                settings, log, "consume", f"tests.chaos.{APPS[name]}:consumer", **environment
+            )
 
     def stop(self, *names):
         for name in names:
