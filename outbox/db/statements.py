@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from functools import cache
+from importlib import import_module
 from itertools import count
 from typing import Any
 
@@ -11,6 +12,7 @@ from sqlalchemy.exc import StatementError
 
 from outbox.db import transactions
 from outbox.errors import SchemaError, sqlstate
+from outbox.imports import is_instance
 from outbox.settings import Settings, for_recording
 
 Statement = tuple[str, tuple[Any, ...]]  # with psycopg's placeholders: %s, or %b for a value best sent as binary
@@ -29,12 +31,26 @@ def run(target: object, statements: Iterable[Statement], *, writes: bool = True)
                 result = connection.exec_driver_sql(_sql(template, connection.dialect.driver, schema), values)
                 rows += result if result.returns_rows else ()
             else:
-                cursor = connection.cursor(row_factory=_tuples).execute(_sql(template, "psycopg", schema), values)
-                rows += cursor if cursor.description else ()
+                cursor, driver = _cursor(connection)
+                with cursor:
+                    cursor.execute(_sql(template, driver, schema), values)
+                    rows += cursor if cursor.description else ()
     except Exception as error:
+        # As the ORM does. Otherwise, if the caller hid the error, atomic() would roll back and yet run on_commit hooks.
+        if is_instance(error, "django.db.utils", "Error") and getattr(connection, "in_atomic_block", False):
+            connection.set_rollback(True)
         _explain(error)
         raise
     return rows
+
+
+def _cursor(connection: Any) -> tuple[Any, str]:
+    """A cursor whose rows are tuples, and the name of what makes it."""
+    if is_instance(connection, "psycopg", "Connection"):
+        return connection.cursor(row_factory=_tuples), "psycopg"
+    if transactions.is_django(connection):
+        return connection.cursor(), "django"
+    return connection.cursor(cursor_factory=import_module("psycopg2.extensions").cursor), "psycopg2"
 
 
 async def arun(target: Any, statements: Iterable[Statement], *, writes: bool = True) -> list[Any]:
@@ -73,4 +89,7 @@ def _explain(error: Exception) -> None:
         error.hide_parameters = True
     if sqlstate(error) in _MISSING_OBJECT:
         problem = f'The outbox schema "{for_recording().schema}" is missing or outdated in this database.'
-        raise SchemaError(f"{problem} Run `outbox migrate`.") from error
+        fix = "Run `outbox migrate`."
+        if is_instance(error, "django.db.utils", "Error"):
+            fix = 'Add "outbox.django" to INSTALLED_APPS, and run `manage.py migrate`.'
+        raise SchemaError(f"{problem} {fix}") from error

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, Delete, Engine, Insert, MetaData, Table, Update, select
@@ -16,14 +16,32 @@ if TYPE_CHECKING:
     import psycopg
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
 
-SyncTarget: TypeAlias = "Session | scoped_session[Any] | Connection | psycopg.Connection[Any]"
+
+class _Psycopg2Connection(Protocol):
+    """Naming the class would make it Any, and so every argument right, for users who lack psycopg2's stubs."""
+
+    def get_transaction_status(self) -> int: ...
+
+
+class DjangoConnection(Protocol):
+    def get_autocommit(self) -> bool: ...
+
+
+SyncTarget: TypeAlias = (
+    "Session | scoped_session[Any] | Connection | psycopg.Connection[Any] | _Psycopg2Connection | DjangoConnection"
+)
 AsyncTarget: TypeAlias = "AsyncSession | async_scoped_session[Any] | AsyncConnection | psycopg.AsyncConnection[Any]"
 
+_IDLE = 0  # libpq's status of a connection that has no transaction, which both drivers pass on
 _SESSIONS = (Session, scoped_session)
 _ASYNCIO, _ASYNC_WRAPPERS = "sqlalchemy.ext.asyncio", ("AsyncSession", "AsyncConnection")
 _AUTOCOMMIT = (
     "The connection is in autocommit mode, so the event would not share a transaction with your writes. "
     "Use a connection without autocommit."
+)
+_OUTSIDE_ATOMIC = (
+    "Django commits each statement by itself here, so the event would not share a transaction with your writes. "
+    "Put both inside `with transaction.atomic({using}):`."
 )
 
 
@@ -83,14 +101,19 @@ def _is_read_only(session: Session, bind: Engine | Connection) -> bool:
     return _read_only[bind]
 
 
-def connection_of(target: object, *, writes: bool = True) -> "Connection | psycopg.Connection[Any]":
-    """Return the connection whose transaction the caller will commit. Autocommit is refused if we will write."""
+def connection_of(target: object, *, writes: bool = True) -> Any:
+    """Return the connection whose transaction the caller will commit. Autocommit is refused if we will write.
+
+    It is SQLAlchemy's, Django's, or a driver's own.
+    """
     if isinstance(target, _SESSIONS):
         return _checked(_connection_of_session(target), writes)
     if isinstance(target, Connection):
         return _checked(target, writes)
-    if is_instance(target, "psycopg", "Connection"):
-        return checked_psycopg(target, writes=writes)  # type: ignore[no-any-return]
+    if _is_psycopg(target):
+        return checked_psycopg(target, writes=writes)
+    if is_django(target):
+        return checked_django(target, writes=writes)
     if _is_async_psycopg(target) or is_instance(target, _ASYNCIO, *_ASYNC_WRAPPERS, "async_scoped_session"):
         raise TransactionError(
             f"{type(target).__name__} is asynchronous. Use the async form, such as `await outbox.arecord(...)`."
@@ -106,11 +129,22 @@ def async_wrapper_of(target: Any) -> "AsyncSession | AsyncConnection | None":
         return target()  # type: ignore[no-any-return]
     if _is_async_psycopg(target):
         return None
-    if isinstance(target, Session | scoped_session | Connection) or is_instance(target, "psycopg", "Connection"):
+    if isinstance(target, Session | scoped_session | Connection) or _is_psycopg(target) or is_django(target):
         raise TransactionError(
             f"{type(target).__name__} is synchronous. Use the plain form, such as `outbox.record(...)`."
         )
     raise _unusable(target)
+
+
+def is_django(target: object) -> bool:
+    """`django.db.connection` is a proxy for the default one of `django.db.connections`."""
+    return is_instance(target, "django.db.backends.base.base", "BaseDatabaseWrapper") or is_instance(
+        target, "django.utils.connection", "ConnectionProxy"
+    )
+
+
+def _is_psycopg(target: object) -> bool:
+    return is_instance(target, "psycopg", "Connection") or is_instance(target, "psycopg2.extensions", "connection")
 
 
 def _is_async_psycopg(target: object) -> bool:
@@ -118,9 +152,18 @@ def _is_async_psycopg(target: object) -> bool:
 
 
 def checked_psycopg(connection: Any, *, writes: bool) -> Any:
-    # Inside `with connection.transaction():` an autocommit connection does have a transaction.
-    if writes and connection.autocommit and connection.info.transaction_status.name == "IDLE":
+    # Inside `with connection.transaction():`, or after a BEGIN, an autocommit connection does have a transaction.
+    if writes and connection.autocommit and connection.info.transaction_status == _IDLE:
         raise TransactionError(_AUTOCOMMIT)
+    return connection
+
+
+def checked_django(connection: Any, *, writes: bool) -> Any:
+    if connection.vendor != "postgresql":
+        raise TransactionError(f"The outbox needs PostgreSQL, and {connection.alias!r} is {connection.vendor}.")
+    if writes and connection.get_autocommit():
+        using = "" if connection.alias == "default" else f"using={connection.alias!r}"
+        raise TransactionError(_OUTSIDE_ATOMIC.format(using=using))
     return connection
 
 
@@ -147,4 +190,6 @@ def _unusable(target: object) -> TransactionError:
     kind = type(target).__name__
     if isinstance(target, Engine) or is_instance(target, _ASYNCIO, "AsyncEngine"):
         return TransactionError(f"An {kind} has no transaction. Pass the session or connection that makes your change.")
-    return TransactionError(f"Expected a SQLAlchemy session or connection, or a psycopg 3 connection, not {kind}.")
+    return TransactionError(
+        f"Expected a SQLAlchemy session or connection, or a connection of psycopg, psycopg2 or Django, not {kind}."
+    )

@@ -4,10 +4,12 @@ import asyncio
 import traceback
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from uuid import uuid4
 
 import psycopg
 import psycopg2
 import pytest
+from psycopg2.extras import RealDictCursor
 from sqlalchemy import create_engine
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -134,17 +136,32 @@ def test_the_wrong_form_names_the_right_one(writer, queued):
 
 @pytest.mark.sqlalchemy
 def test_what_holds_no_transaction_of_ours_is_refused(settings, engine):
-    with closing(psycopg2.connect(settings.database_url)) as old_driver:
-        for target, reason in [
-            (engine, "An Engine has no transaction"),
-            (create_async_engine(url_for("asyncpg", settings.database_url)), "An AsyncEngine has no transaction"),
-            (old_driver, "psycopg 3 connection"),
-            (None, "not NoneType"),
-        ]:
-            with pytest.raises(TransactionError, match=reason):
-                outbox.record(target, "orders", 1)
-            with pytest.raises(TransactionError, match=reason):
-                asyncio.run(outbox.arecord(target, "orders", 1))
+    for target, reason in [
+        (engine, "An Engine has no transaction"),
+        (create_async_engine(url_for("asyncpg", settings.database_url)), "An AsyncEngine has no transaction"),
+        (None, "not NoneType"),
+    ]:
+        with pytest.raises(TransactionError, match=reason):
+            outbox.record(target, "orders", 1)
+        with pytest.raises(TransactionError, match=reason):
+            asyncio.run(outbox.arecord(target, "orders", 1))
+
+
+def test_a_plain_psycopg2_connection_is_taken_with_any_kind_of_row_but_not_in_autocommit(settings, queued):
+    with closing(psycopg2.connect(settings.database_url, cursor_factory=RealDictCursor)) as connection:
+        outbox.record(connection, "orders", "rolled back")
+        connection.rollback()
+        with connection:
+            first = outbox.record(connection, "orders", b"\0%s", key=1, dedup_key=uuid4().hex)
+            others = outbox.record_many(connection, [outbox.Message("orders", number) for number in range(2)])
+            assert outbox.cancel(connection, others.pop())
+        with pytest.raises(TransactionError, match=r"outbox\.record"):
+            asyncio.run(outbox.arecord(connection, "orders", 1))
+        connection.autocommit = True
+        with pytest.raises(TransactionError, match="autocommit"):
+            outbox.record(connection, "orders", 1)
+        assert outbox.status(connection, first).state == "pending"
+        assert outbox.status(connection, others[0]).state == "pending"
 
 
 @pytest.mark.sqlalchemy
