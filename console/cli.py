@@ -52,9 +52,9 @@ app.add_typer(consumer.app, name="consumer")
 app.add_typer(dead.app, name="dead")
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None, name: str = "outbox") -> None:
     try:
-        app(prog_name="outbox")
+        app(arguments, prog_name=name)
     except OutboxError as error:
         _fail(f"Error: {error}")
     except Exception as error:

@@ -10,7 +10,7 @@ from outbox.console import options
 from outbox.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from outbox.consumers import Consumer
+    from outbox.consumers.running import BaseConsumer
 
 
 def consume(
@@ -39,8 +39,8 @@ def consume(
     consumer.run()
 
 
-def _load(target: str) -> "Consumer":
-    from outbox.consumers import Consumer
+def _load(target: str) -> "BaseConsumer":
+    from outbox.consumers.running import BaseConsumer
 
     module, _, name = target.partition(":")
     if module.endswith(".py") or not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
@@ -54,9 +54,9 @@ def _load(target: str) -> "Consumer":
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # one of the application's own imports, which its traceback will show
         raise ConfigurationError(f"There is no module {module}. Run this from the folder that contains it.") from None
-    consumers = [each for each, value in vars(found).items() if isinstance(value, Consumer)]
+    consumers = [each for each, value in vars(found).items() if isinstance(value, BaseConsumer)]
     for part in name.split("."):
         found = getattr(found, part, None)
-    if not isinstance(found, Consumer):
+    if not isinstance(found, BaseConsumer):
         raise ConfigurationError(f"{target} is not a Consumer. That module has: {', '.join(consumers) or 'none'}.")
     return found

@@ -138,7 +138,11 @@ class Attempts:
     def _outside_transaction(self, job: Job, event: Event[Any], candidate: Candidate) -> Outcome:
         verdict, seconds = self._external.ask(candidate), None
         if verdict == "run":
-            with self.watchdog.watching(job) as call, self._around(job, [event], event):
+            with (
+                self._transactions.external.around(),
+                self.watchdog.watching(job) as call,
+                self._around(job, [event], event),
+            ):
                 self._finish(job.handler, job.handler.function(event))
             seconds = call.seconds
         if verdict in ("run", "cancelled", "done"):
@@ -147,7 +151,9 @@ class Attempts:
 
     def _finish(self, handler: Handler, result: object) -> None:
         """A database handler's coroutine can be awaited only if its transaction is on the loop as well."""
-        if inspect.isawaitable(result) and (not handler.is_transactional or self._loop.is_current()):
+        if inspect.isawaitable(result) and not handler.is_transactional:
+            self._loop.wait_for(self._transactions.external.awaited(result), handler.timeout)
+        elif inspect.isawaitable(result) and self._loop.is_current():
             self._loop.wait_for(result, handler.timeout)
         elif result is not None:
             _refuse_lazy(result)

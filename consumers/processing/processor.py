@@ -25,6 +25,7 @@ from outbox.consumers.storage.store import is_another_instance, is_outage
 from outbox.consumers.transactions.checkout import READ_ONLY
 from outbox.db import database
 from outbox.errors import sqlstate
+from outbox.imports import is_instance
 from outbox.pacing import LogThrottle
 
 log = logging.getLogger("outbox.consumers")
@@ -195,5 +196,6 @@ def _log_failure(level: int, job: Job, error: BaseException, result: str) -> Non
 def _is_the_databases_fault(error: BaseException) -> bool:
     # A handler's own connection gives no SQLSTATE when an outage has broken it.
     is_broken = isinstance(error, exc.DBAPIError) and error.connection_invalidated
+    is_broken |= is_instance(error, "django.db.utils", "OperationalError", "InterfaceError") and not sqlstate(error)
     # An event loop that shuts down cancels every task, which is no more the event's fault than an outage is.
     return is_broken or isinstance(error, CancelledError) or sqlstate(error).startswith(_THE_DATABASES_FAULT)

@@ -11,7 +11,7 @@ from sqlalchemy.orm import scoped_session, sessionmaker
 from outbox.consumers.event_loop import EventLoop
 from outbox.consumers.handlers import Handler
 from outbox.consumers.transactions import sessions
-from outbox.consumers.transactions.interface import HandlerTransaction, Result, Transactions
+from outbox.consumers.transactions.interface import ExternalCalls, HandlerTransaction, Result, Transactions
 from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
 from outbox.db import database
 from outbox.errors import ConfigurationError
@@ -73,6 +73,8 @@ class SQLAlchemyBackend:
 
 class ByHandler:
     """With no `session_factory`, each handler gets a session of its own kind."""
+
+    external = ExternalCalls()
 
     def __init__(self, plain: Transactions, asynchronous: Transactions) -> None:
         self._plain, self._asynchronous = plain, asynchronous

@@ -28,7 +28,7 @@ FIRST_SAVEPOINT = "outbox_first"
 
 # No setting has this name, and the error quotes it.
 _BLOCK_COMMITS = """DECLARE outbox_commit_blocker CURSOR WITH HOLD FOR
-SELECT current_setting('A handler cannot COMMIT by itself. Use session.commit(), or nothing')"""
+SELECT current_setting('A handler cannot COMMIT by itself. It commits by returning')"""
 _ALLOW_COMMIT = "CLOSE outbox_commit_blocker"
 _AFTER_CLAIM = (_BLOCK_COMMITS, f"SAVEPOINT {FIRST_SAVEPOINT}")
 # Of several statements in one string, libpq gives only the last one's rows. So the claim's answer waits in a setting,

@@ -26,11 +26,11 @@ _SENDING = ("execute", "executemany", "callproc", "stream", "copy", "copy_expert
 class TransactionGuard:
     """It stands from its making until `remove`, which must come before the pool has the connection again.
 
-    `observer` is told of each cursor and its SQL, just before that is sent.
+    `observer` is told of each cursor and its SQL, just before that is sent. `refusal` is the usual error's text.
     """
 
-    def __init__(self, driver: Any) -> None:
-        self._driver, self._own_factory = driver, driver.cursor_factory
+    def __init__(self, driver: Any, refusal: str = _REFUSAL) -> None:
+        self._driver, self._own_factory, self._refusal = driver, driver.cursor_factory, refusal
         self._reason: str | None = None  # once set it stays, so that a handler gains nothing by swallowing the refusal
         self.observer: Callable[[Any, str], None] | None = None
         usual = driver.cursor_factory
@@ -69,11 +69,11 @@ class TransactionGuard:
 
         return make
 
-    def shut(self, reason: str = _REFUSAL) -> None:
+    def shut(self, reason: str | None = None) -> None:
         """Fail the attempt: every later statement, and the commit, is refused with the first reason given."""
-        self._reason = self._reason or reason
+        self._reason = self._reason or reason or self._refusal
 
-    def refuse(self, reason: str = _REFUSAL) -> NoReturn:
+    def refuse(self, reason: str | None = None) -> NoReturn:
         self.shut(reason)
         raise TransactionError(self._reason)
 

@@ -4,8 +4,8 @@ The methods are plain ones. An asynchronous implementation runs them on its even
 `run_sync` does, so the steps of an attempt are written once.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, TypeVar
 
 from sqlalchemy import Engine
@@ -46,8 +46,23 @@ class HandlerTransaction(Protocol):
         """From any thread: break the connection, so that the transaction can never commit."""
 
 
+class ExternalCalls:
+    """What a library needs done around an `@external` call, which may use its connections. SQLAlchemy needs nothing."""
+
+    def around(self) -> AbstractContextManager[object]:
+        """Entered on the worker's thread."""
+        return nullcontext()
+
+    def awaited(self, call: Awaitable[object]) -> Awaitable[object]:
+        """What to await in place of an async handler's result."""
+        return call
+
+
 class Transactions(Protocol):
     """The handlers' database, for one run of a consumer."""
+
+    @property
+    def external(self) -> ExternalCalls: ...
 
     @property
     def engine(self) -> Engine:

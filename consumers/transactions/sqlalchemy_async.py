@@ -21,7 +21,7 @@ from outbox.consumers.transactions import other_connections
 from outbox.consumers.transactions.async_driver import AsyncDriver
 from outbox.consumers.transactions.checkout import driver_of, translating_errors
 from outbox.consumers.transactions.commands import Commands
-from outbox.consumers.transactions.interface import HandlerTransaction, Result
+from outbox.consumers.transactions.interface import ExternalCalls, HandlerTransaction, Result
 from outbox.consumers.transactions.scope import Scope
 from outbox.consumers.transactions.sessions import SessionFactory
 from outbox.consumers.transactions.sqlalchemy_sync import SessionTransaction, begin
@@ -30,6 +30,8 @@ from outbox.errors import ConfigurationError, OutboxError
 
 class AsyncSessionTransactions:
     """`engine` is an AsyncEngine's `sync_engine`, and `factory` comes from `sync_sessions`."""
+
+    external = ExternalCalls()
 
     def __init__(self, engine: Engine, factory: SessionFactory, loop: EventLoop) -> None:
         self.engine, self._factory, self._loop = engine, factory, loop

@@ -12,12 +12,14 @@ from outbox.consumers.transactions.checkout import drop_if_read_only, end_autoco
 from outbox.consumers.transactions.commands import Commands
 from outbox.consumers.transactions.commit_listeners import CommitListeners
 from outbox.consumers.transactions.guard import HIDDEN_ERROR, TransactionGuard
-from outbox.consumers.transactions.interface import HandlerTransaction, Result
+from outbox.consumers.transactions.interface import ExternalCalls, HandlerTransaction, Result
 from outbox.consumers.transactions.scope import Scope
 from outbox.db import database
 
 
 class SessionTransactions:
+    external = ExternalCalls()
+
     def __init__(self, engine: Engine, factory: sessions.SessionFactory) -> None:
         self.engine, self._factory = engine, factory
 

@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sqlalchemy import Connection, Engine, NullPool, SingletonThreadPool, StaticPool
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import Session, scoped_session
 
+from outbox.db.transactions import DjangoConnection, is_django
 from outbox.errors import TransactionError
 from outbox.imports import is_instance
 
-Bind: TypeAlias = "Session | scoped_session[Any] | Connection | Engine"
+if TYPE_CHECKING:
+    from outbox.testing.django_bind import DjangoBind
+
+Given: TypeAlias = "Session | scoped_session[Any] | Connection | Engine | DjangoConnection"
+Bind: TypeAlias = "Session | scoped_session[Any] | Connection | Engine | DjangoBind"
 
 _ASYNCIO = "sqlalchemy.ext.asyncio"
 _SYNC_SIDES = {"AsyncSession": "sync_session", "AsyncConnection": "sync_connection", "AsyncEngine": "sync_engine"}
@@ -21,11 +26,17 @@ _HAS_WRITTEN = "SELECT pg_current_xact_id_if_assigned() IS NOT NULL"
 def checked(bind: object) -> Bind:
     if isinstance(bind, Session | scoped_session | Connection | Engine):
         return bind
+    if is_django(bind):
+        from outbox.testing.django_bind import DjangoBind
+
+        return DjangoBind(bind)
     if is_instance(bind, _ASYNCIO, "async_scoped_session", *_SYNC_SIDES):
         raise TransactionError(
             f"{type(bind).__name__} is asynchronous. Use `async with outbox.testing.awatch(...)` in an async fixture."
         )
-    raise TransactionError(f"Expected a SQLAlchemy Session, Connection or Engine, not {type(bind).__name__}.")
+    raise TransactionError(
+        f"Expected a SQLAlchemy Session, Connection or Engine, or Django's connection, not {type(bind).__name__}."
+    )
 
 
 def sync_side(bind: Any) -> Bind:
@@ -44,8 +55,14 @@ def session_of(bind: Bind) -> Session | None:
     return bind() if isinstance(bind, scoped_session) else bind if isinstance(bind, Session) else None
 
 
+def django_of(bind: Bind) -> "DjangoBind | None":
+    return None if isinstance(bind, Session | scoped_session | Connection | Engine) else bind
+
+
 def locate(bind: Bind) -> Connection | Engine:
     """The connection whose open transaction has the test's work, or the engine if all of that is committed."""
+    if not isinstance(bind, Session | scoped_session | Connection | Engine):
+        return bind.locate()
     session = session_of(bind)
     found = bind if isinstance(bind, Connection | Engine) else _default_bind(bind)
     if found.dialect.name != "postgresql":

@@ -43,11 +43,16 @@ class BorrowedStore(Store):
         super().__init__(create_engine("postgresql+psycopg://"), settings)  # it never connects
         [(restoring,), (checking,)] = statements.run(lender, [(_RESTORING, ()), (_CHECKING, ())])
         checks = ["SAVEPOINT outbox_check", checking, "ROLLBACK TO outbox_check"] if checking else []
-        driver, numbers = driver_of(lender), count()
+        self._before_commit, self._numbers = [*checks, restoring], count()
+        driver = driver_of(lender)
         driver = _OnLoop(driver, loop) if loop else driver
-        pool = NullPool(lambda: _Loan(driver, f"outbox_{next(numbers)}", [*checks, restoring]))
+        pool = NullPool(lambda: self.loan(driver))
         schemas = {name: value for name, value in lender.get_execution_options().items() if name.startswith("schema_")}
         self.engine = Engine(pool, lender.dialect, lender.engine.url, execution_options=schemas)
+
+    def loan(self, driver: Any) -> Any:
+        """A stand-in for the test's driver connection, whose transactions are savepoints."""
+        return _Loan(driver, f"outbox_{next(self._numbers)}", self._before_commit)
 
     def check(self) -> None:
         super().check()

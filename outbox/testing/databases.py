@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, Engine
 
@@ -11,11 +12,15 @@ from outbox.db import database
 from outbox.settings import Settings, current
 from outbox.testing.borrowed import BorrowedStore, Loop
 
+if TYPE_CHECKING:
+    from outbox.testing.django_bind import DjangoBind
+
 
 class DeliveryDatabase:
     """`place` is the connection that has the test's transaction, or its engine. `loop` is the test's, if it has one."""
 
-    def __init__(self, place: Connection | Engine, loop: Loop | None) -> None:
+    def __init__(self, place: Connection | Engine, loop: Loop | None, django: "DjangoBind | None") -> None:
+        self.django = django
         self._place, self._resources, self.loop = place, ExitStack(), EventLoop(loop)
         self._resources.callback(self.loop.close)
         if isinstance(place, Connection):

@@ -5,13 +5,15 @@ import threading
 from contextlib import closing
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import TYPE_CHECKING
 from uuid import UUID
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.util import await_only
 
-from outbox.consumers import Consumer, RetryLater
+from outbox.consumers import RetryLater
 from outbox.consumers.retry import count
+from outbox.consumers.running import BaseConsumer
 from outbox.consumers.storage.store import Store
 from outbox.lifecycle import in_background
 from outbox.testing.assertions import describe
@@ -19,6 +21,9 @@ from outbox.testing.databases import DeliveryDatabase
 from outbox.testing.recorded import Checkpoint, Recorded
 from outbox.testing.report import Report
 from outbox.testing.runner import ConsumerRunner, SentLog
+
+if TYPE_CHECKING:
+    from outbox.testing.django_bind import DjangoBind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +39,7 @@ class DeliveryOptions:
 
 class DeliveryRun:
     def __init__(
-        self, consumers: list[tuple[Consumer, SentLog]], checkpoint: Checkpoint, options: DeliveryOptions
+        self, consumers: list[tuple[BaseConsumer, SentLog]], checkpoint: Checkpoint, options: DeliveryOptions
     ) -> None:
         self.report = Report()
         self.failure: BaseException | None = None  # of the first event that is left dead or retrying
@@ -44,10 +49,10 @@ class DeliveryRun:
         self._seen: set[UUID] | None = None
         self._steps = 0
 
-    def run(self, place: Connection | Engine) -> None:
+    def run(self, place: Connection | Engine, django: "DjangoBind | None") -> None:
         """Handlers get a thread of their own, as in production: no request context, and their own scoped session."""
         loop = asyncio.get_running_loop() if place.dialect.is_async else None
-        with closing(DeliveryDatabase(place, loop)) as database:
+        with closing(DeliveryDatabase(place, loop, django)) as database:
             ended = in_background(lambda: self._run(database), "outbox-delivery")
             try:
                 await_only(asyncio.wrap_future(ended)) if loop else ended.result()

@@ -12,13 +12,17 @@ from outbox.consumers.transactions.backend import ByHandler, SQLAlchemyBackend, 
 from outbox.consumers.transactions.interface import Transactions
 from outbox.consumers.transactions.scope import current
 from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
+from outbox.errors import ConfigurationError
 from outbox.testing.databases import DeliveryDatabase
 
 
 def transactions_on(database: DeliveryDatabase, definition: Definition) -> Transactions:
     """The consumer's own kind of transactions, on the test's database."""
     backend, engine = definition.backend, database.store.engine
-    assert isinstance(backend, SQLAlchemyBackend)
+    if not isinstance(backend, SQLAlchemyBackend):
+        if database.django is None:
+            raise ConfigurationError(f"Consumer {definition.name!r} is Django's. Watch `django.db.connection` for it.")
+        return database.django.transactions(definition, database.store)
     is_async = backend.factory is not None and backend.is_async(definition.routes)
     plain = SessionTransactions(engine, _rebound(backend.factory, engine))
     if not (is_async or needs_async(definition.routes)):

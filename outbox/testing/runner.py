@@ -8,13 +8,13 @@ from typing import Any
 
 import msgspec
 
-from outbox.consumers import Consumer
 from outbox.consumers.counts import Counts
 from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.dispatch.retry_loader import RetryLoader
 from outbox.consumers.processing.attempt import Attempts
 from outbox.consumers.processing.processor import Processor
 from outbox.consumers.routes import Routes
+from outbox.consumers.running import BaseConsumer
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.scheduling.partitions import Partition
@@ -53,7 +53,7 @@ class SentLog:
 
 
 class ConsumerRunner:
-    def __init__(self, consumer: Consumer, log: SentLog, database: DeliveryDatabase, report: Report) -> None:
+    def __init__(self, consumer: BaseConsumer, log: SentLog, database: DeliveryDatabase, report: Report) -> None:
         store = database.store
         self.name, self.log, self._store, self._report = consumer.name, log, store, report
         self.errors: dict[str, list[BaseException]] = defaultdict(list)  # by event
@@ -152,7 +152,7 @@ class ConsumerRunner:
             lists.get(verdict, []).append(self.log.sent[delivery.envelope.id])
 
 
-def _unthrottled(consumer: Consumer) -> Routes:
+def _unthrottled(consumer: BaseConsumer) -> Routes:
     """A rate limit and a breaker do nothing but wait."""
     routes = Routes()
     for handler in consumer.definition.routes:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, Unpack
 from sqlalchemy import Connection, Engine
 from sqlalchemy.util import greenlet_spawn
 
-from outbox.consumers import Consumer
+from outbox.consumers.running import BaseConsumer
 from outbox.errors import ConfigurationError
 from outbox.testing import binds
 from outbox.testing.assertions import Match, Subject, Wanted
@@ -57,7 +57,7 @@ class Events:
 
     def deliver(
         self,
-        *consumers: Consumer,
+        *consumers: BaseConsumer,
         twice: bool = False,
         retries: bool = True,
         delayed: bool = True,
@@ -77,7 +77,7 @@ class Events:
         options = DeliveryOptions(twice=twice, retries=retries, delayed=delayed, limit=limit)
         delivery = DeliveryRun([(each, self._logs[each.name]) for each in consumers], self._checkpoint, options)
         try:
-            delivery.run(self._flushed())
+            delivery.run(self._flushed(), binds.django_of(self._bind))
         finally:
             # Reading an expired attribute under an AsyncSession raises, so there the test refreshes what it needs.
             if (session := binds.session_of(self._bind)) and not session.get_bind().dialect.is_async:
@@ -88,8 +88,12 @@ class Events:
 
     def _close(self) -> None:
         self._leftovers.stop()
-        if self._committing:
-            self._leftovers.remove(self._committing, {name: list(log.sent) for name, log in self._logs.items()})
+        try:
+            if self._committing:
+                self._leftovers.remove(self._committing, {name: list(log.sent) for name, log in self._logs.items()})
+        finally:
+            if django := binds.django_of(self._bind):
+                django.close()
 
     def _read(self) -> list[Recorded]:
         return self._checkpoint.events(self._flushed())
@@ -131,8 +135,8 @@ class AsyncEvents:
 
 
 @contextmanager
-def watch(bind: binds.Bind) -> Iterator[Events]:
-    """Watch what is recorded from now on, as this Session, Connection or Engine sees it. It never commits for you."""
+def watch(bind: binds.Given) -> Iterator[Events]:
+    """Watch what is recorded from now on, as this session, connection or engine sees it. It never commits for you."""
     events = Events(binds.checked(bind))
     try:
         yield events
@@ -152,8 +156,8 @@ async def awatch(
         await greenlet_spawn(events._close)
 
 
-def _check(consumers: tuple[Consumer, ...]) -> None:
-    if not consumers or not all(isinstance(each, Consumer) for each in consumers):
+def _check(consumers: tuple[BaseConsumer, ...]) -> None:
+    if not consumers or not all(isinstance(each, BaseConsumer) for each in consumers):
         raise ConfigurationError("deliver() takes one or more Consumer objects, as in deliver(billing, shipping).")
     if len({each.name for each in consumers}) < len(consumers):
         raise ConfigurationError("Two of the consumers have one name, and would share its events. Pass each once.")

@@ -5,15 +5,19 @@ A test writes `body(event, db)` as plain code. `db` does each thing in the way t
 
 import asyncio
 import time
+from contextlib import ExitStack
 
+from django.db import transaction
 from sqlalchemy import create_engine, event, make_url, text
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 from sqlalchemy.util import await_only
 
 import outbox
+import outbox.django
 from outbox.consumers import Consumer
 from tests.consumers.rig import write
+from tests.outbox.django import project
 
 
 class SessionDb:
@@ -77,8 +81,39 @@ class AsyncForm:
         """`run` has closed the connections, which were tied to its loop."""
 
 
+class DjangoDb:
+    sleep, savepoint, after_commit = map(staticmethod, (time.sleep, transaction.atomic, transaction.on_commit))
+    write, sql = staticmethod(project.write), staticmethod(project.execute)
+
+    def record(self, topic, data, **options):
+        outbox.django.record(topic, data, **options)
+
+    def write_in_a_transaction_of_its_own(self, name):
+        transaction.atomic(self.write)(name)
+
+    def write_on_another_connection(self, name):
+        self.write(name, using="same")
+
+
+class DjangoForm:
+    def __init__(self, driver, settings):
+        self._project = ExitStack()
+        self._project.enter_context(project.on(settings.database_url, driver))
+
+    def consumer(self, name, **options):
+        return outbox.django.Consumer(name, **options)
+
+    def handler(self, body):
+        return lambda event: body(event, DjangoDb())
+
+    def close(self):
+        self._project.close()
+
+
 FORMS = {
     "psycopg": lambda settings: SQLAlchemyForm("psycopg", settings),
     "async psycopg": lambda settings: AsyncForm("psycopg", settings),
     "asyncpg": lambda settings: AsyncForm("asyncpg", settings),
+    "Django": lambda settings: DjangoForm("psycopg", settings),
+    "Django psycopg2": lambda settings: DjangoForm("psycopg2", settings),
 }
