@@ -27,7 +27,12 @@ def _moments(it: Status) -> Iterator[_Entry]:
     yield it.due_at, "would have been due" if cancelled else "due", None
     yield it.deadline, "deadline", None
     yield it.cancel_requested_at, "cancelled" if cancelled else "cancellation requested", None
-    yield it.held_at, f"set aside by the relay: {it.error or it.state}", it.state
+    yield it.erased_at, "erased", "erased"
+    yield (
+        it.held_at if it.held_at != it.erased_at else None,
+        f"set aside by the relay: {it.error or it.state}",
+        it.state,
+    )
     yield it.sent_at, f"marked sent: partition {it.partition}, offset {it.offset}", "sent"
     for name, consumer in it.consumers.items():
         yield from ((at, f"{name}: {what}", state) for at, what, state in _consumer_moments(consumer))

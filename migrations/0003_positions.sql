@@ -1,5 +1,6 @@
 -- Keep each consumer's place in Kafka beside its effects, so that the two go back together in a restore or a failover.
 -- Let operators pause, seek, rename and remove consumers, and keep a log of who did.
+-- Erase a key's events.
 -- Stamp an event after the application's deferred constraints, and keep the sequences rising on a new server.
 
 -- Where a consumer goes on reading a partition. A row is written after the effects that it covers.
@@ -122,6 +123,17 @@ CREATE TABLE {schema}.original_payloads (
     PRIMARY KEY (event_id, consumer, source)
 );
 
+-- For each key that has been erased, the time up to which its events are. The key itself is not kept.
+CREATE TABLE {schema}.erased_keys (
+    lane bigint PRIMARY KEY,  -- as in `parked`: a hash of the topic and the key
+    erased_up_to timestamptz NOT NULL
+);
+CREATE INDEX erased_keys_in_order ON {schema}.erased_keys (erased_up_to);
+-- The latest of those times. claim() reads this row anyway, and so need not look in erased_keys for any newer event.
+ALTER TABLE {schema}.consumers ADD erased_up_to timestamptz;
+-- Marks an event of this database as erased. It is cancelled too, which a running handler and any release can see.
+ALTER TABLE {schema}.cancellations ADD erased_at timestamptz;
+
 -- Tells this database from others that publish to the same topics. A backup or a replica has the same database_id.
 CREATE TABLE {schema}.origin (
     only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
@@ -224,6 +236,16 @@ CREATE FUNCTION {schema}.next_call_id() RETURNS bigint
 LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
 CREATE FUNCTION {schema}.advance_places() RETURNS trigger
 LANGUAGE plpgsql AS $$ BEGIN RETURN NULL; END $$;  -- running consumers call it before it is replaced
+CREATE FUNCTION {schema}.as_uuid(text) RETURNS uuid
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.is_erased(bigint, text, timestamptz) RETURNS boolean
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'Run `outbox migrate`.'; END $$;
+CREATE FUNCTION {schema}.erase_on_parking() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN NEW; END $$;
+CREATE FUNCTION {schema}.erase_last_error() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN NEW; END $$;
+CREATE FUNCTION {schema}.erase_progress() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN NEW; END $$;
+CREATE FUNCTION {schema}.inherit_erasures() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN NEW; END $$;
+REVOKE ALL ON FUNCTION {schema}.is_erased, {schema}.erase_on_parking, {schema}.erase_last_error,
+    {schema}.erase_progress, {schema}.inherit_erasures FROM PUBLIC;
 REVOKE ALL ON FUNCTION {schema}.queue_event() FROM PUBLIC;
 REVOKE ALL ON FUNCTION {schema}.advance_sequences() FROM PUBLIC;
 REVOKE ALL ON FUNCTION {schema}.advance_places() FROM PUBLIC;
@@ -239,6 +261,16 @@ ALTER TABLE {schema}.unstamped ENABLE ALWAYS TRIGGER stamp_at_commit;
 -- Not ALWAYS: on a logical replica, the sequences must not advance until it has taken over.
 CREATE TRIGGER advance_places BEFORE INSERT ON {schema}.parked
 FOR EACH STATEMENT EXECUTE FUNCTION {schema}.advance_places();
+
+-- These keep an erased event's content from coming back, whichever release a consumer runs.
+CREATE TRIGGER erase_on_parking BEFORE INSERT ON {schema}.parked
+FOR EACH ROW EXECUTE FUNCTION {schema}.erase_on_parking();
+CREATE TRIGGER erase_last_error AFTER DELETE ON {schema}.parked
+FOR EACH ROW WHEN (OLD.error_class = 'Erased' AND OLD.message IS NULL) EXECUTE FUNCTION {schema}.erase_last_error();
+CREATE TRIGGER erase_progress BEFORE INSERT ON {schema}.progress
+FOR EACH ROW WHEN (NEW.message IS NOT NULL) EXECUTE FUNCTION {schema}.erase_progress();
+CREATE TRIGGER inherit_erasures BEFORE INSERT ON {schema}.consumers
+FOR EACH ROW EXECUTE FUNCTION {schema}.inherit_erasures();
 
 -- Roles that were set up for version 2 must go on working. Each kind of role is known by a privilege that it has on an
 -- older table, and whoever has that privilege is given what that kind of role needs now.
@@ -267,7 +299,14 @@ BEGIN
             ('INSERT', 'scheduled', 'SELECT, INSERT ON {schema}.actions, {schema}.original_payloads'),
             ('INSERT', 'scheduled', 'INSERT, DELETE ON {schema}.pauses'),
             ('INSERT', 'scheduled', 'INSERT, UPDATE ON {schema}.consumer_names, {schema}.positions, {schema}.incidents'),
-            ('INSERT', 'scheduled', 'UPDATE (payload) ON {schema}.events'),
+            ('INSERT', 'scheduled', 'UPDATE (key, headers, payload) ON {schema}.events'),
+            ('INSERT', 'scheduled', 'SELECT, INSERT, UPDATE ON {schema}.erased_keys'),
+            ('INSERT', 'scheduled', 'INSERT ON {schema}.held, {schema}.cancellations'),
+            ('INSERT', 'scheduled', 'DELETE ON {schema}.pending, {schema}.scheduled'),
+            ('INSERT', 'scheduled', 'UPDATE (term) ON {schema}.lease'),
+            ('INSERT', 'scheduled', 'UPDATE (error) ON {schema}.processed_events'),
+            ('INSERT', 'scheduled', 'UPDATE (message) ON {schema}.progress'),
+            ('INSERT', 'scheduled', 'EXECUTE ON FUNCTION {schema}.is_erased, {schema}.as_uuid'),
             -- A relay
             ('INSERT', 'lease', 'EXECUTE ON FUNCTION {schema}.instance, {schema}.current_origin'),
             ('INSERT', 'lease',
@@ -277,6 +316,8 @@ BEGIN
             -- The owner of the older tables, as whom cancel() runs
             ('TRUNCATE', 'pending', 'SELECT, UPDATE ON SEQUENCE {schema}.has_async_commits, {schema}.unflushed_term'),
             -- A consumer
+            ('INSERT', 'processed_events', 'EXECUTE ON FUNCTION {schema}.is_erased'),
+            ('INSERT', 'processed_events', 'SELECT ON {schema}.erased_keys'),
             ('INSERT', 'processed_events', 'INSERT, UPDATE ON {schema}.starts'),
             ('INSERT', 'processed_events', 'INSERT ON {schema}.consumer_names, {schema}.actions'),
             ('INSERT', 'processed_events', 'INSERT ON {schema}.failed_attempts'),

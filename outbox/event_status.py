@@ -7,7 +7,7 @@ from uuid import UUID
 
 import msgspec
 
-State = Literal["scheduled", "pending", "held", "sent", "dead", "discarded", "cancelled", "expired"]
+State = Literal["scheduled", "pending", "held", "sent", "dead", "discarded", "cancelled", "expired", "erased"]
 Outcome = Literal["running", "processed", "cancelled", "waiting", "retrying", "dead", "discarded", "expired"]
 
 
@@ -52,6 +52,7 @@ class Status:
     offset: int | None
     cancel_requested_at: datetime | None
     consumers: dict[str, ConsumerStatus]
+    erased_at: datetime | None = None
 
     @property
     def cancel_requested(self) -> bool:
@@ -63,4 +64,6 @@ def decode(answer: str) -> Status:
     found = msgspec.json.decode(answer)
     if found["key"] is not None:
         found["key"] = bytes.fromhex(found["key"]).decode(errors="backslashreplace")
+    if found.get("erased_at"):  # the function cannot say so itself, because an older release would refuse the state
+        found["state"] = "erased"
     return msgspec.convert(found, Status, strict=False)

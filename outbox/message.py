@@ -232,6 +232,11 @@ def _key(key: object) -> bytes | None:
     return None if key is UNSET else _bytes(key, "The key")
 
 
+def key_bytes(key: object) -> bytes:
+    """A key as Kafka gets it."""
+    return _bytes(key, "The key")
+
+
 def _bytes(key: object, what: str) -> bytes:
     if isinstance(key, bytes):
         return bytes(key)

@@ -11,6 +11,7 @@ from outbox.console.audit.kafka_reader import KafkaReader
 from outbox.console.audit.missing import Absence, Absent
 from outbox.console.audit.report import Discrepancy, Rewind
 from outbox.console.audit.scratch import SECOND, short, shown
+from outbox.console.audit.skips import Skips
 from outbox.console.audit.topic_log import TopicLog
 from outbox.consumers.messages.envelope import Envelope, storable
 from outbox.db.connection import array
@@ -67,8 +68,9 @@ class ConsumerCheck:
         self, audit: AuditContext, kafka: KafkaReader, consumer: str, topic: str, partitions: list[int]
     ) -> None:
         self._audit, self._kafka, self._consumer, self._topic = audit, kafka, consumer, topic
-        before = self._handlers()
+        before, self._skips = self._handlers(), Skips(audit, consumer, topic)
         offsets = self._offsets(partitions)
+        self._skips.read()
         self._reached = {number: it.reached for number, it in offsets.items()}
         self._passed = {number: it.passed for number, it in offsets.items()}
         # A consumer records a gap no later than it moves its position past it, so these are read after the positions.
@@ -104,6 +106,8 @@ class ConsumerCheck:
             elif (envelope.partition, envelope.offset) in known_otherwise:
                 if envelope.ignore_id_header:  # another message may have had that id
                     self._cannot_check(BY_ID)
+            elif self._skips.cover(envelope.partition, envelope.offset, envelope.timestamp * 1000):
+                continue
             elif envelope.deadline is None or envelope.deadline.timestamp() * SECOND > self._audit.began:
                 self._judge(envelope, handler, evidence)
 
@@ -175,7 +179,7 @@ class ConsumerCheck:
 
     def _is_owed(self, event: Absent) -> bool:
         handler = self._handler(event.type)
-        if handler is None or event.is_expired:
+        if handler is None or event.is_expired or self._skips.cover(event.partition, event.offset, event.sent_at):
             return False
         return event.sent_at > self._since[handler] or self._is_unread(event)
 

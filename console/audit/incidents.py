@@ -21,12 +21,10 @@ _ACCOUNTED = """
 SELECT count(*) FROM accounted WHERE consumer = :consumer AND part = :part AND place BETWEEN :first AND :last"""
 _FIRST_ABSENT = "SELECT min(place) FROM absent WHERE part = :part"
 _NOT_IN_SENT = "SELECT id FROM messages WHERE NOT EXISTS (SELECT 1 FROM sent WHERE topic = :topic AND id = messages.id)"
-_UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"  # another producer's id can be any text, which the cast refuses
 _ANY_UNKNOWN = """
 SELECT EXISTS (
     SELECT FROM unnest(%(ids)s::text[]) AS given (id)
-    WHERE CASE WHEN given.id ~ %(uuid)s
-        THEN NOT EXISTS (SELECT FROM {schema}.events WHERE events.id = given.id::uuid OFFSET 0) ELSE true END
+    WHERE NOT EXISTS (SELECT FROM {schema}.events WHERE events.id = {schema}.as_uuid(given.id) OFFSET 0)
 )"""
 # A consumer can extend an incident while the audit runs, and the new offsets have not been looked at.
 _DELETE = "DELETE FROM {schema}.incidents WHERE right(id::text, 12) = %(id)s AND last_offset = %(last)s RETURNING 1"
@@ -84,7 +82,7 @@ class Accounts:
             return False
         # The messages that have no sent row in the scratch file may be ours too, if they came during the audit.
         return not any(
-            self._audit.connection.scalar(_ANY_UNKNOWN, ids=array([row[0] for row in rows]), uuid=_UUID)
+            self._audit.connection.scalar(_ANY_UNKNOWN, ids=array([row[0] for row in rows]))
             for rows in scratch.pages(_NOT_IN_SENT, topic=self._topic)
         )
 

@@ -36,7 +36,8 @@ FROM absent AS a LEFT JOIN newest USING (key) ORDER BY a.part, a.place"""
 
 # An event that has been pruned or repaired since it was copied drops out here.
 _STILL_SENT = """
-SELECT e.id::text, e.source, e.type, e.deadline <= now()
+SELECT e.id::text, e.source, e.type, e.deadline <= now(),
+       EXISTS (SELECT FROM {schema}.cancellations WHERE event_id = e.id::text AND erased_at IS NOT NULL OFFSET 0)
 FROM unnest(%(ids)s::uuid[], %(stamps)s::bigint[]) AS given (id, stamp),
     LATERAL (SELECT * FROM {schema}.events WHERE id = given.id OFFSET 0) AS e
 WHERE EXISTS (SELECT FROM {schema}.sent_as(given.id) WHERE stamp = given.stamp OFFSET 0)"""
@@ -56,10 +57,11 @@ class Absent(NamedTuple):
     source: str
     type: str
     is_expired: bool | None
+    is_erased: bool
 
 
 class Absence(NamedTuple):
-    kind: Literal["lost", "retention", "compaction", "unknown"]
+    kind: Literal["lost", "retention", "compaction", "erasure", "unknown"]
     detail: str = ""
 
 
@@ -102,12 +104,16 @@ def _report(audit: AuditContext, topic: str, event: Absent, cause: Absence) -> N
         resend(audit, topic, event)
     elif cause.kind == "unknown":
         audit.report.cannot_check(topic, cause.detail)
+    elif cause.kind == "erasure":
+        audit.report.erased += 1
     else:
         audit.report.removed[cause.kind] += 1
 
 
 def _cause(event: Absent, log: TopicLog, now: int) -> Absence:
     partition = log.partitions.get(event.partition)
+    if event.is_erased:  # however Kafka came to lose it, it is not wanted back
+        return Absence("erasure")
     if not log.partitions:
         return Absence("lost", "the topic does not exist")
     if event.is_superseded and log.policy.compacts:  # sent again, it would replace the newer value for good

@@ -31,6 +31,8 @@ def print_report(report: AuditReport) -> None:
     for cause, count in report.removed.items():
         if count:
             print(f"Removed by {cause}, and not lost: {count:,}")
+    if report.erased:
+        print(f"Gone from Kafka and erased here, so not to be sent again: {report.erased:,}")
     for kind in KINDS:
         if report.counts[kind]:
             _print_findings(report, kind)

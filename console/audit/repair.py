@@ -33,11 +33,12 @@ _IN_ORDER = "SELECT id, sent_stamp, topic, key FROM resend ORDER BY topic, key, 
 
 # The advisory lock makes two repairs take turns, and the second statement's snapshot is taken under it. That queues an
 # event only if it is still marked sent with the stamp that was found missing, or is still in no state. Neither is true
-# of one that another repair has queued, or that has been sent again since.
+# of one that another repair has queued, or that has been sent again since. An erasure takes the same lock.
 _QUEUE = """
 SELECT pg_advisory_xact_lock(hashtext('outbox repair {schema}'));
 WITH given AS MATERIALIZED (
     SELECT * FROM unnest(%(all)s::uuid[], %(stamps)s::bigint[]) WITH ORDINALITY AS given (id, stamp, n)
+    WHERE NOT EXISTS (SELECT FROM {schema}.cancellations WHERE event_id = id::text AND erased_at IS NOT NULL OFFSET 0)
 ), unsent AS (
     SELECT event_id FROM {schema}.unmark(ARRAY(
         SELECT found.it FROM given,

@@ -64,6 +64,7 @@ class AuditReport:
     counts: dict[Kind, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
     findings: list[Discrepancy] = field(default_factory=list)
     removed: dict[str, int] = field(default_factory=lambda: {"retention": 0, "compaction": 0})  # and so not lost
+    erased: int = 0  # sent events that Kafka no longer has, and that must not be sent again
     unchecked: list[SkippedCheck] = field(default_factory=list)
     rewinds: list[Rewind] = field(default_factory=list)
     repair: Repair = field(default_factory=Repair)

@@ -78,7 +78,7 @@ _RELAY = _SNAPSHOT.union(
 _CONSUMER = _SNAPSHOT.union(
     _HEARTBEAT,
     _PRUNE_CONSUMERS,
-    _on("TABLE", "SELECT", "cancellations"),
+    _on("TABLE", "SELECT", "cancellations erased_keys"),
     _on("TABLE", "INSERT", "consumers processed_events calls failed_attempts consumer_names actions"),
     _on("TABLE", "INSERT DELETE", "subscriptions"),
     _on("TABLE", "INSERT UPDATE", "parked progress starts"),
@@ -87,11 +87,21 @@ _CONSUMER = _SNAPSHOT.union(
     _on("SEQUENCE", "USAGE", "call_ids"),
     _on("SEQUENCE", "SELECT", "pruning_up_to"),
     _on("FUNCTION", "EXECUTE", "claim claim_set_limits claim_release_parked claim_doubted_lanes claim_judge"),
-    _on("FUNCTION", "EXECUTE", "claim_insert claim_undo_expired is_due"),
+    _on("FUNCTION", "EXECUTE", "claim_insert claim_undo_expired is_due is_erased"),
     _on("FUNCTION", "EXECUTE", "instance require_instance current_origin lost_events"),
     _on("FUNCTION", "EXECUTE", "next_call_id sequence_floor advance_sequences"),
 )
+_ERASE = _on("FUNCTION", "EXECUTE", "is_erased as_uuid").union(
+    _on("TABLE", "SELECT INSERT UPDATE", "erased_keys"),
+    _on("TABLE", "INSERT", "held cancellations"),
+    _on("TABLE", "DELETE", "pending scheduled"),
+    _columns("events", "key headers payload", "UPDATE"),
+    _columns("lease", "term", "UPDATE"),
+    _columns("processed_events", "error", "UPDATE"),
+    _columns("progress", "message", "UPDATE"),
+)
 _OPERATOR = _SNAPSHOT.union(
+    _ERASE,
     _PRUNE_ALL,
     _on("TABLE", "SELECT", "oldest_unsent"),
     _on("TABLE", "UPDATE", "parked"),

@@ -30,6 +30,10 @@ _WITHOUT = {
     "withdraw_at_commit": "an event that its own transaction cancels is still sent",
     "end_at_commit": "handlers' durations are not recorded",
     "advance_places": "parked events can run out of order after a move to another server",
+    "erase_on_parking": "an erased event can be stored again, and handled",
+    "erase_last_error": "a running call can store an erased event's error text again",
+    "erase_progress": "a running call can store an erased event's progress message again",
+    "inherit_erasures": "a new consumer can handle erased events",
 }
 _AFTERWARDS = {"stamp_at_commit": " Then `outbox audit --repair` sends what was recorded meanwhile."}
 

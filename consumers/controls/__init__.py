@@ -7,12 +7,14 @@ that it has had.
 
 from sqlalchemy import Engine
 
+from outbox.consumers.controls.erasure import erase
+from outbox.consumers.controls.erasure.finding import Erasure
 from outbox.consumers.controls.pausing import pause, resume
 from outbox.consumers.storage import actions, names
 from outbox.consumers.storage.actions import Action
 from outbox.consumers.storage.operating import opened_store
 
-__all__ = ["Action", "history", "pause", "resume"]
+__all__ = ["Action", "Erasure", "erase", "history", "pause", "resume"]
 
 
 def history(name: str | None = None, *, limit: int | None = 100, engine: Engine | None = None) -> list[Action]:

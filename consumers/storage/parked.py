@@ -204,13 +204,20 @@ class ParkedEvents:
     @contextmanager
     def changing(self, lanes: Iterable[int], instance: str | None = None) -> Iterator[Connection]:
         """A transaction in which the parked rows of these lanes may be changed."""
-        values = {"consumer": self._consumer, "lanes": list(set(lanes))}
+        distinct = list(set(lanes))
         with self._store.transaction() as connection:
             self._store.require(connection, instance)
-            self._store.run(connection, _LOCK, **values)
+            self.lock(connection, distinct)
             yield connection
-            self._store.run(connection, _EXPIRE, **values)
-            self._store.run(connection, _RESCHEDULE, **values)
+            self.wake(connection, distinct)
+
+    def lock(self, connection: Connection, lanes: list[int]) -> None:
+        """The start of `changing`, for a transaction that changes several consumers' rows. `wake` is its end."""
+        self._store.run(connection, _LOCK, consumer=self._consumer, lanes=lanes)
+
+    def wake(self, connection: Connection, lanes: list[int]) -> None:
+        self._store.run(connection, _EXPIRE, consumer=self._consumer, lanes=lanes)
+        self._store.run(connection, _RESCHEDULE, consumer=self._consumer, lanes=lanes)
 
     def park(self, envelopes: list[Envelope], *, lanes: Iterable[int] = (), instance: str | None = None) -> int:
         """Put events at the end of their lanes, unless they are processed or parked already. Reschedule `lanes` too.

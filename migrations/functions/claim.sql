@@ -3,7 +3,8 @@
 --   cancelled  the same, but without calling the handler
 --   done       it has been processed
 --   parked     it is another copy of a parked event
---   held       it must wait for an earlier event of its key or for its next attempt, or its row may have been pruned
+--   held       it must wait for an earlier event of its key or for its next attempt, or its row may have been pruned,
+--              or it is erased. The consumer then parks it
 --   expired    its deadline has passed
 --
 -- To claim an event is to insert its row in processed_events, which then commits or rolls back with the handler's
@@ -39,7 +40,7 @@ BEGIN
         released := {schema}.claim_release_parked(who, given, take);
     END IF;
     IF oldest <= to_timestamp(pruning / 1000.0)
-        OR oldest <= (SELECT pruned_up_to FROM {schema}.consumers WHERE name = who)
+        OR oldest <= (SELECT greatest(pruned_up_to, erased_up_to) FROM {schema}.consumers WHERE name = who)
     THEN
         doubted := {schema}.claim_doubted_lanes(who, given, to_timestamp(pruning / 1000.0));
     END IF;

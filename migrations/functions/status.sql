@@ -8,7 +8,8 @@ BEGIN
     RETURN (SELECT json_build_object(
         'id', e.id, 'topic', e.topic, 'key', encode(e.key, 'hex'), 'type', e.type,
         'recorded_at', e.recorded_at, 'due_at', e.due_at, 'deadline', e.deadline,
-        'held_at', held.held_at, 'error', held.error, 'cancel_requested_at', request.requested_at,
+        'held_at', held.held_at, 'error', held.error, 'erased_at', request.erased_at,
+        'cancel_requested_at', nullif(request.requested_at, request.erased_at),
         'sent_at', sent.sent_at, 'partition', sent.kafka_partition, 'offset', sent.kafka_offset,
         'state', CASE
             WHEN request.withdrawn THEN 'cancelled'

@@ -189,3 +189,12 @@ def test_a_healthy_system_under_load_has_no_findings(settings, rig, ledger, topi
             each.result()
     assert failed
     assert max(report.sent_events for report in reports) > 100
+
+
+def test_offsets_that_were_skipped_on_purpose_are_not_findings(settings, rig):
+    rig.send("a1", type="wanted")
+    consume(rig, 1, "wanted")
+    *_, passed = rig.send("a2", "a3", "a4", type="wanted")
+    move_offset(rig, 4)
+    rig.sql("UPDATE outbox.positions SET skipped = '{[1,3)}'")
+    assert found(audit(settings), "passed") == [passed["headers"]["ce_id"]]

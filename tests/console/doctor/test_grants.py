@@ -119,6 +119,7 @@ def test_each_role_does_all_of_its_work_with_only_its_grants(rig, roles, operate
     sql("SELECT outbox.unmark(ARRAY(SELECT it FROM outbox.sent_as(%s) AS it))", ids[2])
     outbox_command(roles["operator"], "audit", "--repair")
     assert sql("SELECT 1 FROM outbox.pending WHERE event_id = %s", ids[2])
+    assert "Erased from" in operate("erase", "--topic", rig.topic, "--key", "call", "--yes")
     operate("schedules", "tick", "--forget")
     age(sql, "processes", "seen_at", "1 minute")
     operate("status", "--forget", rig.name)
