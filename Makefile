@@ -23,8 +23,8 @@ demo: setup
 	$(BIN)/outbox demo
 
 test: setup
-	$(BIN)/pytest --numprocesses $(PROCESSES) -m "not long"
-	PYTHONPATH=$(SQLALCHEMY_20) $(BIN)/pytest --numprocesses 2 -m sqlalchemy
+	$(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal -m "not long"
+	PYTHONPATH=$(SQLALCHEMY_20) $(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal -m sqlalchemy
 
 test-long: setup
 	$(BIN)/pytest -m long
@@ -44,7 +44,7 @@ test-versions: setup
 	        micromamba create --yes --quiet --prefix "$$home" --override-channels --channel conda-forge "postgresql=$$version"; \
 	    fi; \
 	    "$$home/bin/postgres" --version; \
-	    SANDBOX_POSTGRES_BIN=$$home/bin $(BIN)/pytest --numprocesses $(PROCESSES) $(TESTS); \
+	    SANDBOX_POSTGRES_BIN=$$home/bin $(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal $(TESTS); \
 	done
 
 lint: .venv/ready

@@ -1,7 +1,8 @@
 """Each pytest process has its own PostgreSQL and Kafka, so a test may restart them if it leaves them running."""
 
 import os
-from contextlib import suppress
+import secrets
+from contextlib import contextmanager, suppress
 
 import psycopg
 import pytest
@@ -12,6 +13,7 @@ import outbox
 from outbox import migrations
 from outbox.console.sandbox import sandbox
 from outbox.console.sandbox.postgres import find_bin_dir
+from outbox.settings import load
 from tests.consumers.rig import Rig
 from tests.relay.ledger import Ledger
 from tests.support.operating import Port
@@ -36,19 +38,37 @@ def services():
         yield started
 
 
-@pytest.fixture
-def empty_settings(services, no_outside_settings):
-    """This process's settings, for a new database with no outbox tables."""
+@pytest.fixture(scope="session")
+def template(services):
+    """The name of a database with the outbox tables. To copy it takes a sixth of the time of a migration."""
     url = services.create_database()
+    migrations.migrate(load(database_url=url))
+    return make_url(url).database
+
+
+@contextmanager
+def new_database(services, template):
+    name = f"test_{secrets.token_hex(6)}"
+    with psycopg.connect(services.database_url, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+    url = make_url(services.database_url).set(database=name).render_as_string(hide_password=False)
     yield outbox.configure(database_url=url, bootstrap_servers=services.bootstrap_servers)
     # Hundreds of them would keep autovacuum busy, and slow each restart. Another role's session may prevent this.
     with suppress(psycopg.Error), psycopg.connect(services.database_url, autocommit=True) as admin:
-        admin.execute(f"DROP DATABASE {make_url(url).database} WITH (FORCE)")
+        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def empty_settings(request, services, no_outside_settings):
+    """This process's settings, for a new database. It has no outbox tables unless the test asks for `settings` too."""
+    original = request.getfixturevalue("template") if "settings" in request.fixturenames else "template1"
+    with new_database(services, original) as settings:
+        yield settings
 
 
 @pytest.fixture
 def settings(empty_settings):
-    migrations.migrate(empty_settings)
+    migrations.migrate(empty_settings)  # which has nothing to do, unless a test has asked for this fixture late
     return empty_settings
 
 
