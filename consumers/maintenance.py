@@ -7,10 +7,12 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from outbox.consumers.counts import Counts
+from outbox.consumers.definition import Start
 from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.processing.watchdog import Watchdog
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.jobs import Job, Outcome
+from outbox.consumers.storage import names, starts
 from outbox.consumers.storage.store import Store
 from outbox.consumers.tuning import Tuning
 from outbox.maintenance import retention
@@ -41,12 +43,17 @@ class ConsumerMaintenance:
         self._name, self._routes, self._settings, self._store = name, routes, settings, store
         self._dispatcher, self._counts, self._watchdog, self._liveness = dispatcher, counts, watchdog, liveness
         self._meter: ConsumerMeter | None = None
-        self._heartbeat = Heartbeat(process, name, lambda: Totals(0, counts.processed, counts.failures), self._report)
+        self._process = process
+        self._heartbeat = self._new_heartbeat()
 
-    def register(self) -> None:
+    def register(self, stored_name: str, start: Start) -> None:
         """The first heartbeat commits with it. So a control either waits for this process, or is in its first news."""
+        self._name = stored_name
+        self._heartbeat = self._new_heartbeat()
         with self._store.statements() as rows:
+            starts.register(rows, self._name, self._routes.topics, start)
             subscriptions.register(rows, self._name, self._subscriptions(), self._settings)
+            names.refuse_if_removed(rows, self._name)  # only now, when this transaction has the consumer's row locked
             self._heartbeat.beat(rows)
 
     @contextmanager
@@ -56,8 +63,8 @@ class ConsumerMaintenance:
             return
         from outbox.monitoring import metrics, server
 
-        names = [handler.name for handler in self._routes]
-        self._meter = metrics.ConsumerMeter(self._take_snapshot, self._name, names, lambda: asdict(self._counts))
+        handlers = [handler.name for handler in self._routes]
+        self._meter = metrics.ConsumerMeter(self._take_snapshot, self._name, handlers, lambda: asdict(self._counts))
         with server.serving(self._settings, self._meter.registry, self._liveness, self._unready):
             yield
 
@@ -84,6 +91,10 @@ class ConsumerMaintenance:
         )
         with thread.working():
             yield
+
+    def _new_heartbeat(self) -> Heartbeat:
+        counts = self._counts
+        return Heartbeat(self._process, self._name, lambda: Totals(0, counts.processed, counts.failures), self._report)
 
     def _subscriptions(self) -> list[tuple[str, str]]:
         return [(handler.topic, self._store.name(handler.type or "")) for handler in self._routes]
@@ -128,4 +139,9 @@ class ConsumerMaintenance:
             "handlers": handlers,
             "routes": self._subscriptions(),
             "obeyed": state.obeyed,
+            "external": [
+                (it.topic, self._store.name(it.type or ""), self._store.name(it.name))
+                for it in self._routes
+                if not it.is_transactional
+            ],
         }

@@ -14,11 +14,12 @@ from outbox.consumers.definition import Definition
 from outbox.consumers.dispatch.dispatcher import Dispatcher
 from outbox.consumers.dispatch.retry_loader import RetryLoader
 from outbox.consumers.event_loop import EventLoop
+from outbox.consumers.intake import naming
 from outbox.consumers.intake.poller import Poller
 from outbox.consumers.maintenance import ConsumerMaintenance
 from outbox.consumers.processing.attempt import Attempts
 from outbox.consumers.processing.processor import Processor
-from outbox.consumers.processing.watchdog import Call
+from outbox.consumers.processing.watchdog import Call, Watchdog
 from outbox.consumers.storage import store
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.parked import ParkedEvents
@@ -69,10 +70,7 @@ class ConsumerService:
             transactions = resources.enter_context(definition.backend.open(settings, routes, connections, self._loop))
             self._store = store.Store(transactions.engine, settings, loop)
             self._resources = resources.pop_all()
-        attempts = Attempts(name, definition.middleware, self._store, transactions, self._loop, dispatcher.ended)
-        self._watchdog, self._crashes = attempts.watchdog, CrashDetector(self._store, name, self._process)
-        parked = ParkedEvents(self._store, name)
-        self._processor = Processor(dispatcher, attempts, parked, self._crashes, dispatcher.draining)
+        self._transactions, self._watchdog = transactions, Watchdog()
         self._maintenance = ConsumerMaintenance(
             name, self._process, routes, settings, self._store, dispatcher, counts, self._watchdog, self._liveness
         )
@@ -107,19 +105,32 @@ class ConsumerService:
 
     def _poll(self) -> None:
         name, routes, dispatcher = self._definition.name, self._definition.routes, self._dispatcher
-        poller = Poller(
-            name, self._settings, routes, self._store, dispatcher, self._crashes, self._liveness, self._tuning
-        )
-        loader = RetryLoader(name, routes, dispatcher, self._store, self._crashes, self._tuning)
         with suppress(backoff.Interrupted):
-            retrying = backoff.until_it_works("Cannot start", store.is_outage, dispatcher.draining)
-            for step in (self._store.check, self._maintenance.register, loader.measure_if_due):
-                retrying(step)
+            retrying = backoff.until_it_works("Cannot start", naming.may_pass, dispatcher.draining)
+            retrying(self._store.check)
+            stored = retrying(naming.resolve, self._store, self._settings, name, routes.topics)
+            poller, loader = self._assemble(stored)
+            retrying(self._maintenance.register, stored, self._definition.start)
+            retrying(loader.measure_if_due)
             retrying(loader.look_for_news, self._process)  # so that no event starts before its pause is known
             self._threads.start("retry-loader", lambda: loader.run(self._process, self._liveness))
             log.info("Consumer %r has started, for %s.", name, ", ".join(routes.topics))
             with self._maintenance.running(self._tuning):
                 poller.run()
+
+    def _assemble(self, name: str) -> tuple[Poller, RetryLoader]:
+        """Make the parts that need the consumer's stored name, which only the database knows. No job comes before."""
+        it, dispatcher, tuning = self._definition, self._dispatcher, self._tuning
+        crashes, parked = CrashDetector(self._store, name, self._process), ParkedEvents(self._store, name)
+        attempts = Attempts(
+            name, it.middleware, self._store, self._transactions, self._loop, dispatcher.ended, watchdog=self._watchdog
+        )
+        self._processor = Processor(dispatcher, attempts, parked, crashes, dispatcher.draining)
+        alias = None if it.name == name else it.name
+        return (
+            Poller(name, self._settings, it.routes, self._store, dispatcher, crashes, self._liveness, tuning, alias),
+            RetryLoader(name, it.routes, dispatcher, self._store, crashes, tuning),
+        )
 
     def _work(self) -> None:
         while job := self._dispatcher.next_job():

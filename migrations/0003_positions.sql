@@ -107,9 +107,11 @@ CREATE TABLE {schema}.actions (
     action text NOT NULL,
     consumer text COLLATE "C",
     topic text COLLATE "C",
-    details json NOT NULL
+    details json NOT NULL,
+    continues uuid  -- a replay or a discard commits in steps. Each later step's row has the id of the first's
 );
-CREATE INDEX actions_in_order ON {schema}.actions (done_at);
+CREATE INDEX actions_in_order ON {schema}.actions (done_at) WHERE continues IS NULL;
+CREATE INDEX actions_continued ON {schema}.actions (continues) WHERE continues IS NOT NULL;
 
 -- The payload that a dead letter had before it was first replayed with other data.
 CREATE TABLE {schema}.original_payloads (

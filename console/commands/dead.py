@@ -1,9 +1,11 @@
 """`outbox dead`: look at dead letters, and replay or discard them."""
 
 import base64
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 import typer
@@ -108,6 +110,9 @@ def replay(
     since: options.Since = None,
     all: All = False,
     rate: Annotated[float | None, typer.Option(help="The most events a second.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A new payload, for one ID. The old is kept.")
+    ] = None,
     dry_run: DryRun = False,
     json: options.Json = False,
     database_url: options.DatabaseUrl = None,
@@ -116,11 +121,16 @@ def replay(
 ) -> None:
     """Try them again, under their own ids and in order. What waited behind them follows."""
     from outbox.console.progress import progress_bar
-    from outbox.consumers import dead_letters
+    from outbox.consumers import controls, dead_letters
 
+    if data and (len(ids or ()) != 1 or all or rate is not None):
+        raise OutboxError("--data is for one dead letter. Give exactly one id, and neither --all nor --rate.")
     selection = _chosen(context, ["dead"])
-    with progress_bar("Replaying") as progress:
-        report = dead_letters.replay(all=all, rate=rate, dry_run=dry_run, progress=progress, **selection)
+    if data and ids:
+        report = controls.replay_with(ids[0], _contents(data), consumer=consumer, dry_run=dry_run)
+    else:
+        with progress_bar("Replaying") as progress:
+            report = dead_letters.replay(all=all, rate=rate, dry_run=dry_run, progress=progress, **selection)
     _print_report(report, "Would replay" if dry_run else "Replayed", json=json)
 
 
@@ -149,6 +159,32 @@ def discard(
     with progress_bar("Discarding") as progress:
         report = dead_letters.discard(all=all, dry_run=dry_run, progress=progress, **selection)
     _print_report(report, "Would discard" if dry_run else "Discarded", json=json)
+
+
+@app.command()
+def original(
+    id: Annotated[str, typer.Argument(help="The event's id.")],
+    consumer: ConsumerName = None,
+    database_url: options.DatabaseUrl = None,
+    schema: options.Schema = None,
+    config: options.Config = None,
+) -> None:
+    """Print the payload that an event had before `replay --data`. A pipe or a file gets its exact bytes."""
+    from outbox.consumers import controls
+
+    options.start(config=config, database_url=database_url, schema=schema)
+    payload = controls.original_payload(id, consumer=consumer) or b""
+    if sys.stdout.isatty():
+        print(terminal.plain(payload.decode(errors="backslashreplace")))
+    else:
+        sys.stdout.buffer.write(payload)
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise OutboxError(f"Cannot read {terminal.plain(path)}: {error.strerror}.") from None
 
 
 def _start(context: typer.Context) -> "Selection":

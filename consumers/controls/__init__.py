@@ -10,11 +10,30 @@ from sqlalchemy import Engine
 from outbox.consumers.controls.erasure import erase
 from outbox.consumers.controls.erasure.finding import Erasure
 from outbox.consumers.controls.pausing import pause, resume
+from outbox.consumers.controls.payloads import original_payload, replay_with
+from outbox.consumers.controls.removing import Removal, remove
+from outbox.consumers.controls.renaming import rename
+from outbox.consumers.controls.seeking import seek
+from outbox.consumers.controls.survey import SeekPlan
 from outbox.consumers.storage import actions, names
 from outbox.consumers.storage.actions import Action
 from outbox.consumers.storage.operating import opened_store
 
-__all__ = ["Action", "Erasure", "erase", "history", "pause", "resume"]
+__all__ = [
+    "Action",
+    "Erasure",
+    "Removal",
+    "SeekPlan",
+    "erase",
+    "history",
+    "original_payload",
+    "pause",
+    "remove",
+    "rename",
+    "replay_with",
+    "resume",
+    "seek",
+]
 
 
 def history(name: str | None = None, *, limit: int | None = 100, engine: Engine | None = None) -> list[Action]:

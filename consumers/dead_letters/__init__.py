@@ -121,6 +121,11 @@ def discard(
     return _Change(False, validate, None, dry_run, progress, who, observer or Observer()).apply(engine, all, selection)
 
 
+def count_blocked(rows: Rows, consumer: str, lanes: list[int]) -> int:
+    """How many of the letters that were just replayed in these lanes wait behind an earlier dead one."""
+    return int(rows(_BEHIND_ANOTHER, consumer=consumer, lanes=lanes)[0][0])
+
+
 def _search(store: Store, state: State, selection: Selection) -> Search:
     if name := selection.get("consumer"):
         selection = selection | {"consumer": names.stored_name(store.rows, store.name(name))}
@@ -136,6 +141,7 @@ class _Change:
     progress: Callable[[int, int], object] | None
     who: str | None
     observer: Observer
+    entries: dict[str | None, str] = field(default_factory=dict)  # the id of each consumer's entry in the log
 
     def apply(self, engine: Engine | None, everything: bool, selection: Selection) -> Report:
         # An empty list of ids selects nothing. Any other empty value would select everything by accident.
@@ -190,7 +196,7 @@ class _Change:
                 self._log(partial(store.run, connection), consumer, changed)
                 if self.replay and changed:
                     lanes = [row.lane for row in changed]
-                    report.blocked += store.run(connection, _BEHIND_ANOTHER, consumer=consumer, lanes=lanes)[0][0]
+                    report.blocked += count_blocked(partial(store.run, connection), consumer, lanes)
             self._count(report, consumer, changed)
 
     def _count(self, report: Report, consumer: str | None, committed: list[Any]) -> None:
@@ -200,4 +206,8 @@ class _Change:
     def _log(self, rows: Rows, consumer: str | None, changed: list[Any]) -> None:
         if changed:
             action, ids = "replay" if self.replay else "discard", [str(row.event_id) for row in changed]
-            actions.record(rows, action, who=self.who, consumer=consumer, letters=len(ids), ids=ids)
+            first = self.entries.get(consumer)
+            entry = actions.record(
+                rows, action, who=self.who, consumer=consumer, continues=first, letters=len(ids), ids=ids
+            )
+            self.entries.setdefault(consumer, entry)

@@ -114,6 +114,13 @@ class Assignment:
         is_read_back = self.read_back.wants(envelope, self._storable(envelope.type), has_handler)
         return is_read_back or envelope.offset >= self.stored.next_offset
 
+    def unskipped(self, envelopes: list[Envelope]) -> list[Envelope]:
+        """Skipped offsets are met only after the consumer has gone back by itself."""
+        skipped = self.stored.skipped
+        if not (skipped and envelopes and envelopes[0].offset < skipped[-1].stop):
+            return envelopes
+        return [it for it in envelopes if not any(it.offset in offsets for offsets in skipped)]
+
     def pass_over(self, envelope: Envelope) -> None:
         name, offset = self._storable(envelope.type), envelope.offset
         if name not in self._unhandled and len(self._unhandled) >= MOST_UNHANDLED_TYPES:
@@ -142,7 +149,9 @@ class Assignment:
         """It stays to be stored, and is part of each later update, until `confirm`."""
         finished_below = self.read_offset if first_unfinished is None else first_unfinished
         read_back = self.read_back if self.read_back and finished_below >= self.read_back.end else None
+        is_seek_committed = self.committed and self.committed.generation >= self.stored.generation
         position = self.stored._replace(
+            stale_offset=None if is_seek_committed else self.stored.stale_offset,
             next_offset=max(self.stored.next_offset, finished_below),
             revision=self._first_revision + self.partition.external_retries,
             samples=self.samples(),

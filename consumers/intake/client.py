@@ -3,14 +3,16 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
+from outbox.consumers.intake.logs import PATIENCE_SECONDS
 from outbox.consumers.messages.envelope import Envelope, opened
 from outbox.consumers.scheduling.partitions import PartitionName
 from outbox.kafka import clients
+from outbox.kafka.commits import Commit, read_commit
 from outbox.pacing import LogThrottle
 from outbox.settings import Settings
 
@@ -48,6 +50,14 @@ def group_member(consumer: str, settings: Settings, on_commit: OnCommit) -> conf
     defaults = _DEFAULTS | (_CLASSIC if settings.kafka.get("group.protocol", "classic") == "classic" else {})
     fixed = _FIXED | {"group.id": consumer, "on_commit": on_commit}
     return clients.client(confluent_kafka.Consumer, settings, defaults=defaults, fixed=fixed)
+
+
+def group_commits(
+    client: confluent_kafka.Consumer, names: Iterable[PartitionName], seconds: float = PATIENCE_SECONDS
+) -> dict[PartitionName, Commit | None]:
+    """A partition that Kafka does not answer for is left out."""
+    committed = client.committed([TopicPartition(*name) for name in names], seconds)
+    return {(it.topic, it.partition): read_commit(it) for it in committed if not it.error}
 
 
 class MessageReader:

@@ -9,7 +9,8 @@ import confluent_kafka
 from confluent_kafka import KafkaException
 
 from outbox.consumers.intake.assignment import Assignment
-from outbox.consumers.intake.loading import group_commits, has_handler
+from outbox.consumers.intake.client import group_commits
+from outbox.consumers.intake.loading import has_handler
 from outbox.consumers.intake.logs import LogInspector, LogState
 from outbox.consumers.intake.starting import choose_read_back, choose_start
 from outbox.consumers.routes import Routes

@@ -1,14 +1,14 @@
 """Take partitions over: load their positions, compare those with Kafka, and store where reading starts."""
 
 import secrets
-from collections.abc import Iterable
 from functools import partial
 
 import confluent_kafka
-from confluent_kafka import TopicPartition
 
 from outbox.consumers.intake.assignment import OTHER_TYPES, Assignment
-from outbox.consumers.intake.logs import PATIENCE_SECONDS, LogInspector, LogState
+from outbox.consumers.intake.client import group_commits
+from outbox.consumers.intake.first_offsets import FirstOffsets
+from outbox.consumers.intake.logs import LogInspector, LogState
 from outbox.consumers.intake.screening import Screening
 from outbox.consumers.intake.starting import Start, choose_read_back, choose_start
 from outbox.consumers.routes import Routes
@@ -19,17 +19,8 @@ from outbox.consumers.storage.positions import DatabaseState
 from outbox.consumers.storage.store import Store
 from outbox.consumers.storage.unhandled import PassedOver
 from outbox.db.database import Rows
-from outbox.kafka.commits import Commit, read_commit
 from outbox.monitoring import subscriptions
 from outbox.pacing import Clock
-
-
-def group_commits(
-    client: confluent_kafka.Consumer, names: Iterable[PartitionName]
-) -> dict[PartitionName, Commit | None]:
-    """A partition that Kafka does not answer for is left out."""
-    committed = client.committed([TopicPartition(*name) for name in names], PATIENCE_SECONDS)
-    return {(it.topic, it.partition): read_commit(it) for it in committed if not it.error}
 
 
 def has_handler(routes: Routes, store: Store, topic: str, database: DatabaseState, it: PassedOver) -> bool:
@@ -54,9 +45,10 @@ class PositionLoader:
         self._consumer, self._routes, self._store, self._crashes = consumer, routes, store, crashes
         self._client, self._inspector, self._screening, self._clock = client, inspector, screening, clock
         self._partitions: dict[PartitionName, Partition] = {}  # taken over, and not yet loaded
+        self.first_offsets = FirstOffsets(consumer, store, client, inspector)
 
     def load(self, names: list[PartitionName]) -> list[Assignment]:
-        """A partition that Kafka does not answer for is left out. It is safe to try again after any error."""
+        """A partition that cannot be loaded yet is left out. It is safe to try again after any error."""
         # Before the positions, since a commit that is newer than they are would look as if the database had gone back.
         commits = group_commits(self._client, names)
         # A second try would find this process to be the last owner, so it keeps what the first has learnt of a crash.
@@ -71,7 +63,13 @@ class PositionLoader:
 
         now = self._clock()
         logs = self._inspector.inspect({name: stored[name].samples if name in stored else () for name in commits})
-        starts = {name: choose_start(stored.get(name), commits[name], log) for name, log in logs.items()}
+        unread = {name: log for name, log in logs.items() if not (name in stored or commits[name])}
+        first_offsets = self.first_offsets.find(unread, database.now)
+        starts = {
+            name: choose_start(stored.get(name), commits[name], log, first_offsets.get(name, 0))
+            for name, log in logs.items()
+            if name not in unread or name in first_offsets
+        }
         for name, start in starts.items():
             handles = partial(has_handler, self._routes, self._store, name[0], database)
             choose_read_back(start, passed_over.get(name, []), handles, logs[name], database)
@@ -82,11 +80,12 @@ class PositionLoader:
 
         owner = secrets.token_hex(8)  # new each time, so that a write that is late from an earlier assignment fails
         with self._store.statements(database.instance) as rows:
-            positions.take(rows, self._consumer, owner, {name: start.position for name, start in starts.items()})
+            taken = positions.take(rows, self._consumer, owner, {name: it.position for name, it in starts.items()})
+            starts = {name: start for name, start in starts.items() if name in taken}
             for name, start in starts.items():
                 self._store_start(rows, partitions[name], start, passed_over.get(name, []), logs[name])
         for name, start in starts.items():
-            partitions[name].instance = database.instance
+            partitions[name].instance, partitions[name].rerun = database.instance, start.position.rerun
             incidents.log(self._consumer, name, start.incidents)
         self._partitions = {name: it for name, it in partitions.items() if name not in starts}
         return [Assignment(partitions[name], owner, it, database, self._store.name, now) for name, it in starts.items()]

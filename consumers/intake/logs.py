@@ -10,6 +10,7 @@ ignores an epoch below the one that it has cached. The broker then refuses each 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -121,6 +122,13 @@ class LogInspector:
     def next_offsets(self, offsets: Mapping[PartitionName, int]) -> dict[PartitionName, int]:
         """The offset of the first message from each of these on, or where the readable log ends if there is none."""
         return {name: it.offset() or 0 for name, it in self._first_from(offsets).items()} if offsets else {}
+
+    def offsets_at(self, logs: Mapping[PartitionName, LogState], instant: datetime) -> dict[PartitionName, int]:
+        """The first message of each whose timestamp is not before that, or the end that the log was seen to have."""
+        asked = [TopicPartition(*name, max(0, int(instant.timestamp() * 1000))) for name in logs]
+        answers = self._reader.offsets_for_times(asked, PATIENCE_SECONDS) if asked else []
+        found = {(it.topic, it.partition): it.offset for it in answers if not it.error}
+        return {name: min(offset, logs[name].end) if offset >= 0 else logs[name].end for name, offset in found.items()}
 
     def partition_count(self, topic: str) -> int | None:
         with suppress(KafkaException):

@@ -55,7 +55,10 @@ class Poller:
         crashes: CrashDetector,
         liveness: Liveness,
         tuning: Tuning,
+        alias: str | None = None,
     ) -> None:
+        """`consumer` is the stored name, and `alias` the one that this process runs under, if that differs."""
+        self._alias = alias
         self._consumer, self._routes, self._dispatcher = consumer, routes, dispatcher
         self._crashes, self._liveness, self._clock = crashes, liveness, tuning.clock
         self._settings, self._store, self._tuning = settings, store, tuning
@@ -104,7 +107,7 @@ class Poller:
         self._loader = PositionLoader(
             consumer, self._routes, store, self._crashes, client, inspector, self._screening, self._clock
         )
-        self._saver = PositionSaver(consumer, store, self._dispatcher, client, self._tuning)
+        self._saver = PositionSaver(consumer, self._alias, store, self._dispatcher, client, self._tuning)
         progress = ProgressReader(consumer, self._routes, store, client, inspector)
         self._moved_keys = MovedKeys(consumer, progress, self._tuning)
         self._router = Router(self._routes, self._moved_keys, self._screening, self._dispatcher)
@@ -182,7 +185,8 @@ class Poller:
         controls = self._dispatcher.controls()
         with self._through_outage():
             loaded = self._loader.load(names)
-            if (unanswered := len(names) - len(loaded)) and self._throttle.allows():
+            unanswered = len(names) - len(loaded) - len(self._loader.first_offsets.too_early)
+            if unanswered and self._throttle.allows():
                 log.warning("Consumer %r is waiting for Kafka to answer for %d partitions.", self._consumer, unanswered)
         if loaded:
             instance = loaded[0].partition.instance

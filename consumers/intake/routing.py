@@ -23,7 +23,7 @@ class Router:
         """Returns whether the client's next message follows on. If it raises, the partition has not moved on."""
         assignment, deliveries, unmatched = fetched.assignment, [], []
         awaited: tuple[OldPlace, ...] = ()
-        for envelope in fetched.envelopes:
+        for envelope in assignment.unskipped(fetched.envelopes):
             handler = self._routes.find(envelope)
             if assignment.read_back and not assignment.wants(envelope, has_handler=handler is not None):
                 continue

@@ -24,10 +24,16 @@ class PositionSaver:
     """The poller calls it. Each write runs on its own thread, so that a slow database does not stop the polling."""
 
     def __init__(
-        self, consumer: str, store: Store, dispatcher: Dispatcher, client: confluent_kafka.Consumer, tuning: Tuning
+        self,
+        consumer: str,
+        alias: str | None,
+        store: Store,
+        dispatcher: Dispatcher,
+        client: confluent_kafka.Consumer,
+        tuning: Tuning,
     ) -> None:
         self._consumer, self._store, self._dispatcher, self._client = consumer, store, dispatcher, client
-        self._clock, self._every = tuning.clock, tuning.save_seconds
+        self._alias, self._clock, self._every = alias, tuning.clock, tuning.save_seconds
         self._writing: tuple[dict[Assignment, Update], Future[set[PartitionName]]] | None = None
         self.refusals = 0  # writes that found a row to be no longer ours. The poller resets it
         self._looked_at = self._written_at = self._clock()
@@ -89,8 +95,7 @@ class PositionSaver:
         return True
 
     def _commit(self, assignments: Collection[Assignment]) -> None:
-        if commits := [
-            it.stored.commit().for_kafka(*it.name) for it in assignments if it.committed != it.stored.commit()
-        ]:
+        wanted = {it: it.stored.commit(self._alias) for it in assignments}
+        if commits := [commit.for_kafka(*it.name) for it, commit in wanted.items() if it.committed != commit]:
             with suppress(KafkaException):
                 self._client.commit(offsets=commits, asynchronous=True)

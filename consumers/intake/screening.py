@@ -1,4 +1,4 @@
-"""After something has gone back in time, take out the events that must not simply be handled."""
+"""After something has gone back, take out the events that must not simply be handled, and prepare those to rerun."""
 
 import logging
 from datetime import UTC, datetime, timedelta
@@ -9,7 +9,7 @@ from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.partitions import PartitionName
-from outbox.consumers.storage import positions
+from outbox.consumers.storage import positions, reruns
 from outbox.consumers.storage.parked import POSSIBLE_DUPLICATE, ParkedEvents, Reason
 from outbox.consumers.storage.store import Store
 from outbox.pacing import LogThrottle
@@ -39,7 +39,8 @@ class Screening:
 
     def screen(self, assignment: Assignment, deliveries: list[Delivery]) -> tuple[list[Delivery], int]:
         """Returns those that go on to their handlers, and how many of the others have become dead letters."""
-        deliveries = self._without_known_by_header(assignment, deliveries)
+        rerun = self._prepare_rerun(assignment, deliveries)
+        deliveries = self._without_known_by_header(assignment, deliveries, rerun)
         lost = self._lost(assignment, deliveries)
         position = assignment.stored
         is_rereading = position.next_offset < max(position.reread_until, position.group_offset)
@@ -71,12 +72,34 @@ class Screening:
             self._parked.give_up(rows, _CALL_MAY_BE_LOST, instance)
             self._log(_CALL_MAY_BE_LOST)
 
-    def _without_known_by_header(self, assignment: Assignment, deliveries: list[Delivery]) -> list[Delivery]:
+    def _prepare_rerun(self, assignment: Assignment, deliveries: list[Delivery]) -> range:
+        """Make those that a seek has asked for again look new, and return the offsets that it has asked for."""
+        rerun, pruned_up_to = assignment.stored.rerun, assignment.database.pruned_up_to
+        if not (rerun and (asked := [each for each in deliveries if each.envelope.offset in rerun.offsets])):
+            return range(0)
+        # An external call must not be made after its deadline, so such an event stays processed.
+        now = datetime.now(UTC)
+        asked = [each for each in asked if each.handler.is_transactional or (each.envelope.deadline or now) >= now]
+        with self._store.statements(assignment.partition.instance) as rows:
+            had_run = reruns.forget(rows, self._consumer, rerun, [each.envelope for each in asked])
+        for each in asked:
+            it = each.envelope
+            may_have_run = it.offset in had_run or (pruned_up_to and it.event_time <= pruned_up_to)
+            if may_have_run and each.handler.is_transactional:
+                it.deadline = None  # it has met that, and what is being rebuilt needs it
+            # It is due from the seek on. With its old time, the claim would doubt it wherever history is pruned.
+            it.event_time = max(it.event_time, rerun.asked_at)
+        return rerun.offsets
+
+    def _without_known_by_header(
+        self, assignment: Assignment, deliveries: list[Delivery], rerun: range
+    ) -> list[Delivery]:
         """ignore_id_header gives a message another identity, under which a rewind would handle it a second time."""
         if not (deliveries and deliveries[0].envelope.ignore_id_header):
             return deliveries
         taken_over = assignment.database.now + CLOCKS_DIFFER  # no other process has read a later message
         earlier = [it for each in deliveries if (it := each.envelope).is_from_debezium and it.time < taken_over]
+        earlier = [it for it in earlier if it.offset not in rerun]
         known = self._parked.known_by_header(earlier) if earlier else ()
         return [each for each in deliveries if each.envelope.offset not in known]
 

@@ -24,7 +24,7 @@ from outbox.consumers.processing.external import ExternalClaims
 from outbox.consumers.processing.watchdog import Watchdog
 from outbox.consumers.scheduling.delivery import Delivery
 from outbox.consumers.scheduling.jobs import Job, Outcome
-from outbox.consumers.storage import incidents
+from outbox.consumers.storage import incidents, reruns
 from outbox.consumers.storage.claims import Candidate, Claims, Ended
 from outbox.consumers.storage.incidents import Incident
 from outbox.consumers.storage.progress import Defer, ProgressReporter
@@ -46,11 +46,12 @@ class Attempts:
         loop: EventLoop,
         ended: threading.Event,
         defer_progress: Defer | None = None,
+        watchdog: Watchdog | None = None,
     ) -> None:
         self.consumer, self._store, self._transactions = consumer, store, transactions
         self._middleware, self._loop, self._defer_progress = functions, loop, defer_progress
         self._claims, self._external = Claims(store, consumer), ExternalClaims(store, consumer, ended)
-        self.watchdog, self._throttle = Watchdog(), LogThrottle(3)
+        self.watchdog, self._throttle = watchdog or Watchdog(), LogThrottle(3)
 
     def make(self, job: Job) -> Outcome:
         """Events with the verdict "run" are processed on return. Only an error in our own statements is raised."""
@@ -59,6 +60,8 @@ class Attempts:
     def _make(self, job: Job) -> Outcome:
         try:
             events, candidates = self._decode(job)
+            if job.handler.dedup_by:
+                reruns.forget_business_ids(self._store, self.consumer, candidates)
             if job.handler.is_transactional:
                 return self._in_transaction(job, events, candidates)
             with self._external.reserving(candidates[0].business_id) as is_ours:

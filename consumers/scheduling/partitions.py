@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection
 
 from outbox.consumers.scheduling.delivery import Delivery
+from outbox.consumers.scheduling.ranges import Rerun
 
 PartitionName = tuple[str, int]  # a topic and a partition's number
 
@@ -21,6 +22,7 @@ class Partition:
         self.instance: str | None = None  # of the database, when the position was loaded
         # The numbers that only an earlier topic of this name had. Partition 0 runs the events that they parked.
         self.adopted = range(0)
+        self.rerun: Rerun | None = None
         self.weight = 0  # of `unfinished`
         # The lane of each offset that has come from Kafka, and is neither processed nor parked yet.
         self.unfinished = OrderedDict[int, int]()

@@ -2,6 +2,7 @@
 
 import getpass
 import socket
+import uuid
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -10,14 +11,19 @@ from outbox.consumers.storage.store import as_json
 from outbox.db.database import Rows
 
 LONGEST_WHO = 300
+MOST_IDS = 20  # that are shown for an entry. The table has them all
 
 _RECORD = """
-INSERT INTO {schema}.actions (who, action, consumer, topic, details)
-VALUES (%(who)s, %(action)s, %(consumer)s, %(topic)s, %(details)s::json)"""
+INSERT INTO {schema}.actions (id, who, action, consumer, topic, details, continues)
+VALUES (%(id)s::uuid, %(who)s, %(action)s, %(consumer)s, %(topic)s, %(details)s::json, %(continues)s::uuid)"""
 
 _READ = """
-SELECT done_at, who, database_role, action, consumer, topic, details FROM {schema}.actions
-WHERE (%(consumer)s::text IS NULL OR consumer = %(consumer)s) ORDER BY done_at DESC LIMIT %(limit)s"""
+SELECT done_at, who, database_role, action, consumer, topic, details, (
+    SELECT sum((details ->> 'letters')::integer) FROM {schema}.actions WHERE continues = first.id
+) AS more_letters
+FROM {schema}.actions AS first
+WHERE continues IS NULL AND (%(consumer)s::text IS NULL OR consumer = %(consumer)s)
+ORDER BY done_at DESC LIMIT %(limit)s"""
 
 
 @dataclass(frozen=True)
@@ -38,16 +44,24 @@ def record(
     who: str | None,
     consumer: str | None = None,
     topic: str | None = None,
+    continues: str | None = None,
     **details: object,
-) -> None:
-    """Call it in the transaction that makes the change. Details that are None are left out."""
+) -> str:
+    """Call it in the transaction that makes the change. Details that are None are left out. Returns its id."""
     told = as_json({name: value for name, value in details.items() if value is not None})
-    rows(_RECORD, who=author(who), action=action, consumer=consumer, topic=topic, details=told)
+    entry = {"id": str(uuid.uuid4()), "who": author(who), "action": action}
+    rows(_RECORD, **entry, consumer=consumer, topic=topic, details=told, continues=continues)
+    return entry["id"]
 
 
 def read(rows: Rows, consumer: str | None, limit: int | None) -> list[Action]:
     """The newest first."""
-    return [Action(*row) for row in rows(_READ, consumer=consumer, limit=limit)]
+    entries = []
+    for *columns, details, more_letters in rows(_READ, consumer=consumer, limit=limit):
+        if "ids" in details and "letters" in details:
+            details |= {"letters": details["letters"] + (more_letters or 0), "ids": details["ids"][:MOST_IDS]}
+        entries.append(Action(*(*columns, details)))
+    return entries
 
 
 def author(who: str | None) -> str:

@@ -21,7 +21,7 @@ SET last_offset = excluded.last_offset, overtaken_keys = excluded.overtaken_keys
 _REPAIRED = f"""
 DELETE FROM {{schema}}.incidents
 WHERE (consumer, topic, kafka_partition) = (%(consumer)s, %(topic)s, %(number)s) AND first_offset >= %(offset)s
-  AND kind IN ('{IncidentKind.TYPE_MISSED}', '{IncidentKind.NOT_REREAD}')"""
+  AND kind IN ('{IncidentKind.TYPE_MISSED}', '{IncidentKind.NOT_REREAD}', '{IncidentKind.SEEK_LOST}')"""
 
 
 class Incident(NamedTuple):

@@ -100,6 +100,7 @@ WHERE event_id = given.id AND consumer = %(consumer)s AND parked.source = given.
 # With a plain test of the state, the planner might walk the index on state instead of looking up the id.
 # RetryLater uses no attempt, and can go on for ever, so it adds no row to failed_attempts. The last subquery sees the
 # parked row as it was before the update.
+# A copy from Kafka can fail to decode before its claim. That says nothing of a parked row whose payload was mended.
 _FAIL = """
 WITH failed AS (
     UPDATE {schema}.parked
@@ -107,7 +108,7 @@ WITH failed AS (
         next_attempt_at = now() + %(wait)s::float8 * interval '1 second',
         error_class = %(error_class)s, error = %(error)s, traceback = %(traceback)s, frames_hash = %(frames_hash)s
     WHERE event_id = %(id)s AND consumer = %(consumer)s AND source = %(source)s
-      AND state || '' IN ('waiting', 'retrying')
+      AND state || '' IN ('waiting', 'retrying') AND (message = %(from_kafka)s::bytea) IS NOT FALSE
     RETURNING lane, attempts, event_id, consumer, source, error_class, left(error, 300)
 )
 INSERT INTO {schema}.failed_attempts (lane, attempt, event_id, consumer, source, error_class, error)
@@ -259,6 +260,7 @@ class ParkedEvents:
                 consumer=self._consumer,
                 source=envelope.source,
                 id=envelope.id,
+                from_kafka=None if parked else envelope.pack(),
                 state="dead" if dead else "retrying",
                 holds=failure.holds and not (dead and envelope.scheduled_for),  # a dead run does not stop the next
                 attempts=failure.attempts,

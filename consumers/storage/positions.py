@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from outbox.consumers.messages.envelope import Envelope, storable
 from outbox.consumers.scheduling.partitions import PartitionName
+from outbox.consumers.scheduling.ranges import Ranges, Rerun
 from outbox.consumers.storage.store import as_json
 from outbox.db.database import Rows
-from outbox.kafka.commits import Commit
+from outbox.kafka.commits import MOST_SKIPS, Commit
 from outbox.monitoring.heartbeat import SILENT_AFTER
 from outbox.wire import OldPlace
 
@@ -19,7 +20,9 @@ SELECT {schema}.current_origin() AS origin, now(),
 
 _LOAD = """
 SELECT topic, kafka_partition, next_offset, first_offset, reread_until, group_offset, revision, topic_id,
-       sample_offsets, sample_fingerprints, read_back_offset, awaited
+       sample_offsets, sample_fingerprints, read_back_offset, awaited,
+       generation, sought_offset, sought_at, stale_offset, again_from, again_until, again_at,
+       ARRAY(SELECT ARRAY[lower(it), upper(it)] FROM unnest(skipped) AS it) AS skipped
 FROM {schema}.positions WHERE consumer = %(consumer)s AND topic = ANY (%(topics)s::text[])"""
 
 _HIGHEST_PARTITION = """
@@ -47,15 +50,18 @@ WHERE consumer = %(consumer)s AND topic = %(topic)s AND NOT EXISTS (SELECT FROM 
       AND NOT stopped AND seen_at > now() - %(silence)s * interval '1 second'
   )"""
 
+# A position that was worked out before a seek must not undo it.
 _TAKE = """
 INSERT INTO {schema}.positions AS stored (
     consumer, topic, kafka_partition, next_offset, first_offset, reread_until, group_offset, revision, topic_id,
-    sample_offsets, sample_fingerprints, read_back_offset, owner
+    sample_offsets, sample_fingerprints, read_back_offset, owner,
+    generation, sought_offset, sought_at, stale_offset, skipped, again_from, again_until, again_at
 )
 SELECT %(consumer)s, * FROM json_to_recordset(%(given)s::json) AS given (
     topic text, kafka_partition integer, next_offset bigint, first_offset bigint, reread_until bigint,
     group_offset bigint, revision bigint, topic_id text, sample_offsets bigint[], sample_fingerprints bigint[],
-    read_back_offset bigint, owner text
+    read_back_offset bigint, owner text, generation bigint, sought_offset bigint, sought_at timestamptz,
+    stale_offset bigint, skipped int8multirange, again_from bigint, again_until bigint, again_at timestamptz
 )
 ORDER BY topic, kafka_partition
 ON CONFLICT (consumer, topic, kafka_partition) DO UPDATE
@@ -63,14 +69,19 @@ SET next_offset = excluded.next_offset, first_offset = excluded.first_offset, re
     group_offset = excluded.group_offset, topic_id = excluded.topic_id, sample_offsets = excluded.sample_offsets,
     sample_fingerprints = excluded.sample_fingerprints, owner = excluded.owner,
     read_back_offset = excluded.read_back_offset, awaited = NULL, waiting_since = NULL, waiting_seen_at = NULL,
-    revision = greatest(stored.revision, excluded.revision)"""
+    revision = greatest(stored.revision, excluded.revision), generation = excluded.generation,
+    sought_offset = excluded.sought_offset, sought_at = excluded.sought_at, stale_offset = excluded.stale_offset,
+    skipped = excluded.skipped, again_from = excluded.again_from, again_until = excluded.again_until,
+    again_at = excluded.again_at
+WHERE stored.generation <= excluded.generation
+RETURNING topic, kafka_partition"""
 
 # A row that is below what its owner last stored has been put back from a backup.
 _ADVANCE = """
 WITH ours AS MATERIALIZED (
     SELECT given.* FROM json_to_recordset(%(given)s::json) AS given (
         topic text, kafka_partition integer, next_offset bigint, sample_offsets bigint[], sample_fingerprints bigint[],
-        revision bigint, read_back_offset bigint, awaited bigint[], owner text, last_stored bigint
+        revision bigint, read_back_offset bigint, awaited bigint[], stale_offset bigint, owner text, last_stored bigint
     )
     JOIN {schema}.positions AS stored USING (topic, kafka_partition, owner)
     WHERE stored.consumer = %(consumer)s AND stored.next_offset >= given.last_stored
@@ -78,7 +89,7 @@ WITH ours AS MATERIALIZED (
     UPDATE {schema}.positions AS stored
     SET next_offset = ours.next_offset, sample_offsets = ours.sample_offsets,
         sample_fingerprints = ours.sample_fingerprints, revision = greatest(stored.revision, ours.revision),
-        read_back_offset = ours.read_back_offset, awaited = ours.awaited,
+        read_back_offset = ours.read_back_offset, awaited = ours.awaited, stale_offset = ours.stale_offset,
         waiting_since = CASE
             WHEN ours.awaited = stored.awaited THEN stored.waiting_since WHEN ours.awaited IS NOT NULL THEN now()
         END,
@@ -90,6 +101,7 @@ WITH ours AS MATERIALIZED (
         (stored.next_offset, stored.revision, stored.sample_offsets, stored.read_back_offset)
             IS DISTINCT FROM (ours.next_offset, ours.revision, ours.sample_offsets, ours.read_back_offset)
         OR coalesce(stored.awaited, ours.awaited) IS NOT NULL
+        OR stored.stale_offset IS DISTINCT FROM ours.stale_offset
       )
 )
 SELECT topic, kafka_partition FROM ours"""
@@ -116,14 +128,21 @@ class Position(NamedTuple):
     samples: tuple[Sample, ...] = ()  # the oldest first
     read_back_offset: int | None = None
     awaited: OldPlace | None = None
+    generation: int = 0
+    sought_offset: int | None = None
+    sought_at: datetime | None = None
+    stale_offset: int | None = None
+    skipped: Ranges = ()
+    rerun: Rerun | None = None
 
     @property
     def finished_below(self) -> int:
         """Unlike `next_offset`, it stays below the events that are still to be read back."""
         return self.next_offset if self.read_back_offset is None else min(self.next_offset, self.read_back_offset)
 
-    def commit(self) -> Commit:
-        return Commit(self.next_offset, self.first_offset, self.group_offset, self.revision)
+    def commit(self, name: str | None = None) -> Commit:
+        seek = self.generation, self.sought_offset or 0, self.skipped[-MOST_SKIPS:]
+        return Commit(self.next_offset, self.first_offset, self.group_offset, self.revision, *seek, name)
 
 
 class Advance(NamedTuple):
@@ -170,9 +189,10 @@ def read_without_positions(rows: Rows, consumer: str, topic: str) -> set[Partiti
     return {(topic, number) for (number,) in found}
 
 
-def take(rows: Rows, consumer: str, owner: str, positions: dict[PartitionName, Position]) -> None:
-    """Store them, whatever was there. From now on only `owner` can advance them."""
-    rows(_TAKE, consumer=consumer, given=as_json([_columns(name, owner, it) for name, it in positions.items()]))
+def take(rows: Rows, consumer: str, owner: str, positions: dict[PartitionName, Position]) -> set[PartitionName]:
+    """Store them over anything but a later seek, and return those that it has. Only `owner` can then advance them."""
+    given = as_json([_columns(name, owner, it) for name, it in positions.items()])
+    return {(topic, number) for topic, number in rows(_TAKE, consumer=consumer, given=given)}
 
 
 def advance(rows: Rows, consumer: str, advances: list[Advance]) -> set[PartitionName]:
@@ -192,11 +212,19 @@ def _position(row: Any) -> Position:
     samples = tuple(map(Sample, row.sample_offsets, row.sample_fingerprints))
     offsets = row.next_offset, row.first_offset, row.reread_until, row.group_offset
     awaited = OldPlace(*row.awaited) if row.awaited else None
-    return Position(*offsets, row.revision, row.topic_id, samples, row.read_back_offset, awaited)
+    seek = row.generation, row.sought_offset, row.sought_at, row.stale_offset
+    skipped = tuple(range(start, stop) for start, stop in row.skipped)
+    rerun = Rerun(range(row.again_from, row.again_until), row.again_at) if row.again_at else None
+    return Position(*offsets, row.revision, row.topic_id, samples, row.read_back_offset, awaited, *seek, skipped, rerun)
 
 
 def _columns(partition: PartitionName, owner: str, position: Position) -> dict[str, object]:
-    return position._replace(samples=())._asdict() | {
+    rerun = position.rerun
+    return position._replace(samples=(), rerun=None)._asdict() | {
+        "skipped": "{" + ",".join(f"[{it.start},{it.stop})" for it in position.skipped) + "}",
+        "again_from": rerun and rerun.offsets.start,
+        "again_until": rerun and rerun.offsets.stop,
+        "again_at": rerun and rerun.asked_at,
         "topic": partition[0],
         "kafka_partition": partition[1],
         "sample_offsets": [sample.offset for sample in position.samples],

@@ -83,6 +83,15 @@ WITH old AS (
 SELECT found.*, date_part('epoch', clock_timestamp() - statement_timestamp())
 FROM (SELECT count(*), max(age) FROM old) AS found, (SELECT count(*) FROM events) AS done"""
 
+_ORIGINALS = """
+WITH old AS (
+    DELETE FROM {schema}.original_payloads WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM {schema}.original_payloads
+        WHERE replaced_at >= %(after)s AND replaced_at < now() - %(keep)s::interval ORDER BY replaced_at LIMIT %(limit)s
+    )) RETURNING replaced_at AS age
+)
+SELECT count(*), max(age), date_part('epoch', clock_timestamp() - statement_timestamp()) FROM old"""
+
 _RUNS = """
 WITH old AS (
     DELETE FROM {schema}.schedule_runs WHERE ctid = ANY (ARRAY(
@@ -241,6 +250,7 @@ def everything(rows: Rows, settings: Settings) -> list[PruneTask]:
         PruneTask("cancellation requests", _REQUESTS, _longest(settings.keep_processed, *keeps.values())),
         PruneTask("abandoned events", _CANCELLED, settings.keep_abandoned),
         PruneTask("abandoned events", _HELD, settings.keep_abandoned),
+        PruneTask("abandoned events", _ORIGINALS, settings.keep_abandoned),
     ]
     for name, keep in keeps.items():
         tasks += _of_consumer(name, keep, settings)

@@ -15,7 +15,7 @@ import outbox
 from outbox.console.commands.grants import grants
 from outbox.console.doctor.checks import examine
 from outbox.console.doctor.grants import Role
-from outbox.consumers import PermanentError
+from outbox.consumers import PermanentError, controls
 from outbox.consumers.tuning import Tuning
 from outbox.relay import Relay
 from outbox.relay.tuning import Tuning as RelayTuning
@@ -122,7 +122,12 @@ def test_each_role_does_all_of_its_work_with_only_its_grants(rig, roles, operate
     assert "Erased from" in operate("erase", "--topic", rig.topic, "--key", "call", "--yes")
     operate("schedules", "tick", "--forget")
     age(sql, "processes", "seen_at", "1 minute")
+    operate("consumer", "pause", rig.name)
+    outbox.configure(**roles["operator"].model_dump())
+    controls.seek(rig.name, topic=rig.topic, to="earliest", again=True)
+    controls.rename(rig.name, "renamed")
     operate("status", "--forget", rig.name)
+    controls.remove("renamed")
 
 
 def modules_in(package):

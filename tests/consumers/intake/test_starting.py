@@ -17,7 +17,7 @@ from outbox.incidents import IncidentKind
 from outbox.kafka.commits import Commit, read_commit
 
 OFFSETS = st.integers(0, 30)
-COMMITS = st.none() | st.builds(Commit, OFFSETS, st.none() | st.just(0))
+COMMITS = st.none() | st.builds(Commit, OFFSETS, st.none() | st.just(0), generation=st.just(0), skipped=st.just(()))
 
 
 def reported(start, *kinds):
