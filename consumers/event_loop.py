@@ -3,12 +3,13 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
+from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
-from sqlalchemy import exc
 from sqlalchemy.util import await_only, greenlet_spawn
 
 Result = TypeVar("Result")
+_Ending = tuple[Any, BaseException | None]  # a result, or an error
 
 
 class EventLoop:
@@ -23,9 +24,13 @@ class EventLoop:
         return self._loop is not None and running_loop() is self._loop
 
     def call(self, function: Callable[..., Result], /, *arguments: Any) -> Result:
-        """Run synchronous SQLAlchemy code on the loop, under a greenlet, which lets it use an asynchronous driver."""
+        """Run synchronous SQLAlchemy code on the loop, under a greenlet, which lets it use an asynchronous driver.
+
+        It gets a task of its own, with a copy of the caller's context. The caller is another thread, or a function that
+        `call` is running.
+        """
         if self.is_current():
-            raise exc.InvalidRequestError("An async handler cannot block its event loop to wait for the database.")
+            return _unpacked(*await_only(_in_task(copy_context(), function, arguments)))  # type: ignore[no-any-return]
         return self._from_thread(greenlet_spawn(function, *arguments))
 
     def wait_for(self, awaitable: Awaitable[object], timeout: float) -> None:
@@ -41,10 +46,8 @@ class EventLoop:
             self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _from_thread(self, awaitable: Awaitable[Result]) -> Result:
-        result, error = asyncio.run_coroutine_threadsafe(_outcome(awaitable), self._started()).result()
-        if error is not None:
-            raise error
-        return result  # type: ignore[no-any-return]
+        ended = asyncio.run_coroutine_threadsafe(_outcome(awaitable), self._started())
+        return _unpacked(*ended.result())  # type: ignore[no-any-return]
 
     def _started(self) -> asyncio.AbstractEventLoop:
         with self._lock:
@@ -66,13 +69,23 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
         loop.run_forever()
 
 
+async def _in_task(context: Context, function: Callable[..., object], arguments: tuple[Any, ...]) -> _Ending:
+    return await asyncio.create_task(_outcome(greenlet_spawn(function, *arguments)), context=context)
+
+
 async def _limited(awaitable: Awaitable[object], timeout: float) -> None:
     async with asyncio.timeout(timeout):
         await awaitable
 
 
-async def _outcome(awaitable: Awaitable[object]) -> tuple[Any, BaseException | None]:
+async def _outcome(awaitable: Awaitable[object]) -> _Ending:
     try:
         return await awaitable, None
     except BaseException as error:  # SystemExit would end the loop itself
         return None, error
+
+
+def _unpacked(result: Result, error: BaseException | None) -> Result:
+    if error is not None:
+        raise error
+    return result

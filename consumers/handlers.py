@@ -66,6 +66,7 @@ class Handler:
     breaker: int | None
     dedup_by: Callable[[Event[Any]], object] | None
     payload: Any = Any  # what `decode` gives, as far as that is declared
+    decodes_locally: bool = False  # a codec or a `decode` function may wait for a schema registry
 
     @property
     def is_transactional(self) -> bool:
@@ -108,6 +109,7 @@ def build(
             breaker=None if breaker is None else count(breaker, "breaker"),
             dedup_by=options.get("dedup_by"),
             payload=payload,
+            decodes_locally=not (decode or decoding.codecs_in(payload)),
         )
     except ConfigurationError as error:
         raise ConfigurationError(f"Cannot register {name} with @{kind}: {error}") from None

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import count
 
 from sqlalchemy import exc
@@ -17,9 +18,11 @@ from outbox.consumers.event_loop import EventLoop
 from outbox.consumers.intake import naming
 from outbox.consumers.intake.poller import Poller
 from outbox.consumers.maintenance import ConsumerMaintenance
+from outbox.consumers.processing import on_loop
 from outbox.consumers.processing.attempt import Attempts
 from outbox.consumers.processing.processor import Processor
 from outbox.consumers.processing.watchdog import Call, Watchdog
+from outbox.consumers.scheduling.jobs import Job, Outcome
 from outbox.consumers.storage import store
 from outbox.consumers.storage.crashes import CrashDetector
 from outbox.consumers.storage.parked import ParkedEvents
@@ -122,7 +125,7 @@ class ConsumerService:
         """Make the parts that need the consumer's stored name, which only the database knows. No job comes before."""
         it, dispatcher, tuning = self._definition, self._dispatcher, self._tuning
         crashes, parked = CrashDetector(self._store, name, self._process), ParkedEvents(self._store, name)
-        attempts = Attempts(
+        attempts = self._attempts = Attempts(
             name, it.middleware, self._store, self._transactions, self._loop, dispatcher.ended, watchdog=self._watchdog
         )
         self._processor = Processor(dispatcher, attempts, parked, crashes, dispatcher.draining)
@@ -134,9 +137,16 @@ class ConsumerService:
 
     def _work(self) -> None:
         while job := self._dispatcher.next_job():
-            outcome = self._processor.process(job)
-            self._maintenance.observe(job, outcome)
-            self._dispatcher.finish(job, outcome)
+            made = None
+            if on_loop.suits(job):
+                next_job = partial(self._dispatcher.next_job, wait=False)
+                job, made = self._loop.call(on_loop.work, job, self._attempts.make, self._finish, next_job)
+            if job:
+                self._finish(job, self._processor.process(job, made))
+
+    def _finish(self, job: Job, outcome: Outcome) -> None:
+        self._maintenance.observe(job, outcome)
+        self._dispatcher.finish(job, outcome)
 
     def _stuck(self) -> list[Call]:
         now = time.monotonic()

@@ -5,7 +5,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from outbox.consumers.counts import Counts
@@ -183,7 +183,13 @@ class Dispatcher:
 
     def next_job(self, *, wait: bool = True) -> Job | None:
         """None once the dispatcher has ended, or if there is no job and the caller will not wait for one."""
-        return self._jobs.get() if wait or not self._jobs.empty() else None
+        try:
+            job = self._jobs.get(block=wait)
+        except Empty:
+            return None
+        if job is None:
+            self._jobs.put(None)  # for the other workers
+        return job
 
     def tell_breaker(self, job: Job) -> tuple[bool, bool]:
         """Count the job's failure. Returns whether its handler's breaker was open before, and whether it is now."""
@@ -253,8 +259,7 @@ class Dispatcher:
             for event in (self.draining, self.ended, self.wake_retry_loader):
                 event.set()
             self._job_ended.notify_all()
-            for _ in range(self._workers):
-                self._jobs.put(None)
+            self._jobs.put(None)
 
     def snapshot(self) -> DispatcherSnapshot:
         with self._lock:

@@ -32,12 +32,16 @@ def decoder(declared: Any) -> Decoder:
     if declared in (bytes, bytes | None):
         return partial(_decode, lambda envelope: msgspec.convert(envelope.value, declared))
     kinds = [each for each in members(declared) if each is not NoneType]
-    if codecs := [it.codec for kind, it in list(declarations.items()) if kind in kinds and it.codec]:
+    if codecs := codecs_in(declared):
         if len(kinds) > 1:
             raise TypeError("a class in it has a codec. Stack one decorator for each class")
         return partial(_decode, partial(_with_codec, codecs[0], kinds[0], NoneType in members(declared)))
     parse = payload.reader(declared)
     return partial(_decode, lambda envelope: parse(envelope.json()))
+
+
+def codecs_in(declared: Any) -> list[Codec]:
+    return [it.codec for kind, it in list(declarations.items()) if it.codec and kind in members(declared)]
 
 
 def members(declared: Any) -> tuple[Any, ...]:

@@ -57,13 +57,22 @@ class Attempts:
         """Events with the verdict "run" are processed on return. Only an error in our own statements is raised."""
         return Context().run(self._make, job)  # so that a context variable that one call sets cannot reach the next
 
+    def review(self, job: Job, outcome: Outcome) -> Outcome:
+        """What follows `make` and needs the database, once the handler's connection is back in its pool."""
+        if outcome.error is not None and outcome.transaction_seconds is not None:
+            cause, is_lost = self._explain(outcome.error, outcome.lost_database, outcome.transaction_seconds)
+            return replace(outcome, error=cause, lost_database=is_lost)
+        if outcome.listener_errors:
+            self._report_listeners(job, outcome.listener_errors)
+        return outcome
+
     def _make(self, job: Job) -> Outcome:
         try:
             events, candidates = self._decode(job)
             if job.handler.dedup_by:
                 reruns.forget_business_ids(self._store, self.consumer, candidates)
             if job.handler.is_transactional:
-                return self._in_transaction(job, events, candidates)
+                return self._transactions.run(job.handler, partial(self._in_transaction, job, events, candidates))
             with self._external.reserving(candidates[0].business_id) as is_ours:
                 return self._outside_transaction(job, events[0], candidates[0]) if is_ours else Outcome(again=True)
         except HandlerFailed as failed:  # decoding and dedup_by count as calls of the handler too
@@ -80,25 +89,15 @@ class Attempts:
             raise
         return events, list(map(Candidate, job.deliveries, ids))
 
-    def _in_transaction(self, job: Job, events: list[Event[Any]], candidates: list[Candidate]) -> Outcome:
-        began_at = time.monotonic()
-        outcome, listener_errors = self._transactions.run(job.handler, partial(self._call, job, events, candidates))
-        if outcome.error is not None:
-            cause, is_lost = self._explain(outcome.error, outcome.lost_database, time.monotonic() - began_at)
-            return replace(outcome, error=cause, lost_database=is_lost)
-        if listener_errors:
-            self._report_listeners(job, listener_errors)
-        return outcome
-
-    def _call(
+    def _in_transaction(
         self, job: Job, events: list[Event[Any]], candidates: list[Candidate], transaction: HandlerTransaction
-    ) -> tuple[Outcome, list[BaseException]]:
-        """Claim, call and commit. Returns the outcome, and what the application's commit listeners raised."""
+    ) -> Outcome:
+        began_at = time.monotonic()
         verdicts = tuple(self._claims.take(transaction, candidates))
         events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
         if not events:
             transaction.commit()
-            return Outcome(verdicts=verdicts), []
+            return Outcome(verdicts=verdicts)
         try:
             with (
                 self.watchdog.watching(job, transaction.cut) as call,
@@ -111,9 +110,15 @@ class Attempts:
             except Exception as error:  # such as a deferred constraint, or the application's commit listener
                 raise HandlerFailed(error, call.seconds) from None
         except HandlerFailed as failed:
-            is_lost = transaction.abort()
-            return Outcome(error=failed.error, lost_database=is_lost, called=len(events), seconds=failed.seconds), []
-        return Outcome(verdicts=verdicts, called=len(events), seconds=call.seconds), transaction.run_commit_listeners()
+            return Outcome(
+                error=failed.error,
+                lost_database=transaction.abort(),
+                called=len(events),
+                seconds=failed.seconds,
+                transaction_seconds=time.monotonic() - began_at,
+            )
+        errors = tuple(transaction.run_commit_listeners())
+        return Outcome(verdicts=verdicts, called=len(events), seconds=call.seconds, listener_errors=errors)
 
     def _explain(self, error: BaseException, is_lost: bool, seconds: float) -> tuple[BaseException, bool]:
         """Tell an outage from a connection that ended because the call was slow, which must use an attempt."""
@@ -128,7 +133,7 @@ class Attempts:
             return timeout, False
         return error, is_lost
 
-    def _report_listeners(self, job: Job, errors: list[BaseException]) -> None:
+    def _report_listeners(self, job: Job, errors: tuple[BaseException, ...]) -> None:
         """The events are processed, so they are not tried again."""
         name, last = self._store.name(job.handler.name), job.deliveries[-1]
         if self._throttle.allows(name):

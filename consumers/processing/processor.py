@@ -4,6 +4,7 @@ import logging
 import threading
 from asyncio import CancelledError
 from collections.abc import Iterable
+from concurrent.futures import Future
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -59,11 +60,14 @@ class Processor:
         self._outage_errors = 0
         self._throttle = LogThrottle(3)
 
-    def process(self, job: Job) -> Outcome:
-        """An outage of the database is never the events' failure: they are tried again."""
+    def process(self, job: Job, made: Future[Outcome] | None = None) -> Outcome:
+        """An outage of the database is never the events' failure: they are tried again.
+
+        `made` is the job's attempt, if that has been made already on the event loop.
+        """
         outcome = Outcome()
         try:
-            outcome = self._attempt(job)
+            outcome = self._attempt(job, made)
             if outcome.error is not None:
                 outcome = self._after_failure(job, outcome, outcome.error)
             elif not outcome.again:
@@ -94,7 +98,7 @@ class Processor:
             self._store_failure(job, Outcome(), timeout, decision, if_owner=False)
             self._crashes.end(job)
 
-    def _attempt(self, job: Job) -> Outcome:
+    def _attempt(self, job: Job, made: Future[Outcome] | None) -> Outcome:
         if job.handler is AWAITED:  # only a newer process can handle these, so they wait as if their key were held
             return Outcome(verdicts=tuple("held" for _ in job.deliveries))
         if job.deliveries[0].crashes >= FATAL_CRASHES:
@@ -102,7 +106,7 @@ class Processor:
         if job.tracked:
             self._crashes.begin(job)
         try:
-            return self._attempts.make(job)
+            return self._attempts.review(job, made.result() if made else self._attempts.make(job))
         except exc.DBAPIError as error:
             if not sqlstate(error).startswith(_CONTENTION):
                 raise

@@ -32,8 +32,10 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     verdicts: tuple[Verdict, ...] = ()  # one for each event, if the attempt did not fail
     called: int = 0  # how many events reached the handler
     seconds: float = 0  # in the handler
+    transaction_seconds: float | None = None  # from the claim on, if the handler failed in a transaction
 
     error: BaseException | None = None  # what the application's code raised
+    listener_errors: tuple[BaseException, ...] = ()  # what its commit listeners raised, after the events were processed
     lost_database: bool = False  # its connection broke, or its time ran out while the server was not answering
     outage: BaseException | None = None  # what one of our own statements raised, because PostgreSQL is away
     is_another_instance: bool = False  # the database may have gone back, so the job's partitions must be loaded again
