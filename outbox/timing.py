@@ -9,23 +9,37 @@ When = tuple[datetime | None, float | None]  # an instant or a number of seconds
 
 _NEVER = (None, None)
 UNTIMED = (*_NEVER, *_NEVER)
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_SPELLINGS = {
+    0.001: "ms millisecond milliseconds",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86_400: "d day days",
+    604_800: "w week weeks",
+}
+_UNITS = {name: seconds for seconds, names in _SPELLINGS.items() for name in names.split()}
 _READABLE = ((86_400, "d"), (3600, "h"), (60, "min"))
+
+SPAN_HINT = "a number and a unit, such as 90s, 15 min, 2h or 7 days"
 
 
 def span_of(given: object) -> object:
-    """Text such as 90s or 15m as a timedelta, and anything else as it is."""
-    if isinstance(given, str) and (span := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", given.strip())):
-        return timedelta(seconds=float(span[1]) * _UNITS[span[2]])
+    """Text such as 90s, 15 min or 7 days as a timedelta, and anything else as it is. It reads what `duration` writes.
+
+    Case does not matter, but a lone M is not read: many take it for months.
+    """
+    span = re.fullmatch(r"(\d{1,8}(?:\.\d+)?)\s*([A-Za-z]+)", given.strip()) if isinstance(given, str) else None
+    if span and span[2] != "M" and (unit := _UNITS.get(span[2].lower())):
+        return timedelta(seconds=float(span[1]) * unit)
     return given
 
 
 def duration(seconds: float) -> str:
     """A length of time for a person to read, such as 250 ms or 3.5 h."""
     if seconds < 1:
-        return f"{seconds * 1000:.2g} ms" if seconds < 0.01 else f"{seconds * 1000:.0f} ms"
+        return f"{round(seconds * 1000, 2 if seconds < 0.001 else 1 if seconds < 0.01 else 0):g} ms"
     length, unit = next(((size, unit) for size, unit in _READABLE if seconds >= 2 * size), (1, "s"))
-    return f"{seconds / length:.{int(seconds < 10 * length)}f} {unit}"
+    return f"{seconds / length:.{int(seconds < 10 * length)}f}".removesuffix(".0") + f" {unit}"
 
 
 def times(delay: object, at: object, deadline: object) -> tuple[*When, *When]:

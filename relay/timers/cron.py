@@ -17,6 +17,15 @@ from outbox.settings import Settings, suggestion
 
 INSTANTS_PER_STEP = 1000
 _SECOND, _MINUTE, _HOUR, _DAY = timedelta(seconds=1), timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
 
 Span = Annotated[timedelta, BeforeValidator(timing.span_of), Field(ge=timedelta(0), le=timedelta(days=366))]
 
@@ -50,6 +59,9 @@ class Schedule(BaseModel):
     @field_validator("cron")
     @classmethod
     def _comes_round(cls, cron: str) -> str:
+        cron = _NICKNAMES.get(cron.lower(), cron)
+        if cron.startswith("@"):
+            raise ValueError(f"there is no {cron}. Write five fields, or one of {', '.join(_NICKNAMES)}")
         try:
             next(CronSim(cron, datetime.now(UTC)))
         except CronSimError as error:
@@ -142,4 +154,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"There is no option {field!r}. {suggestion(field, Schedule.model_fields)}"
     if field == "timezone":
         return f"timezone: {problem['input']!r} is not a known zone. Use a name such as Europe/Amsterdam."
+    if problem["type"] == "time_delta_parsing":
+        return f"{field}: write {timing.SPAN_HINT}."
     return f"{field}: {problem['msg'].removeprefix('Value error, ')}."

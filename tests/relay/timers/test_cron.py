@@ -96,11 +96,18 @@ def test_an_offset_delays_the_run_and_not_the_instant_that_it_is_for(offset):
     assert [run.scheduled_for for run in schedule.step(SPRING, SPRING + HOUR + 7 * MINUTE).runs] == [SPRING + HOUR]
 
 
+def test_a_nickname_fires_in_the_schedules_zone_and_a_span_may_be_spelt_out():
+    assert local(fired("@daily", SPRING - DAY, SPRING + DAY)) == ["28 00:00+0100", "29 00:00+0200"]
+    assert local(fired("@Weekly", SPRING - 6 * DAY, SPRING + DAY)) == ["28 00:00+0100"]
+    schedule = Schedule(cron="@hourly", topic="t", offset="15 min", overdue_after="2H")
+    assert (schedule.offset, schedule.overdue_after) == (15 * MINUTE, 2 * HOUR)
+
+
 @pytest.mark.parametrize(
     ("table", "complaint"),
     [
         ({"cron": "61 * * * *"}, "cron: bad minute"),
-        ({"cron": "@daily"}, "five fields"),
+        ({"cron": "@reboot"}, "five fields, or one of @hourly"),
         ({"cron": "0 0 31 2 *"}, "cron: "),
         ({"cron": 5}, "cron: "),
         ({"timezone": "Europe/Amsterdm"}, "'Europe/Amsterdm' is not a known zone"),
@@ -109,7 +116,7 @@ def test_an_offset_delays_the_run_and_not_the_instant_that_it_is_for(offset):
         ({"topic": "no spaces"}, "not a legal topic"),
         ({"data": {"x": float("nan")}}, "NaN"),
         ({"offset": -1}, "offset: "),
-        ({"offset": "soon"}, "offset: "),
+        ({"offset": "soon"}, "offset: write a number and a unit"),
         ({"missed": "never"}, "'once', 'all' or 'skip'"),
         ({"time_zone": "UTC"}, "Did you mean timezone"),
     ],
