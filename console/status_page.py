@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from outbox.console.terminal import plain, print_table
+from outbox.monitoring.notices import notices
 from outbox.monitoring.problems import holding_back, problems
 from outbox.monitoring.snapshot import NOT_ASKED, ConsumerState, HandlerState, Snapshot, TopicState
 from outbox.timing import duration
@@ -16,19 +17,21 @@ def show(snapshot: Snapshot) -> None:
         print(f"! {plain(problem.text)} {plain(problem.fix)}")
     if not found:
         print("Nothing needs attention.")
+    for notice in notices(snapshot):
+        print(f"* {plain(notice.text)} {plain(notice.fix)}")
     _section(("TOPIC", "BACKLOG", "OLDEST UNSENT", "HELD", "DEAD"), map(_topic, snapshot.topics))
     _section(
-        ("CONSUMER", "PROCESSES", "LAG", "OLDEST WAITING", "RETRYING", "WAITING", "HELD KEYS", "DEAD"),
+        ("CONSUMER", "STATE", "PROCESSES", "LAG", "OLDEST WAITING", "RETRYING", "WAITING", "HELD KEYS", "DEAD"),
         map(_consumer, snapshot.consumers),
     )
     _section(
-        ("HANDLER", "CONSUMER", "CALLS/MIN", "RUNNING", "MEAN", "LONGEST", "BREAKER", ""),
+        ("HANDLER", "CONSUMER", "STATE", "CALLS/MIN", "FAILURES/MIN", "RETRYING", "RUNNING", "MEAN", "LONGEST"),
         (_handler(handler, consumer) for consumer in snapshot.consumers for handler in consumer.handlers),
     )
     _section(
         ("PROCESS", "SERVICE", "STATE", "LAST ALIVE"),
         (
-            (it.name, it.consumer or "(relay)", it.state, f"{duration(it.silent_seconds)} ago")
+            (it.name, snapshot.name_of(it.consumer or "(relay)"), it.state, f"{duration(it.silent_seconds)} ago")
             for it in snapshot.processes
         ),
     )
@@ -37,7 +40,7 @@ def show(snapshot: Snapshot) -> None:
         ((it.name, it.last_run, it.outcome, it.next_run, "OVERDUE" * it.overdue) for it in snapshot.schedules),
     )
     unhandled = [
-        (it.type, consumer.name, it.topic, it.events, it.last_seen_at)
+        (it.type, consumer.present_name, it.topic, it.events, it.last_seen_at)
         for consumer in snapshot.consumers
         for it in consumer.unhandled_types
     ]
@@ -74,12 +77,13 @@ def _topic(it: TopicState) -> Sequence[object]:
 
 def _consumer(it: ConsumerState) -> Sequence[object]:
     lag, age = "?" if it.lag is None else it.lag, _age(it.oldest_waiting_seconds)
-    return it.name, it.processes, lag, age, it.retrying, it.waiting, it.held_keys, it.dead_letters
+    name = it.name if it.present_name == it.name else f"{it.present_name} (was {it.name})"
+    return name, it.state, it.processes, lag, age, it.retrying, it.waiting, it.held_keys, it.dead_letters
 
 
 def _handler(it: HandlerState, consumer: ConsumerState) -> Sequence[object]:
-    times, breaker = (_age(it.mean_seconds), _age(it.longest_seconds)), "OPEN" if it.breaker_open else "closed"
-    return it.name, consumer.name, it.calls, it.running, *times, breaker, "SLOW" * it.is_slow
+    times = _age(it.mean_seconds), _age(it.longest_seconds)
+    return it.name, consumer.present_name, it.state, it.calls, it.failures, it.retrying, it.running, *times
 
 
 def _age(seconds: float) -> str | None:

@@ -246,6 +246,19 @@ tests:
           - {labels: '{alertname="OutboxBreakerOpen"}', value: 1}
       - *quiet_after
 
+  - name: a quiet handler fails every call
+    interval: 15s
+    input_series:
+      - *up
+      - {series: 'outbox_handler_failing{consumer="billing", handler="charge"}', values: 0 1x7 0x20}
+    promql_expr_test:
+      - *quiet_before
+      - expr: *firing
+        eval_time: 55s
+        exp_samples:
+          - {labels: '{alertname="OutboxHandlerFailing"}', value: 1}
+      - *quiet_after
+
   - name: a consumer falls behind
     interval: 15s
     input_series:

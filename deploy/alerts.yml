@@ -117,6 +117,17 @@ groups:
           summary: Handler {{ $labels.handler }} of {{ $labels.consumer }} keeps failing, and has paused.
           runbook_url: docs/runbook.md#outboxbreakeropen
 
+      # A handler with little traffic has too few failures for a rate, or for its breaker.
+      - alert: OutboxHandlerFailing
+        expr: |
+          max by (outbox, consumer, handler) (outbox_handler_failing) == 1
+          unless max by (outbox, consumer, handler) (outbox_handler_breaker_open) == 1
+        for: 20s
+        labels: {severity: warning}
+        annotations:
+          summary: The latest calls of handler {{ $labels.handler }} of {{ $labels.consumer }} have all failed.
+          runbook_url: docs/runbook.md#outboxhandlerfailing
+
       - alert: OutboxConsumerLag
         expr: max by (outbox, consumer) (outbox_consumer_lag_seconds) > 30
         labels: {severity: warning}

@@ -11,6 +11,8 @@ from outbox.errors import UnknownEventError
 from outbox.event_status import Status
 from outbox.message import event_id_of
 
+UNKNOWN = "No event has that id. Its transaction may be open or have rolled back, or it was sent and has been pruned."
+
 
 def status(session: SyncTarget, event_id: UUID | str) -> Status:
     """Return the event's status. Raises `UnknownEventError` if there is none, which leaves the transaction usable."""
@@ -28,7 +30,5 @@ def _question(event_id: object) -> Statement:
 
 def _answer(rows: list[Any]) -> Status:
     if rows[0][0] is None:
-        raise UnknownEventError(
-            "No event has that id. Its transaction may be open or have rolled back, or it was sent and has been pruned."
-        )
+        raise UnknownEventError(UNKNOWN)
     return event_status.decode(rows[0][0])

@@ -1,13 +1,14 @@
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from outbox.console import options, terminal
 from outbox.errors import OutboxError
-from outbox.timing import duration
+from outbox.timing import SPAN_HINT, duration, span_of
 
 if TYPE_CHECKING:
     from outbox.monitoring.snapshot import Snapshot
@@ -16,9 +17,18 @@ if TYPE_CHECKING:
 WATCH_SECONDS = 2
 
 
+def _seconds(text: str) -> float:
+    span = span_of(text)
+    with suppress(ValueError):
+        if (seconds := span.total_seconds() if isinstance(span, timedelta) else float(text)) >= 0:
+            return seconds
+    raise typer.BadParameter(f"it takes a number of seconds, or {SPAN_HINT}.")
+
+
 def status(
     max_age: Annotated[
-        float | None, typer.Option(min=0, metavar="SECONDS", help="Also exit with status 1 if any work is older.")
+        float | None,
+        typer.Option(parser=_seconds, metavar="AGE", help="Also exit 1 if any work is older."),
     ] = None,
     watch: Annotated[bool, typer.Option("--watch", help=f"Look again every {WATCH_SECONDS} seconds.")] = False,
     forget: Annotated[str | None, typer.Option(metavar="CONSUMER", help="Stop expecting a retired consumer.")] = None,
@@ -36,11 +46,11 @@ def status(
     It exits 1 while a consumer has an open incident, or events set aside untried. With --json, only under --max-age.
     """
     from outbox.db.connection import DatabaseConnection
-    from outbox.monitoring import incidents, subscriptions
+    from outbox.monitoring import subscriptions
     from outbox.monitoring.collector import take_snapshot
 
-    if max_age is not None and (watch or not max_age >= 0):
-        raise typer.BadParameter("it takes a number, and does not go with --watch.", param_hint="--max-age")
+    if max_age is not None and watch:
+        raise typer.BadParameter("it does not go with --watch.", param_hint="--max-age")
     if dismiss and (watch or json or max_age is not None or forget is not None):
         raise typer.BadParameter("it does not go with --watch, --json, --max-age or --forget.", param_hint="--dismiss")
     settings = options.start(
@@ -51,9 +61,13 @@ def status(
             subscriptions.forget(connection.rows, forget)
         print(f"Forgot {terminal.plain(forget)}. Its positions, processed events and dead letters are kept.")
     elif dismiss:
+        from outbox.console import dismissing
+
         with DatabaseConnection.for_tool(settings) as connection:
             for each in dict.fromkeys(dismiss):
-                print(f"Dismissed: {terminal.plain(incidents.dismiss(connection.rows, each.strip()).text)}")
+                with connection.driver.transaction():
+                    incident = dismissing.dismiss(connection.rows, each.strip())
+                print(f"Dismissed: {terminal.plain(incident.text)}")
     elif watch:
         with suppress(KeyboardInterrupt):
             _watch(settings, json=json)
@@ -88,12 +102,14 @@ def _watch(settings: "Settings", *, json: bool) -> None:
 
 def _print(snapshot: "Snapshot", *, json: bool) -> None:
     from outbox.console import status_page
+    from outbox.monitoring.notices import notices
     from outbox.monitoring.problems import problems
 
     if json:
         found = [problem._asdict() for problem in problems(snapshot)]
         notes = [{"kind": it.kind, "subject": it.consumer, "text": it.text, "incident": it.id} for it in snapshot.notes]
         derived = {"oldest_work_seconds": snapshot.oldest_work_seconds, "problems": found, "notes": notes}
+        derived["notices"] = [notice._asdict() for notice in notices(snapshot)]
         terminal.print_json(asdict(snapshot) | derived)
     else:
         status_page.show(snapshot)
@@ -111,6 +127,6 @@ def _check_nothing_is_missed(snapshot: "Snapshot") -> None:
 def _check_age(snapshot: "Snapshot", max_age: float, settings: "Settings") -> None:
     if snapshot.oldest_work_seconds > max_age:
         age = duration(snapshot.oldest_work_seconds)
-        raise OutboxError(f"The oldest work has waited {age}, and --max-age is {max_age:g} s.")
+        raise OutboxError(f"The oldest work has waited {age}, and --max-age is {duration(max_age)}.")
     if settings.bootstrap_servers and (unknown := [it for it in snapshot.consumers if it.lag_error]):
         raise OutboxError(f"The lag of {unknown[0].name} is unknown: {unknown[0].lag_error}. Run `outbox doctor`.")

@@ -1,8 +1,8 @@
 """The operator's web pages.
 
-A request passes `access`, and then the `app` routes it to `pages`, `dead` or `incidents`, with a `page_context`. They
-call `reads` through the `cache`, and `redaction` takes out what could quote a payload. Replays and discards run in the
-background, as `actions`.
+A request passes `access`, and then the `app` routes it to `pages`, `dead`, `events`, `pauses` or `incidents`, with a
+`page_context`. They call `reads` through the `cache`, `redaction` takes out what could quote a payload, and `display`
+writes the values. Replays and discards run in the background, as `actions`.
 """
 
 from importlib.util import find_spec

@@ -20,7 +20,7 @@ COOKIE = "outbox_dashboard"
 SESSION_SECONDS = 12 * 3600
 SHORTEST_TOKEN = 16
 LARGEST_FORM = 256_000
-READ_ONLY = "The dashboard is read-only. Set OUTBOX_DASHBOARD_TOKEN to replay, discard and dismiss."
+READ_ONLY = "The dashboard is read-only. Set OUTBOX_DASHBOARD_TOKEN to replay, discard, pause and dismiss."
 
 HEADERS = {
     "content-security-policy": (
@@ -99,8 +99,8 @@ async def read_form(request: Request) -> FormData:
         raise HTTPException(403, "That request came from another site, so it was refused.")
     length = request.headers.get("content-length", "")
     if not re.fullmatch(r"[0-9]{1,9}", length) or int(length) > LARGEST_FORM:
-        raise HTTPException(413, "That form is too large, or does not give its length.")
-    return await request.form(max_files=0)
+        raise HTTPException(413, "That form is too large, or does not give its length. Tick fewer rows.")
+    return await request.form(max_files=0, max_fields=LARGEST_FORM)
 
 
 async def read_signed_form(request: Request, session: Session | None) -> FormData:

@@ -4,6 +4,7 @@ import logging
 import secrets
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -12,7 +13,7 @@ from typing import Literal
 
 from sqlalchemy import Engine
 
-from outbox.console.dashboard.filters import Filter
+from outbox.console.dashboard.filters import RELAY, Filter
 from outbox.consumers import dead_letters
 from outbox.db import database
 from outbox.errors import OutboxError
@@ -21,15 +22,12 @@ log = logging.getLogger("outbox.dashboard")
 
 AT_ONCE = 4
 REMEMBERED = 50
+LAST_STEP_SECONDS = 3
 
 Verb = Literal["replay", "discard"]
 
 
-class _Stopped(Exception):
-    pass
-
-
-@dataclass
+@dataclass(eq=False)
 class Action:
     verb: Verb
     filters: tuple[Filter, ...]
@@ -40,26 +38,29 @@ class Action:
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
     state: Literal["running", "done", "stopped", "failed"] = "running"
-    done: int = 0
-    blocked: int = 0
     error: str | None = None
-    stopping: bool = False
+    observer: dead_letters.Observer = field(default_factory=dead_letters.Observer)
+    ended: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def done(self) -> int:
+        """The letters that it has changed itself. Somebody else may have got to others first."""
+        return len(self.observer.changed)
+
+    def ids_by_owner(self) -> dict[str, list[str]]:
+        ids = defaultdict(list)
+        for consumer, event_id in self.observer.changed.copy():
+            ids[consumer or RELAY].append(event_id)
+        return ids
 
     def run(self, engine: Engine) -> None:
         act = partial(dead_letters.replay, rate=self.rate) if self.verb == "replay" else dead_letters.discard
         for each in self.filters:
-            before = self.done
-            report = act(engine=engine, progress=partial(self._advance, before), **each.selection(True, self.until))
-            self.done, self.blocked = before + report.changed, self.blocked + report.blocked
-
-    def _advance(self, before: int, done: int, total: int) -> None:
-        self.done = before + done
-        if self.stopping:
-            raise _Stopped
+            act(engine=engine, observer=self.observer, who=self.who, **each.selection(True, self.until))
 
 
 class ActionRunner:
-    """Only the log keeps a lasting record of actions. They go there at WARNING, which the default level lets in."""
+    """Each step goes into the database's log of actions. The filter, which can name a key, goes only to the logger."""
 
     def __init__(self, engine: Engine, changed: Callable[[], object]) -> None:
         self._engine, self._changed = engine, changed
@@ -69,12 +70,15 @@ class ActionRunner:
     def running(self) -> list[Action]:
         return [action for action in self.latest if action.state == "running"]
 
+    def find(self, action_id: str) -> Action | None:
+        return next((it for it in self.latest if it.id == action_id), None)
+
+    def has_started(self, verb: Verb, filters: tuple[Filter, ...], until: datetime) -> bool:
+        """Whether this confirmation has been acted on. A double click sends it twice."""
+        asked = verb, [each.conditions for each in filters], until
+        return any((it.verb, [each.conditions for each in it.filters], it.until) == asked for it in self.latest)
+
     def start(self, action: Action) -> None:
-        if any(
-            (each.verb, each.filters, each.until) == (action.verb, action.filters, action.until)
-            for each in self.running
-        ):
-            return  # a form that was sent twice would double the rate
         if len(self.running) >= AT_ONCE:
             raise OutboxError(f"{AT_ONCE} actions are running already. Wait for one, or stop it.")
         conditions = [each.conditions for each in action.filters]
@@ -92,25 +96,19 @@ class ActionRunner:
         threading.Thread(target=self._run, args=(action,), name="outbox-dashboard-action", daemon=True).start()
 
     def stop(self, action_id: str, who: str) -> None:
-        for action in self.running:
-            if action.id == action_id:
-                log.warning("Action %s: %s asked to stop it.", action.id, who)
-                action.stopping = True
+        """It waits for the step that is being written, so that the next page has the final count."""
+        if (action := self.find(action_id)) and action.state == "running":
+            log.warning("Action %s: %s asked to stop it.", action.id, who)
+            _end([action])
 
-    def close(self, seconds: float = 3) -> None:
-        """Let each finish its step, and log how far it came."""
-        for action in self.running:
-            action.stopping = True
-        deadline = time.monotonic() + seconds
-        while self.running and time.monotonic() < deadline:
-            time.sleep(0.02)
+    def close(self) -> None:
+        _end(self.running)
 
     def _run(self, action: Action) -> None:
-        state: Literal["done", "stopped", "failed"] = "done"
+        state: Literal["done", "stopped", "failed"]
         try:
             action.run(self._engine)
-        except _Stopped:
-            state = "stopped"
+            state = "stopped" if action.observer.stop.is_set() and action.done < action.total else "done"
         except Exception as error:
             known = isinstance(error, OutboxError) or database.is_database_error(error)
             state, action.error = "failed", database.describe(error) if known else type(error).__name__
@@ -120,3 +118,12 @@ class ActionRunner:
         )
         self._changed()
         action.state = state
+        action.ended.set()
+
+
+def _end(actions: list[Action]) -> None:
+    for action in actions:
+        action.observer.stop.set()
+    deadline = time.monotonic() + LAST_STEP_SECONDS
+    for action in actions:
+        action.ended.wait(max(0, deadline - time.monotonic()))

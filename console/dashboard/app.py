@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from http import HTTPStatus
@@ -18,7 +17,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outbox.console.dashboard import access, dead, incidents, pages
+from outbox.console.dashboard import access, dead, events, incidents, pages, pauses
 from outbox.console.dashboard.actions import ActionRunner
 from outbox.console.dashboard.cache import Cache
 from outbox.console.dashboard.page_context import FOLDER, PageContext, Site
@@ -32,6 +31,7 @@ log = logging.getLogger("outbox.dashboard")
 View = Callable[[PageContext], Awaitable[Response]]
 
 _CANCELLED = "57014"
+_KAFKA_REST = 4.0  # short, because a slow answer from Kafka is mostly a wait, and no load
 _NOT_LOCAL = (
     "Without a token the outbox dashboard answers only direct requests to localhost. Set OUTBOX_DASHBOARD_TOKEN.\n"
 )
@@ -41,7 +41,8 @@ def build(settings: Settings, *, app_checks_access: bool, tuning: DashboardTunin
     tuning = tuning or DashboardTuning()
     authenticator = access.Authenticator(settings.dashboard_token) if settings.dashboard_token else None
     reads, cache = Reads(settings, tuning), Cache(tuning.fresh_seconds)
-    site = Site(settings.schema, authenticator, reads, cache, ActionRunner(reads.engine, cache.clear))
+    kafka_cache = Cache(tuning.lags_fresh_seconds, longest_rest=_KAFKA_REST)
+    site = Site(settings.schema, authenticator, reads, cache, kafka_cache, ActionRunner(reads.engine, cache.clear))
 
     def route(path: str, view: View, method: str = "GET") -> Route:
         async def endpoint(request: Request) -> Response:
@@ -54,6 +55,7 @@ def build(settings: Settings, *, app_checks_access: bool, tuning: DashboardTunin
         yield
         await asyncio.to_thread(site.actions.close)
         cache.close()
+        kafka_cache.close()
         reads.engine.dispose()
 
     routes = [
@@ -66,9 +68,13 @@ def build(settings: Settings, *, app_checks_access: bool, tuning: DashboardTunin
         route("/actions/{id}/stop", dead.stop, "POST"),
         route("/incidents/{id}/dismiss", incidents.ask_to_dismiss),
         route("/incidents/{id}/dismiss", incidents.dismiss, "POST"),
+        route("/consumers/pause", pauses.ask_to_pause),
+        route("/consumers/pause", pauses.pause, "POST"),
+        route("/consumers/resume", pauses.ask_to_resume),
+        route("/consumers/resume", pauses.resume, "POST"),
         route("/keys", pages.held_keys),
-        route("/events", pages.events),
-        route("/events/{id}", pages.event),
+        route("/events", events.events),
+        route("/events/{id}", events.event),
         route("/schedules", pages.schedules),
         route("/processes", pages.processes),
         route("/login", _sign_in, "POST"),
@@ -97,8 +103,7 @@ class _AccessMiddleware:
 
 async def _answer(context: PageContext, view: View) -> Response:
     if context.site.authenticator and not context.session and view is not _sign_in:
-        query = context.request.scope["query_string"].decode("latin-1")
-        return context.render("login", 401, wrong=False, then=context.path + "?" * bool(query) + query)
+        return context.render("login", 401, wrong=False, then=context.here)
     try:
         return await view(context)
     except Exception as error:
@@ -130,10 +135,7 @@ async def _sign_in(context: PageContext) -> Response:
         log.warning("Somebody at %s gave a wrong token.", address)
         await asyncio.sleep(0.5)
         return context.render("login", 401, wrong=True, then=then)
-    is_our_page = re.fullmatch(
-        r"/(?:(?:dead|actions|incidents|keys|events|schedules|processes)[\w/-]*)?(?:\?[!-~]*)?", then, re.A
-    )
-    response = context.redirect(then if is_our_page and not then.endswith("/stop") else "/")
+    response = context.redirect(context.our_page(then, "/"))
     response.set_cookie(access.COOKIE, authenticator.new_cookie(name), access.SESSION_SECONDS, **_cookie_scope(context))
     return response
 

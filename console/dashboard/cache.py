@@ -46,8 +46,8 @@ class _Entry:
 class Cache:
     """`get` is for the event loop's thread. `clear` is safe from any."""
 
-    def __init__(self, fresh_seconds: float) -> None:
-        self._fresh_seconds = fresh_seconds
+    def __init__(self, fresh_seconds: float, longest_rest: float = LONGEST_REST) -> None:
+        self._fresh_seconds, self._longest_rest = fresh_seconds, max(fresh_seconds, longest_rest)
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._readers = ThreadPoolExecutor(READERS, "outbox-dashboard")
 
@@ -77,7 +77,7 @@ class Cache:
         entries = self._entries
         entry = entries.get(name)
         if entry is None or (entry.future.done() and entry.pacer.is_due()):
-            pacer = Pacer(self._fresh_seconds, share=READING_SHARE, longest=max(self._fresh_seconds, LONGEST_REST))
+            pacer = Pacer(self._fresh_seconds, share=READING_SHARE, longest=self._longest_rest)
             entry = entries[name] = _Entry(pacer, entry.earlier if entry else None)
             entry.future = self._readers.submit(entry.read, work)
         entries.move_to_end(name)

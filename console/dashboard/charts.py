@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from outbox.timing import duration
+
 _TIME_STEPS = (60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200)
 _AGE_STEPS = (0.5, 1, 2, 5, 10, 15, 30, *_TIME_STEPS, 86_400)
 _ROWS, _COLUMNS = 4, 5
@@ -27,8 +29,7 @@ def rate(value: float) -> str:
 
 
 def age(seconds: float) -> str:
-    unit, size = next((it for it in (("d", 86_400), ("h", 3600), ("m", 60)) if seconds >= it[1]), ("s", 1))
-    return f"{round(seconds / size, 1):g}{unit}"
+    return duration(seconds) if seconds else "0 s"
 
 
 def chart(title: str, times: Sequence[datetime], series: Mapping[str, Sequence[float]], *, ages: bool = False) -> Chart:

@@ -22,9 +22,9 @@ async def ask_to_dismiss(context: PageContext) -> Response:
 
 
 async def dismiss(context: PageContext) -> Response:
-    """The row is deleted, so the log is the only lasting record. As for a replay, it is written at WARNING."""
     await access.read_signed_form(context.request, context.session)
-    incident = await context.read(context.site.reads.dismiss, context.request.path_params["id"], shared=False)
+    incident_id = context.request.path_params["id"]
+    incident = await context.read(context.site.reads.dismiss, incident_id, context.who, shared=False)
     log.warning("%s dismissed incident %s: %a", context.who, incident.id, incident.text)
-    context.site.cache.clear()
+    context.site.forget_reads()
     return context.redirect("/")

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 
 import msgspec
 
-from outbox import Status
-from outbox.consumers.dead_letters.letters import DeadLetter
+from outbox.consumers.dead_letters.letters import Cause, DeadLetter
+from outbox.consumers.dead_letters.search import stored_id, stored_key
+from outbox.monitoring.trace import FailedAttempt, Trace
 
 LONGEST_PAYLOAD = 64_000
 
@@ -45,7 +46,8 @@ def letter(it: DeadLetter, *, reveal: bool, whole: bool = False) -> SimpleNamesp
     shown = {field.name: getattr(it, field.name) for field in fields(it) if field.repr}
     found = frames(it.traceback or "", it.error_class or "", it.error or "")
     return SimpleNamespace(
-        **shown | {"error": it.error if reveal else None},
+        **shown | {"error": it.error if reveal else None, "key": stored_key(it)},
+        stored_id=stored_id(it),
         frames=found if whole else [],
         place=next((frame for frame in reversed(found) if not frame.is_library), found[-1] if found else None),
         traceback=it.traceback if reveal and whole else None,
@@ -53,7 +55,16 @@ def letter(it: DeadLetter, *, reveal: bool, whole: bool = False) -> SimpleNamesp
     )
 
 
-def status(it: Status, *, reveal: bool) -> Status:
+def cause(it: Cause, *, reveal: bool) -> SimpleNamespace:
+    hidden = {} if reveal else {"messages": ()}
+    return SimpleNamespace(**vars(it) | hidden | {"example": letter(it.example, reveal=reveal)})
+
+
+def attempts(found: list[FailedAttempt], *, reveal: bool) -> list[FailedAttempt]:
+    return found if reveal else [replace(it, error=None) for it in found]
+
+
+def trace(it: Trace, *, reveal: bool) -> Trace:
     if reveal:
         return it
     consumers = {
@@ -62,9 +73,10 @@ def status(it: Status, *, reveal: bool) -> Status:
             last_error=each.last_error and each.last_error.partition(":")[0],
             progress=each.progress and replace(each.progress, message=None),
         )
-        for name, each in it.consumers.items()
+        for name, each in it.status.consumers.items()
     }
-    return replace(it, error=None, consumers=consumers)
+    status = replace(it.status, error=None, consumers=consumers)
+    return replace(it, status=status, failed_attempts=attempts(it.failed_attempts, reveal=False))
 
 
 def frames(traceback: str, error_class: str, error: str) -> list[Frame]:

@@ -1,18 +1,16 @@
 """Read the snapshot. The cost follows the number of topics and of events set aside, not of events stored."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from outbox.db.connection import DatabaseConnection
 from outbox.db.database import Rows
-from outbox.monitoring import heartbeat, incidents, lag
+from outbox.monitoring import handlers, heartbeat, incidents, lag, steering
 from outbox.monitoring.schedules import ScheduleReader
 from outbox.monitoring.snapshot import (
     ConsumerState,
-    HandlerState,
     OldTransaction,
     PartitionWait,
     Position,
@@ -31,7 +29,8 @@ _PRELUDE = """
 SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
 SET LOCAL enable_seqscan = off; SET LOCAL jit = off; SET LOCAL statement_timeout = '30s'"""
 _NOW = """
-SELECT now() AS at, holder, stuck FROM (SELECT) AS once LEFT JOIN {schema}.lease ON expires_at > now()"""
+SELECT now() AS at, holder, stuck, EXISTS (SELECT FROM {schema}.scheduled) AS has_delayed
+FROM (SELECT) AS once LEFT JOIN {schema}.lease ON expires_at > now()"""
 
 # Counting a long backlog would be slow, so only each topic's first events are counted. With `topic = ...` the planner
 # could walk the index on the stamp, through other topics' events. Only that on (topic, stamp) serves these comparisons.
@@ -91,11 +90,23 @@ SELECT consumer, count(*) FILTER (WHERE state = 'retrying') AS retrying,
        count(*) FILTER (
            WHERE state = 'dead' AND error_class IN ('ConflictingId', 'LostTransaction', 'PossibleDuplicate')
        ) AS untried,
-       count(DISTINCT lane) FILTER (WHERE state <> 'waiting' AND holds AND key IS NOT NULL) AS held_keys,
+       count(DISTINCT lane) FILTER (WHERE holds AND key IS NOT NULL) AS held_keys,
+       count(*) FILTER (WHERE state = 'retrying' AND attempts > 0) AS failed,
        coalesce(date_part('epoch', now() - min(parked_at) FILTER (
-           WHERE state = 'waiting' OR (state = 'retrying' AND (attempts > 0 OR next_attempt_at <= now()))
+           WHERE NOT is_paused AND state = 'retrying' AND attempts > 0
+       )), 0) AS failed_seconds,
+       coalesce(date_part('epoch', now() - min(parked_at) FILTER (
+           WHERE NOT is_paused
+             AND (state = 'waiting' OR (state = 'retrying' AND (attempts > 0 OR next_attempt_at <= now())))
        )), 0) AS seconds
-FROM {schema}.parked WHERE state IN ('waiting', 'retrying', 'dead') GROUP BY consumer"""
+FROM {schema}.parked, LATERAL (
+    SELECT (consumer, '') IN (SELECT consumer, topic FROM {schema}.pauses WHERE NOT is_for_seek)
+        OR (consumer, topic) IN (SELECT consumer, topic FROM {schema}.pauses WHERE NOT is_for_seek) AS is_paused
+) AS judged
+WHERE state IN ('waiting', 'retrying', 'dead') GROUP BY consumer"""
+_FAILED_TYPES = """
+SELECT consumer, topic, type, count(*) FILTER (WHERE state = 'retrying') AS retrying
+FROM {schema}.parked WHERE state IN ('retrying', 'dead') AND attempts > 0 GROUP BY consumer, topic, type"""
 _POSITIONS = """
 SELECT consumer, topic, kafka_partition, next_offset, topic_id FROM {schema}.positions
 ORDER BY consumer, topic, kafka_partition"""
@@ -108,9 +119,14 @@ _UNHANDLED_TYPES = """
 SELECT consumer, topic, type, sum(events)::bigint AS events, max(last_seen_at) AS last_seen_at
 FROM {schema}.unhandled_types GROUP BY consumer, topic, type ORDER BY last_seen_at DESC, topic, type"""
 
+# A process is replaced by one of its service that started after it was last seen. In a rolling deploy the new one
+# starts first, so the old one's last minute counts too, but not its first seconds, in which its fellow replicas start.
 _PROCESSES = """
 SELECT * FROM (
-    SELECT *, row_number() OVER (PARTITION BY consumer, is_alive ORDER BY seen_at DESC) AS recency
+    SELECT *, row_number() OVER (PARTITION BY consumer, is_alive ORDER BY seen_at DESC) AS recency,
+           max(started_at) OVER (PARTITION BY consumer)
+               > least(seen_at, greatest(seen_at - interval '1 minute', started_at + interval '10 seconds'))
+               AS has_successor
     FROM {schema}.processes, date_part('epoch', now() - seen_at) AS seconds,
          LATERAL (SELECT seconds < %(silent_after)s AND NOT stopped AS is_alive) AS judged
 ) AS ranked
@@ -151,10 +167,14 @@ def connect(settings: Settings) -> Iterator[DatabaseConnection]:
 
 
 def take_snapshot(settings: Settings, tuning: SnapshotTuning = SnapshotTuning()) -> Snapshot:
-    with connect(settings) as connection:
-        snapshot = read(connection.rows, tuning)
+    snapshot = read_database(settings, tuning)
     lag.measure(snapshot, settings, tuning.kafka_seconds)
     return snapshot
+
+
+def read_database(settings: Settings, tuning: SnapshotTuning = SnapshotTuning()) -> Snapshot:
+    with connect(settings) as connection:
+        return read(connection.rows, tuning)
 
 
 def read(rows: Rows, tuning: SnapshotTuning = SnapshotTuning()) -> Snapshot:
@@ -171,6 +191,7 @@ def read(rows: Rows, tuning: SnapshotTuning = SnapshotTuning()) -> Snapshot:
         processes=[_process(row, now.holder) for row in processes],
         schedules=ScheduleReader(rows).states(),
         old_transaction=OldTransaction(*old[0]) if old else None,
+        has_delayed_events=now.has_delayed,
     )
 
 
@@ -203,16 +224,17 @@ def _consumers(rows: Rows, subscriptions: list[Any], alive: list[Any]) -> list[C
     # A consumer records a gap no later than it moves its position past it, so read in this order, one of them shows it.
     positions, recorded, parked = rows(_POSITIONS), incidents.read(rows), rows(_PARKED)
     names = {row.consumer for row in (*subscriptions, *parked, *alive, *recorded)} - {None}
-    consumers = {name: ConsumerState(name) for name in sorted(names)}
+    renamed, pauses, seeks = steering.present_names(rows), steering.pauses(rows, alive), steering.seeks(rows)
+    consumers = {name: ConsumerState(name, renamed.get(name, name)) for name in sorted(names)}
     for row in subscriptions:
         consumers[row.consumer].topics.append(row.topic)
     for row in parked:
         it = consumers[row.consumer]
         it.retrying, it.waiting, it.dead_letters, it.held_keys = row.retrying, row.waiting, row.dead, row.held_keys
         it.parked_seconds = it.oldest_waiting_seconds = max(row.seconds, 0)
-        it.untried_dead_letters = row.untried
+        it.untried_dead_letters, it.failed, it.failed_seconds = row.untried, row.failed, max(row.failed_seconds, 0)
     for incident in recorded:
-        consumers[incident.consumer].incidents.append(incident)
+        consumers[incident.consumer].incidents.append(replace(incident, present_name=renamed.get(incident.consumer)))
     for name, topic, *position in positions:
         if name in consumers and topic in consumers[name].topics:
             consumers[name].positions.append(Position(topic, *position))
@@ -222,36 +244,20 @@ def _consumers(rows: Rows, subscriptions: list[Any], alive: list[Any]) -> list[C
     for name, topic, *passed_over in rows(_UNHANDLED_TYPES):
         if name in consumers and topic in consumers[name].topics:
             consumers[name].unhandled_types.append(UnhandledType(topic, *passed_over))
+    failed_types = rows(_FAILED_TYPES) if any(row.failed or row.dead for row in parked) else []
     for it in consumers.values():
         reports = [row.report for row in alive if row.consumer == it.name]
         it.processes, it.paused = len(reports), any(report["paused"] for report in reports)
-        it.handlers = _handlers(each for report in reports for each in report["handlers"])
+        it.pauses = [pause for pause in pauses if pause.consumer == it.name]
+        it.seeks = [seek for seek in seeks if seek.consumer == it.name and seek.topic in it.topics]
+        failed = [row for row in failed_types if row.consumer == it.name]
+        it.handlers = handlers.summed([each for report in reports for each in report["handlers"]], failed)
     return list(consumers.values())
-
-
-def _handlers(reports: Iterable[dict[str, Any]]) -> list[HandlerState]:
-    by_name = defaultdict(list)
-    for report in reports:
-        by_name[report["name"]].append(report)
-    return [_handler(name, by_name[name]) for name in sorted(by_name)]
-
-
-def _handler(name: str, reports: list[dict[str, Any]]) -> HandlerState:
-    calls = sum(each["calls"] for each in reports)
-    return HandlerState(
-        name,
-        calls=calls,
-        running=sum(each["running"] for each in reports),
-        mean_seconds=sum(each["seconds"] for each in reports) / max(calls, 1),
-        longest_seconds=max(each["longest"] for each in reports),
-        is_slow=any(each["longest"] > each["timeout"] / 2 for each in reports),
-        breaker_open=any(each["breaker_open"] for each in reports),
-    )
 
 
 def _process(row: Any, leader: str | None) -> ProcessState:
     state: Any = "running" if row.consumer else "leading" if row.name == leader else "standby"
     if not row.is_alive:
-        state = "stopped" if row.stopped else "silent"
+        state = "stopped" if row.stopped else "replaced" if row.has_successor else "silent"
     report, times = row.report if row.is_alive else {}, (row.started_at, row.seen_at, max(row.seconds, 0))
     return ProcessState(row.name, row.consumer, state, *times, report.get("fault"), report.get("unfenced") or {})

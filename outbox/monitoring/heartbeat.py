@@ -31,7 +31,11 @@ SET sent = known.sent + excluded.sent, processed = known.processed + excluded.pr
     failures = known.failures + excluded.failures, unsent_for = greatest(known.unsent_for, excluded.unsent_for),
     oldest_unsent_at = least(known.oldest_unsent_at, excluded.oldest_unsent_at)"""
 
-_OLDEST_UNSENT = "SELECT since FROM {schema}.oldest_unsent"
+# Since when the oldest unsent event has waited, or null. A delayed one counts from its due time.
+OLDEST_UNSENT = """
+SELECT least(
+    (SELECT since FROM {schema}.oldest_unsent), (SELECT min(due_at) FROM {schema}.scheduled WHERE due_at <= now())
+)"""
 
 
 class Totals(NamedTuple):
@@ -76,5 +80,4 @@ class Heartbeat:
         if self._consumer or not self._sampling.is_due():
             return None
         with self._sampling.timing():
-            found = rows(_OLDEST_UNSENT)
-        return found[0][0] if found else None
+            return rows(OLDEST_UNSENT)[0][0]

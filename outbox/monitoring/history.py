@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from outbox.db.connection import DatabaseConnection
-from outbox.monitoring.heartbeat import BUCKET_SECONDS
+from outbox.monitoring.heartbeat import BUCKET_SECONDS, OLDEST_UNSENT
 from outbox.settings import Settings
 
 POINTS = 120
@@ -25,7 +25,7 @@ WITH slots AS (
 )
 SELECT ended_at, date_part('epoch', ended_at - began_at) AS length, sent::float8, processed::float8, failures::float8,
        date_part('epoch', greatest(
-           '0', age, ended_at - least((SELECT since FROM {schema}.oldest_unsent), min(oldest) OVER later)
+           '0', age, ended_at - least(%(oldest)s::timestamptz, min(oldest) OVER later)
        )) AS age
 FROM slots LEFT JOIN summed USING (began_at)
 WINDOW later AS (ORDER BY began_at DESC ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) ORDER BY began_at"""
@@ -46,7 +46,8 @@ def history(settings: Settings, span: timedelta) -> list[Point]:
     bucket = timedelta(seconds=BUCKET_SECONDS)
     step = bucket * math.ceil(span / POINTS / bucket)
     with DatabaseConnection.for_tool(settings) as connection:
-        rows = connection.rows(_HISTORY, span=span, step=step)
+        [(oldest,)] = connection.rows(OLDEST_UNSENT)
+        rows = connection.rows(_HISTORY, span=span, step=step, oldest=oldest)
     if rows[-1].length < step.total_seconds() / 2:  # too young for its rates to mean much
         rows.pop()
     return list(map(_point, rows))

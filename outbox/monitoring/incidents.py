@@ -56,6 +56,10 @@ _WORDS: dict[str, tuple[str, str]] = {
         "",
     ),
     IncidentKind.GROUP_MOVED_BACK: ("The group's offset was moved back over {place}, and {who} followed.", ""),
+    IncidentKind.SEEK_LOST: (
+        "A seek of {who} back over {place} was lost in a restore of the database.",
+        "Seek again if it is still wanted. Then run {dismiss}.",
+    ),
     IncidentKind.LISTENER_FAILED: (
         "A commit listener has raised {times} after handler {subject} of {who} had committed, in {partition}.",
         "The events are not retried. Find the errors in the consumer's log, make up what the listener should have "
@@ -78,6 +82,7 @@ class Incident:
     events: int | None = None
     overtaken_keys: int = 0
     happened_at: datetime | None = None
+    present_name: str | None = None  # the consumer's, if it has been renamed
 
     @property
     def is_problem(self) -> bool:
@@ -103,8 +108,9 @@ class Incident:
     def _filled(self, template: str) -> str:
         partition = f"partition {self.partition} of {self.topic}"
         offsets = f"offsets {self.first_offset} to {self.last_offset}" if self.last_offset >= 0 else "nothing"
+        name = self.present_name or self.consumer
         return template.format(
-            who=f"consumer {self.consumer}",
+            who=f"consumer {name}",
             kind=self.kind,
             subject=self.subject,
             partition=partition,

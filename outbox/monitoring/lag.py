@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import confluent_kafka
@@ -24,15 +25,53 @@ _FETCH_LITTLE = {"queued.min.messages": 1, "max.partition.fetch.bytes": 65_536}
 Place = tuple[str, int]  # a topic and a partition
 
 
+@dataclass(frozen=True)
+class Lag:
+    messages: dict[str, int] | None = None  # by topic
+    seconds: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+    losses: tuple[Incident, ...] = ()  # that the offsets show
+
+
+@dataclass(frozen=True)
+class Lags:
+    """Kafka's part of a snapshot. It can take seconds to get, so the dashboard adds it to later snapshots too."""
+
+    kafka_error: str | None
+    by_consumer: dict[str, Lag]
+
+    def added_to(self, snapshot: Snapshot) -> Snapshot:
+        """A copy, for a snapshot that others share."""
+        copy = replace(snapshot, consumers=[replace(it) for it in snapshot.consumers])
+        self.add_to(copy)
+        return copy
+
+    def add_to(self, snapshot: Snapshot) -> None:
+        snapshot.kafka_error = self.kafka_error
+        for consumer in snapshot.consumers:
+            lag = self.by_consumer.get(consumer.name, Lag())
+            consumer.lag_by_topic, consumer.lag_error = lag.messages or {}, lag.error
+            if lag.messages is not None:
+                ages = [age for topic, age in lag.seconds.items() if not consumer.is_paused_on(topic)]
+                consumer.lag, consumer.lag_seconds = sum(lag.messages.values()), max([0, *ages])
+            consumer.oldest_waiting_seconds = max(consumer.parked_seconds, consumer.lag_seconds or 0)
+            recorded = set(map(_place_and_kind, consumer.incidents))
+            consumer.incidents = consumer.incidents + [it for it in lag.losses if _place_and_kind(it) not in recorded]
+
+
 def measure(snapshot: Snapshot, settings: Settings, patience: float = PATIENCE_SECONDS) -> None:
     """Fill in the lags, or why there are none, and add the incidents that the offsets show and no consumer has met."""
-    snapshot.kafka_error = unreachable(settings, patience) if settings.bootstrap_servers else None
-    if snapshot.kafka_error or not settings.bootstrap_servers:
-        for consumer in snapshot.consumers:
-            consumer.lag_error = snapshot.kafka_error or NOT_ASKED
-        return
+    ask(snapshot, settings, patience).add_to(snapshot)
+
+
+def ask(snapshot: Snapshot, settings: Settings, patience: float = PATIENCE_SECONDS) -> Lags:
+    names = [it.name for it in snapshot.consumers]
+    error = unreachable(settings, patience) if settings.bootstrap_servers else None
+    if error or not settings.bootstrap_servers:
+        return Lags(error, dict.fromkeys(names, Lag(error=error or NOT_ASKED)))
     with ThreadPoolExecutor(GROUPS_AT_ONCE, "outbox-lag") as pool:
-        list(pool.map(partial(_measure, settings, patience, snapshot.at.timestamp()), snapshot.consumers))
+        lags = pool.map(partial(_lag, settings, patience, snapshot.at.timestamp()), snapshot.consumers)
+        return Lags(None, dict(zip(names, lags, strict=True)))
 
 
 def unreachable(settings: Settings, patience: float = PATIENCE_SECONDS) -> str | None:
@@ -45,21 +84,24 @@ def unreachable(settings: Settings, patience: float = PATIENCE_SECONDS) -> str |
     return None
 
 
-def _measure(settings: Settings, patience: float, now: float, consumer: ConsumerState) -> None:
+def _lag(settings: Settings, patience: float, now: float, consumer: ConsumerState) -> Lag:
     with closing(clients.offset_reader(settings, consumer.name, **_FETCH_LITTLE)) as client:
         group = _Group(client, settings, patience)
         try:
             partitions = group.offsets(consumer)
-            lag, oldest = group.backlog(partitions)
+            messages, oldest = group.backlog(partitions)
         except KafkaException as error:
-            consumer.lag_error = error.args[0].str()
-            return
-    consumer.lag, consumer.lag_seconds, consumer.lag_error = lag, max(0, now - (oldest or now)), group.shortfall
-    consumer.oldest_waiting_seconds = max(consumer.parked_seconds, consumer.lag_seconds)
-    recorded = {(it.topic, it.partition, it.kind, it.first_offset) for it in consumer.incidents}
-    for (topic, number), offsets in partitions.items():
-        if (loss := offsets.loss()) and (topic, number, *loss[:2]) not in recorded:
-            consumer.incidents.append(Incident(consumer.name, topic, number, *loss))
+            return Lag(error=error.args[0].str())
+    losses = (
+        Incident(consumer.name, topic, number, *loss, present_name=consumer.present_name)
+        for (topic, number), it in partitions.items()
+        if (loss := it.loss())
+    )
+    return Lag(messages, {topic: now - at for topic, at in oldest.items()}, group.shortfall, tuple(losses))
+
+
+def _place_and_kind(it: Incident) -> tuple[object, ...]:
+    return it.topic, it.partition, it.kind, it.first_offset
 
 
 class _Group:
@@ -90,12 +132,17 @@ class _Group:
             for it in places
         }
 
-    def backlog(self, partitions: dict[Place, PartitionOffsets]) -> tuple[int, float | None]:
-        """The messages that are still to be read, and the earliest time among each partition's first."""
+    def backlog(self, partitions: dict[Place, PartitionOffsets]) -> tuple[dict[str, int], dict[str, float]]:
+        """By topic: the messages that are still to be read, and the earliest time among each partition's first."""
         starts = {place: it.resumes_at for place, it in partitions.items() if it.resumes_at < it.end}
-        times = self._first_times(starts)
-        lag = sum(partitions[place].end - starts[place] for place in times)
-        return lag, min(filter(None, times.values()), default=None)
+        messages: dict[str, int] = {}
+        oldest: dict[str, float] = {}
+        for place, at in self._first_times(starts).items():
+            topic = place[0]
+            messages[topic] = messages.get(topic, 0) + partitions[place].end - starts[place]
+            if at:
+                oldest[topic] = min(oldest.get(topic, at), at)
+        return messages, oldest
 
     def _partitions(self, topic: str) -> list[int] | None:
         """Empty if there is no such topic, and None if Kafka does not say."""

@@ -36,9 +36,10 @@ _OF_CONSUMERS = {
     "consumer_oldest_waiting_seconds": ("oldest_waiting_seconds", "The oldest unfinished work, in Kafka or parked."),
     "consumer_retrying_events": ("retrying", "Events that wait for their next attempt."),
     "consumer_waiting_events": ("waiting", "Events that are parked behind an earlier one of their key."),
-    "consumer_held_keys": ("held_keys", "Keys that a retrying or dead event holds."),
+    "consumer_held_keys": ("held_keys", "Keys whose new events must wait behind a parked one."),
     "consumer_dead_letters": ("dead_letters", "Events that wait for a replay or a discard."),
     "consumer_paused": ("paused", "1 while some partitions wait at max_parked_bytes."),
+    "consumer_paused_topics": ("paused_topics", "Topics that an operator has paused. The ages leave them out."),
     "consumer_incidents": ("open_incidents", "Incidents that wait to be repaired or dismissed."),
     "consumer_notes": ("notes", "Incidents of the last week that the consumer has put right by itself."),
 }
@@ -46,6 +47,7 @@ _OF_HANDLERS = {
     "handler_running_calls": ("running", "Calls in progress."),
     "handler_longest_seconds": ("longest_seconds", "The longest call that is running or ended in the last minute."),
     "handler_slow": ("is_slow", "1 if the longest call took more than half of the timeout."),
+    "handler_failing": ("is_failing", "1 if its last calls all failed, and it has retrying or dead events."),
     "handler_breaker_open": ("breaker_open", "1 while the circuit breaker is open in any process."),
 }
 

@@ -43,7 +43,8 @@ def problems(snapshot: Snapshot) -> list[Problem]:
 
 def _of_services(snapshot: Snapshot) -> Iterator[Problem]:
     if snapshot.expects_relay and snapshot.leader is None:
-        yield Problem("no relay", "relay", "No relay is active.", "Start `outbox relay`.")
+        text = "No relay is active" + ("." if snapshot.has_seen_relay else ", and none has ever run on this database.")
+        yield Problem("no relay", "relay", text, "Start `outbox relay`.")
     if snapshot.kafka_error:
         yield Problem("no broker", "Kafka", f"No broker answers: {snapshot.kafka_error}.", "Run `outbox doctor`.")
     for relay in snapshot.processes:
@@ -52,7 +53,7 @@ def _of_services(snapshot: Snapshot) -> Iterator[Problem]:
             yield Problem("relay fault", relay.name, text, "Run `outbox doctor` where it runs, with its settings.")
     for it in snapshot.consumers:
         if it.lag_error not in (None, NOT_ASKED, snapshot.kafka_error):
-            text = f"The lag of {it.name} is unknown: {it.lag_error}."
+            text = f"The lag of {it.present_name} is unknown: {it.lag_error}."
             yield Problem("lag unknown", it.name, text, "Run `outbox doctor`.")
 
 
@@ -67,10 +68,14 @@ def _of_topic(it: TopicState) -> Iterator[Problem]:
 
 
 def _of_consumer(it: ConsumerState) -> Iterator[Problem]:
-    who, letters = f"Consumer {it.name}", f"`outbox dead list --consumer {it.name}"
+    who, letters = f"Consumer {it.present_name}", f"`outbox dead list --consumer {it.present_name}"
     if it.topics and not it.processes:
-        fix = f"Start it. If it is retired, run `outbox status --forget {it.name}`."
-        yield Problem("no consumer", it.name, f"{who} has no live process.", fix)
+        fix = f"Start it. If it is retired, run `outbox consumer remove {it.present_name}`."
+        parked = f" It has {counted(it.retrying + it.waiting, 'parked event')} to run." * bool(it.retrying + it.waiting)
+        yield Problem("no consumer", it.name, f"{who} has no live process.{parked}", fix)
+    if any(pause.state == "ignored" for pause in it.pauses):
+        text = f"{who} is paused, but a process of an older release ignores that, and goes on handling events."
+        yield Problem("pause ignored", it.name, text, "Upgrade that process, or stop it.")
     if it.paused:
         text = f"{who} is at max_parked_bytes, so the partitions that have parked the most are paused."
         yield Problem("paused", it.name, text, f"Clear some of {letters}`.")
@@ -81,16 +86,33 @@ def _of_consumer(it: ConsumerState) -> Iterator[Problem]:
         yield Problem("dead letters", it.name, text, f"See {letters}`, and replay or discard them.")
     yield from _of_partition_waits(it)
     if it.lag_seconds and it.lag_seconds > LATE_SECONDS:
-        text = f"{who} is {counted(it.lag or 0, 'message')} and {duration(it.lag_seconds)} behind."
+        behind = sum(lag for topic, lag in it.lag_by_topic.items() if not it.is_paused_on(topic))
+        text = f"{who} is {counted(behind, 'message')} and {duration(it.lag_seconds)} behind."
         yield Problem("lag", it.name, text, "Look for a slow or paused handler, or add processes.")
+    yield from _of_handlers(it)
+
+
+def _of_handlers(it: ConsumerState) -> Iterator[Problem]:
+    letters = f"`outbox dead list --consumer {it.present_name}`"
+    retries = f"`outbox dead list --consumer {it.present_name} --state retrying`"
     for handler in it.handlers:
-        which = f"Handler {handler.name} of {it.name}"
+        which = f"Handler {handler.name} of {it.present_name}"
         if handler.breaker_open:
-            fix = f"Mend what it depends on, and it resumes by itself. See {letters} --state retrying`."
+            fix = f"Mend what it depends on, and it resumes by itself. See {retries}."
             yield Problem("breaker open", it.name, f"{which} keeps failing, and its breaker is open.", fix)
+        elif handler.is_failing:
+            text = f"{which} is failing: its last {handler.failed_in_a_row:,} calls have all raised."
+            fix = f"See the errors in {retries if handler.retrying else letters}."
+            yield Problem("failing handler", it.name, text, fix)
         if handler.is_slow:
             text = f"{which} is slow: a call has taken {duration(handler.longest_seconds)}, over half its timeout."
             yield Problem("slow handler", it.name, text, "Find what it waits for, or raise its timeout.")
+    # A restart clears a handler's count of failures, and the next attempt may be an hour away.
+    is_explained = any(each.retrying and (each.breaker_open or each.is_failing) for each in it.handlers)
+    if it.failed_seconds > LONG_WAIT_SECONDS and not is_explained:
+        text = f"Consumer {it.present_name} is retrying {counted(it.failed, 'failed event')}."
+        text += f" The oldest has waited {duration(it.failed_seconds)}."
+        yield Problem("long retries", it.name, text, f"See the errors in {retries}.")
 
 
 def _of_partition_waits(consumer: ConsumerState) -> Iterator[Problem]:
@@ -102,9 +124,9 @@ def _of_partition_waits(consumer: ConsumerState) -> Iterator[Problem]:
     for (topic, awaited), waits in by_awaited.items():
         numbers = _some([str(number) for number in sorted(it.partition for it in waits)])
         text = (
-            f"Consumer {consumer.name} has waited {duration(waits[0].seconds)} for partition {awaited} of {topic} to "
-            f"reach offset {max(it.awaited_offset for it in waits)}. Added partitions have moved keys from there to "
-            f"partition{'s' * (len(waits) > 1)} {numbers}, where reading is paused to keep their order."
+            f"Consumer {consumer.present_name} has waited {duration(waits[0].seconds)} for partition {awaited} of "
+            f"{topic} to reach offset {max(it.awaited_offset for it in waits)}. Added partitions have moved keys from "
+            f"there to partition{'s' * (len(waits) > 1)} {numbers}, where reading is paused to keep their order."
         )
         fix = f"It resumes by itself. If partition {awaited} is not catching up, look for a slow or paused handler."
         yield Problem("partition wait", consumer.name, text, fix)

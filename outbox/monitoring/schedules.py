@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 from uuid import UUID
 
 from outbox import event_status
 from outbox.db.database import Rows
 from outbox.errors import OutboxError
+from outbox.monitoring.subscribers import Subscribers
 
 _SCHEDULES = "SELECT *, overdue_at < now() AS is_late FROM {schema}.schedules ORDER BY name"
 _RUNS = "SELECT * FROM {schema}.schedule_runs WHERE name = %(name)s ORDER BY scheduled_for DESC LIMIT %(limit)s"
@@ -18,7 +20,11 @@ SELECT *, overdue_at < now() AS is_late FROM {schema}.watched_runs WHERE name = 
 _STATUS = "SELECT {schema}.status(%(id)s::uuid)::text"
 _FORGET = "DELETE FROM {schema}.schedules WHERE name = %(name)s RETURNING name"
 
-_WORST_FIRST = ("dead", "expired", "discarded", "cancelled", "retrying", "waiting", "running", "processed")
+# A consumer that has no handler for a run, or began after it, is no failure while another has processed it.
+_WORST_FIRST = (
+    *("dead", "expired", "discarded", "erased", "cancelled", "retrying", "waiting", "not handled yet", "running"),
+    *("processed", "skipped", "no record", "no handler"),
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,10 @@ class ScheduleState:
 class ScheduleReader:
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
+
+    @cached_property
+    def _subscribers(self) -> Subscribers:
+        return Subscribers(self._rows)
 
     def states(self) -> list[ScheduleState]:
         return [self._state(schedule) for schedule in self._rows(_SCHEDULES)]
@@ -75,12 +85,16 @@ class ScheduleReader:
         return (status := self._status(run)) is not None and status.state == "sent"
 
     def _outcome(self, run: Any) -> str:
-        """That of the consumer that has done worst, or the state of publication while none has seen it."""
+        """That of the consumer that has done worst, or the state of publication while none can have seen it."""
         if run.skipped:
             return "skipped"
+        subscribers = self._subscribers  # before the status, as it requires
         if (status := self._status(run)) is None:
             return "unknown"
-        return min((each.outcome for each in status.consumers.values()), key=_WORST_FIRST.index, default=status.state)
+        outcomes: list[str] = [each.outcome for each in status.consumers.values()]
+        if outcomes or status.state == "sent":
+            outcomes += subscribers.absent(status).values()
+        return min(outcomes, key=_WORST_FIRST.index, default=status.state)
 
     def _status(self, run: Any) -> event_status.Status | None:
         [(answer,)] = self._rows(_STATUS, id=str(run.event_id)) if run.event_id else [(None,)]

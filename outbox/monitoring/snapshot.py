@@ -6,6 +6,7 @@ from typing import Literal
 
 from outbox.monitoring.incidents import Incident
 from outbox.monitoring.schedules import ScheduleState
+from outbox.monitoring.steering import Pause, Seek
 
 NOT_ASKED = "bootstrap_servers is not set"
 
@@ -33,6 +34,22 @@ class HandlerState:
     longest_seconds: float = 0  # of the calls that have ended and of those still running
     is_slow: bool = False  # the longest took more than half of its timeout
     breaker_open: bool = False
+    failures: int = 0  # calls that raised
+    failed_in_a_row: int = 0  # since the last success, however long ago, in the process that has the most
+    retrying: int = 0  # events that have failed in it, and will be tried again
+    is_failing: bool = False  # its last few calls all failed, and some of its events are still retrying or dead
+
+    @property
+    def state(self) -> str:
+        """The worst that is true of it. With no call in the last minute, nothing shows that it is healthy."""
+        states = {
+            "breaker open": self.breaker_open,
+            "failing": self.is_failing,
+            "slow": self.is_slow,
+            "some failures": self.failures or self.retrying,
+            "healthy": self.calls or self.running,
+        }
+        return next((state for state, holds in states.items() if holds), "idle")
 
 
 @dataclass
@@ -68,25 +85,58 @@ class UnhandledType:
 
 @dataclass
 class ConsumerState:
-    name: str
+    """Its ages leave out the topics that an operator has paused, whose events wait on purpose."""
+
+    name: str  # its first, which the tables, its Kafka group and the metrics go on using after a rename
+    present_name: str = ""
     topics: list[str] = field(default_factory=list)
     processes: int = 0  # alive
     lag: int | None = None  # messages that it has yet to read or finish; None if Kafka did not say
+    lag_by_topic: dict[str, int] = field(default_factory=dict)
     lag_seconds: float | None = None  # the age of the oldest of them
     lag_error: str | None = None  # why those two are missing, or only lower bounds
     retrying: int = 0
-    waiting: int = 0  # parked behind an earlier event of their key
-    parked_seconds: float = 0  # since the oldest of those two kinds was parked
+    failed: int = 0  # those of them that have failed. The rest were only postponed by RetryLater
+    failed_seconds: float = 0  # since the oldest of those was parked
+    waiting: int = 0  # parked behind an earlier event of their key, or replayed and not yet run
+    parked_seconds: float = 0  # since the oldest that is retrying or waiting was parked
     oldest_waiting_seconds: float = 0  # the greater of the two ages
     held_keys: int = 0
     dead_letters: int = 0
     untried_dead_letters: int = 0  # those of them that it set aside for a decision, without calling a handler
     paused: bool = False  # some of its partitions wait at max_parked_bytes
+    pauses: list[Pause] = field(default_factory=list)  # by operators
+    seeks: list[Seek] = field(default_factory=list)
     handlers: list[HandlerState] = field(default_factory=list)
     positions: list[Position] = field(default_factory=list)
     partition_waits: list[PartitionWait] = field(default_factory=list)  # the longest first
     incidents: list[Incident] = field(default_factory=list)
     unhandled_types: list[UnhandledType] = field(default_factory=list)  # the most recently seen first
+
+    def __post_init__(self) -> None:
+        self.present_name = self.present_name or self.name
+
+    def is_paused_on(self, topic: str) -> bool:
+        return any(it.covers(self.name, topic) for it in self.pauses)
+
+    @property
+    def paused_topics(self) -> int:
+        return sum(map(self.is_paused_on, self.topics))
+
+    @property
+    def state(self) -> str:
+        """The worst that is true of it."""
+        handlers = {it.state for it in self.handlers}
+        states = {
+            "not running": not self.processes,
+            "pausing": any(it.state == "pausing" for it in self.pauses),
+            "paused": any(it.state == "paused" for it in self.pauses) and self.paused_topics == len(self.topics),
+            "at its parking limit": self.paused,
+            **{state: state in handlers for state in ("breaker open", "failing", "slow")},
+            "partly paused": any(it.state == "paused" for it in self.pauses),
+            "retrying": self.failed,
+        }
+        return next((state for state, holds in states.items() if holds), "running")
 
     @property
     def open_incidents(self) -> int:
@@ -105,7 +155,7 @@ class ConsumerState:
 class ProcessState:
     name: str
     consumer: str | None  # None for a relay
-    state: Literal["leading", "standby", "running", "stopped", "silent"]
+    state: Literal["leading", "standby", "running", "stopped", "silent", "replaced"]
     started_at: datetime
     seen_at: datetime
     silent_seconds: float
@@ -114,7 +164,7 @@ class ProcessState:
 
     @property
     def is_alive(self) -> bool:
-        return self.state not in ("stopped", "silent")
+        return self.state in ("leading", "standby", "running")
 
 
 @dataclass
@@ -139,11 +189,28 @@ class Snapshot:
     schedules: list[ScheduleState]
     old_transaction: OldTransaction | None
     kafka_error: str | None = None  # why no broker answers
+    has_delayed_events: bool = False
+
+    def name_of(self, consumer: str) -> str:
+        return next((it.present_name for it in self.consumers if it.name == consumer), consumer)
+
+    def hindrance(self, consumer: str | None, topic: str | None = None) -> str | None:
+        """Why the consumer, or for None the relay, does nothing with that topic's events, or with any."""
+        if consumer is None:
+            return None if self.leader else "not running"
+        it = next((it for it in self.consumers if it.name == consumer), None)
+        if not it or not it.processes:
+            return "not running"
+        return "paused" if (it.is_paused_on(topic) if topic else it.pauses) else None
+
+    @property
+    def has_seen_relay(self) -> bool:
+        return self.leader is not None or any(it.consumer is None for it in self.processes)
 
     @property
     def expects_relay(self) -> bool:
         """A database that only a consumer uses has nothing to publish, so there a missing relay is no problem."""
-        return any(it.consumer is None for it in self.processes) or any(it.backlog for it in self.topics)
+        return self.has_seen_relay or self.has_delayed_events or any(it.backlog for it in self.topics)
 
     @property
     def incidents(self) -> list[Incident]:

@@ -173,14 +173,16 @@ def test_trace_prints_the_timeline_as_plain_text(settings, ledger, rig):
     publish(settings)
     with running(consumer):
         wait_until(lambda: consumer.counts.processed)
-    printed = outbox_command(settings, "trace", event_id.upper()).stdout
+    rig.sql("INSERT INTO outbox.subscriptions (consumer, topic, type) VALUES ('stopped', %s, '')", rig.topic)
+    printed = outbox_command(settings, "trace", event_id[-12:].upper()).stdout
     steps = [
         "recorded",
         "due",
         "partition 0, offset 0",
+        "attempt 1 failed: ValueError: first\\ntry",
         "attempt 2 began",
         "processed in",
-        "ValueError: first\\ntry",
+        "stopped: not handled yet",
     ]
     places = [printed.index(step) for step in steps]
     assert places == sorted(places)

@@ -1,10 +1,11 @@
 // Fetches the page again and again, and brings its [data-live] regions up to date in place.
-// Forms that take typing are outside those regions. A region that is in use is left as it is.
-"use strict";
+// Forms that take typing are outside those regions. A region that is in use is left as it is, and says since when.
+import { morph } from "./morph.js";
 
-const EVERY_MS = 2000;
+const EVERY_MS = 1000 * document.body.dataset.every;
 const TIMEOUT_MS = 20000;
 const STALE_MS = 15000;
+const RELATIVE_MS = 3 * EVERY_MS; // for how long "2 s ago" is near enough to the truth
 
 const mode = document.body.dataset.updates;
 const indicator = document.getElementById("updates");
@@ -12,56 +13,44 @@ const banner = document.getElementById("stale");
 const readAt = (page) => Date.now() - 1000 * page.body.dataset.age;
 
 let freshAt = readAt(document);
+const heldSince = new Map(); // for each region that is in use, when its data was read
 let trouble = null;
 let paused = false;
-let deferring = false;
 let fetching = false;
 let triedAt = Date.now();
 let watchedSince = Date.now();
 
-function isInUse(region) {
+function isInUse(region, wanted) {
   const selection = getSelection();
-  const selected = !selection.isCollapsed && selection.getRangeAt(0).intersectsNode(region);
-  return selected || region.querySelector("input:checked, [data-still-under-pointer]:hover") !== null;
-}
-
-// Nodes are kept wherever they can be, and with them focus, scroll position and open details.
-function morph(node, wanted) {
-  if (node.nodeType !== Node.ELEMENT_NODE) {
-    if (node.nodeValue !== wanted.nodeValue) node.nodeValue = wanted.nodeValue;
-    return;
-  }
-  for (const name of new Set([...node.getAttributeNames(), ...wanted.getAttributeNames()])) {
-    const value = wanted.getAttribute(name);
-    if (name === "open" || value === node.getAttribute(name)) continue;
-    if (value === null) node.removeAttribute(name);
-    else node.setAttribute(name, value);
-  }
-  const ids = new Set([...wanted.children].map((child) => child.id));
-  for (const child of [...node.children]) if (child.id && !ids.has(child.id)) child.remove();
-  let here = node.firstChild;
-  for (const child of [...wanted.childNodes]) {
-    const twin = child.id ? [...node.children].find((each) => each.id === child.id) : here;
-    const fits = twin && twin.nodeName === child.nodeName && twin.id === child.id;
-    if (fits) morph(twin, child);
-    if (fits && twin === here) here = here.nextSibling;
-    else node.insertBefore(fits ? twin : child, here);
-  }
-  while (here) {
-    const next = here.nextSibling;
-    here.remove();
-    here = next;
-  }
+  if (!selection.isCollapsed && selection.getRangeAt(0).intersectsNode(region)) return true;
+  const focused = region.querySelector(":focus");
+  // Under traffic each update replaces all such rows, so they stay while somebody reads them or is about to click one.
+  const rows = region.querySelector("[data-moving-rows]");
+  if (rows && (rows.matches(":hover, :focus-within") || rows.getBoundingClientRect().top < 0)) return true;
+  // If the row that has the keyboard's focus went, the next key press would act on another, or start from the top.
+  return Boolean(focused?.matches(":focus-visible")) && !wanted.ownerDocument.getElementById(focused.closest("[id]").id);
 }
 
 function apply(page) {
-  deferring = false;
   for (const region of document.querySelectorAll("[data-live]")) {
     const wanted = page.getElementById(region.id);
-    if (isInUse(region)) deferring = true;
-    else if (wanted) morph(region, wanted);
+    if (!wanted) continue;
+    if (isInUse(region, wanted)) {
+      if (!heldSince.has(region)) heldSince.set(region, freshAt);
+    } else {
+      heldSince.delete(region);
+      morph(region, wanted);
+    }
   }
   freshAt = readAt(page);
+  document.dispatchEvent(new Event("updated"));
+}
+
+// The next update of a region brings its relative times back.
+function showExactTimes(region) {
+  for (const time of region.querySelectorAll("time[data-exact]")) {
+    if (time.firstChild.nodeValue !== time.dataset.exact) time.firstChild.nodeValue = time.dataset.exact;
+  }
 }
 
 async function refresh() {
@@ -87,10 +76,12 @@ async function refresh() {
 function show() {
   const late = Date.now() - Math.max(freshAt, watchedSince) > STALE_MS;
   const stale = mode === "yes" && !paused && (trouble !== null || late);
-  const since = `${new Date(freshAt).toISOString().slice(11, 19)} UTC`;
-  const state = paused ? "paused" : stale || mode !== "yes" ? "stale" : deferring ? "deferring" : "live";
-  const words = { paused: `Paused at ${since}`, stale: "Not live", deferring: "Paused while in use", live: "Live" };
-  const warning = stale ? `This data is from ${since}, and is not being updated. ${trouble ?? "The server is slow."}` : "";
+  const since = `${new Date(Math.min(freshAt, ...heldSince.values())).toISOString().slice(11, 19)} UTC`;
+  const state = paused ? "paused" : stale || mode !== "yes" ? "stale" : heldSince.size ? "deferring" : "live";
+  const words = { paused: `Paused at ${since}`, stale: "Not live", deferring: `In use, as of ${since}`, live: "Live" };
+  const warning = stale ? `This data is as of ${since}, and is not being updated. ${trouble ?? "The server is slow."}` : "";
+  if (stale || paused) showExactTimes(document);
+  for (const [region, at] of heldSince) if (Date.now() - at > RELATIVE_MS) showExactTimes(region);
   indicator.className = state;
   if (indicator.textContent !== words[state]) indicator.textContent = words[state];
   if (banner.textContent !== warning) banner.textContent = warning;
@@ -104,10 +95,6 @@ function tick() {
   show();
 }
 
-document.addEventListener("change", ({ target }) => {
-  if (!target.matches("[data-ticks-all]")) return;
-  for (const box of target.form.querySelectorAll("[name=tick]")) box.checked = target.checked;
-});
 document.querySelector("#menu [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
 
 if (mode !== "no") {

@@ -17,6 +17,7 @@ from starlette.routing import Mount
 import outbox
 from outbox.console.dashboard import create_app
 from outbox.console.dashboard.app import build
+from outbox.console.dashboard.reads import DashboardTuning
 from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.storage.failures import Failure
 from outbox.consumers.storage.parked import ParkedEvents
@@ -24,8 +25,9 @@ from outbox.consumers.storage.store import Store
 from tests.support.waiting import wait_until
 
 TOKEN = "a-token-for-the-tests"
+EAGER = DashboardTuning(fresh_seconds=0.1)
 PREFIX = "/admin/out%20box"
-PAGES = ("/", "/dead", "/keys", "/events", "/schedules", "/processes")
+PAGES = ("/", "/dead", "/keys", "/events", "/schedules", "/processes", "/actions")
 
 
 def mounted(settings, token=None, tuning=None, **options):
@@ -50,7 +52,7 @@ def serving(app):
 
 
 @contextmanager
-def browsing(settings, token=None, *, signed_in=True, tuning=None):
+def browsing(settings, token=None, *, signed_in=True, tuning=EAGER):
     with (
         serving(mounted(settings, token, tuning)) as url,
         httpx.Client(base_url=url, follow_redirects=True, trust_env=False, timeout=60) as client,
@@ -67,6 +69,21 @@ def words(response):
 def links(response):
     found = re.findall(r'(?:href|src)="([^"#]+)"', response.text)
     return [str(response.url.join(html.unescape(each))) for each in found]
+
+
+def link(response, text):
+    """The address of the first link whose text has this in it."""
+    found = re.findall(r'<a [^>]*href="([^"]+)"[^>]*>(.*?)</a>', response.text, re.DOTALL)
+    return next(response.url.join(html.unescape(href)) for href, inner in found if text in html.unescape(inner))
+
+
+def shown(client, path, text):
+    """The page, once it has the text."""
+    return wait_until(lambda: text in words(page := client.get(path)) and page, what=f"{text!r} on {path}")
+
+
+def confirm(client, path, **more):
+    return client.post(path, data=fields(client.get(path)) | more)
 
 
 def fields(response):
@@ -97,6 +114,20 @@ def grouped(text):
         raise ExceptionGroup(text, [error]) from None
 
 
+def add_process(sql, name, consumer=None, *, started="0 s", seen="0 s", **report):
+    """As its heartbeat would leave it. The times are ages."""
+    sql(
+        """INSERT INTO outbox.processes (name, consumer, started_at, seen_at, stopped, report)
+           VALUES (%s, %s, now() - %s::interval, now() - %s::interval, false, %s)""",
+        *(name, consumer, started, seen, json.dumps({"paused": False, "handlers": []} | report)),
+    )
+
+
+def subscribe(sql, consumer, topic="orders", type=""):
+    sql("INSERT INTO outbox.consumers (name) VALUES (%s) ON CONFLICT DO NOTHING", consumer)
+    sql("INSERT INTO outbox.subscriptions (consumer, topic, type) VALUES (%s, %s, %s)", consumer, topic, type)
+
+
 class Failures:
     """Parks events as a consumer does, with no need to wait for Kafka."""
 
@@ -109,9 +140,9 @@ class Failures:
         id = str(id or uuid.uuid4())
         given = {"ce_id": id, "ce_source": "outbox", "ce_type": type, "note": text}
         headers = {name: value.encode() for name, value in given.items()}
-        envelope = Envelope(
-            "orders", 0, 0, key.encode(), int(time.time() * 1000), headers, json.dumps({"text": text}).encode()
-        )
+        raw = key if isinstance(key, bytes) else key.encode()
+        payload = json.dumps({"text": text}, ensure_ascii=False).encode()
+        envelope = Envelope("orders", 0, 0, raw, int(time.time() * 1000), headers, payload)
         parking = ParkedEvents(self._store, consumer)
         if fail is None:
             parking.park([envelope])

@@ -92,7 +92,14 @@ def test_without_a_token_nothing_that_quotes_the_payload_is_shown_or_searchable(
         assert "Nothing matches" in words(client.get("/dead?error=card42"))
         assert client.get("/dead/discard").status_code == client.post("/dead/discard", data={}).status_code == 403
     with browsing(settings, TOKEN) as client:
-        assert crawl(client) == {"/dead", "/dead/letter", "/keys", f"/events/{event_id}"}
+        assert crawl(client) == {
+            "/dead",
+            "/dead/letter",
+            "/dead/replay",
+            "/dead/discard",
+            "/keys",
+            f"/events/{event_id}",
+        }
         assert "1 dead letter," in words(client.get("/dead?error=card42"))
     assert len(list(dead_letters.find())) == 1
 
@@ -184,7 +191,8 @@ def test_an_incident_is_dismissed_under_the_same_rules_as_any_action(settings, s
         assert client.post(path, data={"secret": ""}).status_code == 403
         assert client.post(path, data=form, headers={"sec-fetch-site": "same-site"}).status_code == 403
         assert sql("SELECT count(*) FROM outbox.incidents") == [(1,)]
-        assert "Nothing needs attention" in words(client.post(path, data=form))
+        assert "Kafka removed" not in words(client.post(path, data=form))
+        assert "dismiss billing orders incident Kafka removed offsets" in words(client.get("/actions"))
         assert (client.get(path).status_code, client.post(path, data=form).status_code) == (404, 400)
         assert client.post("/incidents/%00/dismiss", data=form).status_code == 400
     assert re.search(rf"'Ada' at .* dismissed incident {incident}: 'Kafka removed offsets 100 to 199", caplog.text)

@@ -1,18 +1,35 @@
 """The pages in headless Chromium, under a prefix. Some tests leave screenshots in their temporary folder."""
 
+import re
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 from playwright.sync_api import expect
 from sqlalchemy import make_url
 
 import outbox
+from outbox.consumers import PermanentError, dead_letters
 from outbox.relay import Relay
-from tests.console.dashboard.dashboard import PAGES, TOKEN, Failures, malformed, mounted, serving
+from tests.console.dashboard.dashboard import (
+    EAGER,
+    PAGES,
+    TOKEN,
+    Failures,
+    add_process,
+    malformed,
+    mounted,
+    serving,
+    subscribe,
+)
 from tests.consumers.rig import ONCE, write
 from tests.examples.test_browser import browser  # noqa: F401
 from tests.support.operating import add_incident, add_unhandled_type
 from tests.support.proxy import Proxy
 from tests.support.running import running
 
+LEGIBILITY = Path(__file__).with_name("legibility.js").read_text()
 MARKUP = "\"'><img src=x id=injected><script>document.title='injected'</script>{{ 7 * 7 }}"
 
 
@@ -44,7 +61,7 @@ def test_an_operator_sees_a_poisoned_handler_finds_the_cause_and_replays_it(rig,
             raise ValueError(f"no price for {event.data}")
         write(session, event.data)
 
-    with serving(mounted(rig.settings, TOKEN)) as url:
+    with serving(mounted(rig.settings, TOKEN, EAGER)) as url:
         sign_in(page, url)
         expect(page.get_by_text("No consumer has run yet")).to_be_visible()
         page.screenshot(path=tmp_path / "empty.png")
@@ -58,7 +75,7 @@ def test_an_operator_sees_a_poisoned_handler_finds_the_cause_and_replays_it(rig,
             page.screenshot(path=tmp_path / "failing.png")
 
             page.locator("#menu").get_by_text("Dead letters").click()
-            page.locator("#causes").get_by_role("link", name="no price for a1").click()
+            page.locator("#causes").get_by_role("link", name="ValueError").click()
             expect(page.locator("#example .frames")).to_contain_text("invoice")
             broken.clear()
             page.get_by_label("Tick all on this page").check()
@@ -81,7 +98,7 @@ def test_updates_leave_typing_ticks_selections_and_open_details_alone(settings, 
     failures = Failures(engine, settings)
     failures.add("a", malformed)
     rows = page.locator("#letters tbody tr")
-    with serving(mounted(settings, TOKEN)) as url:
+    with serving(mounted(settings, TOKEN, EAGER)) as url:
         sign_in(page, f"{url}/dead")
         page.locator("#causes").get_by_role("link", name="ValueError").click()
         page.get_by_text("Full traceback").click()
@@ -92,21 +109,21 @@ def test_updates_leave_typing_ticks_selections_and_open_details_alone(settings, 
         page.keyboard.type("ers")
         expect(page.get_by_label("Type")).to_have_value("orders")
         expect(page.locator("#traceback pre")).to_be_visible()
-        expect(rows.get_by_role("checkbox")).to_be_checked()
+        expect(rows).to_have_count(2)
+        assert [box.is_checked() for box in rows.get_by_role("checkbox").all()] == [True, False]
 
-        rows.get_by_role("checkbox").uncheck()
         page.locator("#causes h2").select_text()
         failures.add("c", malformed)
         expect(rows).to_have_count(3)
         assert page.evaluate("() => getSelection().toString()") == "2 dead letters"
-        expect(page.locator("#updates")).to_have_text("Paused while in use")
+        expect(page.locator("#updates")).to_contain_text("In use, as of")
 
 
 def test_an_outage_marks_the_data_stale_gives_a_clear_page_and_both_recover(settings, page, tmp_path):
     address = make_url(settings.database_url)
     with Proxy(address.port) as proxy:
         through = address.set(port=proxy.port).render_as_string(hide_password=False)
-        with serving(mounted(settings.model_copy(update={"database_url": through}))) as url:
+        with serving(mounted(settings.model_copy(update={"database_url": through}), tuning=EAGER)) as url:
             page.goto(f"{url}/dead")
             proxy.cut()
             expect(page.locator("#stale")).to_contain_text("PostgreSQL is not available")
@@ -132,13 +149,117 @@ def test_event_text_stays_text_and_every_page_fits_a_phone(settings, engine, sql
     incident = add_incident(sql, "type missed", 0, 9, subject=long)
     add_incident(sql, "type read back", 0, 9, subject=long)
     page.set_viewport_size({"width": 375, "height": 700})
-    with serving(mounted(settings, TOKEN)) as url:
+    with serving(mounted(settings, TOKEN, EAGER)) as url:
         sign_in(page, url)
         quoting = ["/dead", "/keys", "/events", f"/events/{event_id}", f"/dead/letter?id={event_id}"]
         quoting += [f"/dead?error={MARKUP}", f"/dead/discard?key={long}", "/", f"/incidents/{incident}/dismiss"]
         for path in dict.fromkeys([*PAGES, *quoting]):
             assert page.goto(url + path).ok
             assert page.locator("#injected, main script").count() == 0
-            assert (MARKUP in page.locator("main").text_content()) == (path in quoting), path
+            assert (MARKUP[:60] in page.locator("main").text_content()) == (path in quoting), path
             assert "\u202e" not in page.locator("main").text_content()
             assert page.evaluate("() => document.documentElement.scrollWidth") == 375, path
+
+
+def test_ticks_last_across_pages_and_a_cancel_and_a_double_click_replays_once(settings, failures, page):
+    for key in "abcd":
+        failures.add(key)
+    with serving(mounted(settings, TOKEN, replace(EAGER, page_rows=2))) as url:
+        tick_cancel_and_replay(page, url)
+
+
+def tick_cancel_and_replay(page, url):
+    """Of four letters, with two to a page."""
+    boxes = page.locator("#letters tbody").get_by_role("checkbox")
+    sign_in(page, f"{url}/dead?topic=orders")
+    boxes.first.check()
+    page.get_by_role("link", name="Next page").click()
+    expect(page.locator("#ticked")).to_have_text("1 ticked, 1 not on this page")
+    boxes.last.check()
+    page.get_by_role("button", name="Discard ticked").click()
+    expect(page.get_by_role("heading")).to_have_text("Discard 2 dead letters?")
+    page.get_by_role("link", name="Cancel").click()
+    expect(page.get_by_label("Topic")).to_have_value("orders")
+    expect(boxes.last).to_be_checked()
+    page.get_by_role("button", name="Replay ticked").click()
+    page.get_by_role("button", name="Replay 2").dblclick()
+    expect(page.locator("#actions article")).to_contain_text(["2 of 2 replayed"])
+    assert [letter.key for letter in dead_letters.find()] == ["b", "c"]
+    page.goto(f"{url}/dead?topic=orders")
+    expect(boxes).to_have_count(2)
+    expect(page.locator("#ticked")).to_be_empty()
+
+
+def test_a_reader_keeps_their_place_and_their_focus_and_is_told_how_old_the_page_is(settings, engine, failures, page):
+    with serving(mounted(settings, TOKEN, EAGER)) as url:
+        sign_in(page, url)
+        keep_place_and_focus(page, url, engine, failures)
+        page.goto(f"{url}/events?q=late")
+        with engine.begin() as connection:
+            outbox.record(connection, "orders", {}, key="late")
+        expect(page.locator("#events time")).to_have_text(re.compile("now|ago"))
+    expect(page.locator("#stale")).to_contain_text("as of")
+    expect(page.locator("#events time")).to_have_text(re.compile(r"\d\d:\d\d:\d\d UTC"))
+
+
+def keep_place_and_focus(page, url, engine, failures):
+    def record(count):
+        with engine.begin() as connection:
+            return str([outbox.record(connection, "orders", {}, key=n) for n in range(count)][-1])
+
+    def focused():
+        return page.evaluate("() => document.activeElement.closest('tr')?.id")
+
+    first_row, updates = page.locator("#events tbody tr").first, page.locator("#updates")
+    earlier = record(50)
+    page.goto(f"{url}/events")
+    page.mouse.move(0, 0)
+    page.evaluate("() => scrollTo(0, 600)")
+    expect(updates).to_contain_text("In use, as of")
+    later = record(10)
+    expect(first_row.locator("time")).to_contain_text("UTC")  # several updates have gone by
+    assert (page.evaluate("() => scrollY"), first_row.get_attribute("id")) == (600, f"event-{earlier}")
+    page.evaluate("() => scrollTo(0, 0)")
+    expect(first_row).to_have_attribute("id", f"event-{later}")
+
+    ids = [failures.add(key) for key in "abc"]
+    page.goto(f"{url}/keys")
+    page.locator("#keys tbody tr").last.get_by_role("link").first.focus()
+    page.keyboard.press("Tab")
+    failures.add("c", None)  # the longest queue goes to the top
+    expect(page.locator("#keys tbody tr").first).to_have_attribute("id", f"key-billing-{ids[2]}")
+    assert focused() == f"key-billing-{ids[2]}"
+    dead_letters.discard(key="c")
+    expect(updates).to_contain_text("In use, as of")
+    assert focused() == f"key-billing-{ids[2]}"
+
+
+def test_every_page_has_all_its_cells_in_view_and_its_text_at_a_contrast_of_four_and_a_half(
+    settings, engine, sql, failures, page
+):
+    def refuse(text):
+        raise PermanentError(text)
+
+    with engine.begin() as connection:
+        ids = [outbox.record(connection, "orders", {}, key=str(uuid.uuid4())) for _ in range(2)]
+    for number, (event_id, retry_in) in enumerate(zip(ids, (None, 3600), strict=True)):
+        key, text = str(uuid.uuid4()), f"The customer's card number {number} has expired, and no other is on file"
+        failures.add(key, refuse, text=text, id=event_id, retry_in=retry_in, type="order.payment.requested")
+        failures.add(key, None)
+    subscribe(sql, "billing")
+    subscribe(sql, "mail")
+    sql("INSERT INTO outbox.pauses (consumer, topic, who) VALUES ('billing', '', 'Ada')")
+    handler = dict.fromkeys(("calls", "running", "seconds", "longest"), 1) | {"timeout": 60, "breaker_open": False}
+    add_process(
+        sql, "worker-7d9f8b6c5d-x2x4z:4242:9c1d", "billing", handlers=[handler | {"name": "shop.invoice"}], obeyed=[]
+    )
+    add_process(sql, "relay-1", seen="1 hour", started="2 hours")
+    paths = [*PAGES, f"/events/{ids[0]}", f"/dead/letter?id={ids[0]}", "/dead/discard"]
+    with serving(mounted(settings, TOKEN)) as url:
+        sign_in(page, url)
+        for path in paths:
+            page.goto(url + path)
+            for width, scheme in ((1280, "light"), (375, "dark")):
+                page.set_viewport_size({"width": width, "height": 800})
+                page.emulate_media(color_scheme=scheme)
+                assert page.evaluate(LEGIBILITY) == [], (path, width)

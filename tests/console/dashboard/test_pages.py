@@ -32,11 +32,6 @@ from tests.support.running import running
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture
-def failures(engine, settings):
-    return Failures(engine, settings)
-
-
 def keys(state="dead", **selection):
     return [letter.key for letter in dead_letters.find(state=state, **selection)]
 
@@ -107,7 +102,9 @@ def test_an_action_changes_only_what_was_counted_and_is_logged_without_payloads(
         client.post(url, data=fields(asked))
         wait_until(lambda: re.search("Discard done .* 3 of 3", words(client.get("/actions"))))
         assert (keys("discarded"), keys()) == (["a", "b", "c"], ["d", "late"])
-        assert "Nothing to discard" in words(client.post(url, data=fields(asked)))
+        assert client.post(url, data=fields(asked)).url.path.endswith("/actions")  # as after a double click
+        assert "Nothing to discard" in words(client.get(url.replace("discard?", "discard?key=a&")))
+        assert re.search(r"Log .* discard billing letters 3 'Ada' at 127.0.0.1", words(client.get("/actions")))
     assert re.search(r"'Ada' at 127.0.0.1 \(session \w+\) began to discard 3 dead letters: .*'cause'", caplog.text)
     assert "done, after 3 of 3" in caplog.text
     assert "card4242" not in caplog.text
@@ -118,10 +115,16 @@ def test_a_tick_selects_one_consumers_letter_and_no_tick_selects_nothing(setting
     failures.add("a", id=shared, consumer="audit")
     other = failures.add("b", consumer="audit")
     with browsing(settings, TOKEN) as client:
-        assert "Nothing to replay" in words(client.get("/dead/replay?ticked=only"))
-        assert "Nothing to replay" in words(client.get("/dead/replay?ticked=only&tick="))
-        asked = client.get("/dead/replay", params={"ticked": "only", "tick": [f"billing {shared}", f"audit {other}"]})
-        client.post(asked.url, data=fields(asked))
+        url, form, ticks = (
+            "/dead/replay?ticked=only",
+            fields(client.get("/dead")),
+            [f"billing {shared}", f"audit {other}"],
+        )
+        for nothing in (client.get(url), client.post(url, data=form), client.post(url, data=form | {"tick": ""})):
+            assert "Nothing to replay" in words(nothing)
+        asked = client.post(url, data=form | {"tick": ticks})
+        assert ("Replay 2 dead letters?" in words(asked), len(keys())) == (True, 3)
+        client.post(url, data=fields(asked) | {"tick": ticks})
         wait_until(lambda: len(keys("waiting")) == 2)
     assert [(letter.consumer, letter.id) for letter in dead_letters.find()] == [("audit", shared)]
 
@@ -154,7 +157,7 @@ def test_the_relays_and_the_consumers_letters_and_keys_are_paged_as_one_list(set
     with browsing(settings, TOKEN, tuning=DashboardTuning(page_rows=2)) as client:
         listed = walk(client, "/dead", r'name="tick" value="\S+ (\S+)"')
         assert listed == [parked[:2], [parked[2], refused[0]], refused[1:]]
-        assert walk(client, "/keys", r"/events\?key=(\w)") == [["x", "b"], ["y", "a"], ["c", "r"]]
+        assert walk(client, "/keys", r"/events\?topic=\S+key=(\w)") == [["x", "b"], ["y", "a"], ["c", "r"]]
         assert re.search(rf"x \(relay\) {topic} …{refused[0][-12:]} dead .* 3 b billing", words(client.get("/keys")))
         assert re.search(rf"\(relay\) {topic} {topic} .* 2 Replay", words(client.get("/dead?owner=(relay)")))
         assert "set aside by the relay" in words(client.get("/events", params={"q": f" {refused[0]} "}))
@@ -173,25 +176,27 @@ def test_a_search_by_key_finds_each_event_once_however_it_is_cut_into_slices(set
         pages = walk(client, f"/events?q={key}", r'id="event-(\S+)"')
         assert [each for page in pages for each in page] == wanted[::-1]
         assert ("Searched 20 events" in words(client.get(f"/events?q={key}"))) == (seconds == 0)
-        assert "No older events match" in words(client.get(f"/events?topic=other&before={ids[10]}"))
+        assert "No more events match" in words(client.get(f"/events?topic=other&start={ids[10]}"))
 
 
 def test_many_open_pages_share_one_read(settings, monkeypatch):
-    snapshots, take_snapshot = [], reads.take_snapshot
-    monkeypatch.setattr(reads, "take_snapshot", lambda settings: snapshots.append(1) or take_snapshot(settings))
-    with browsing(settings, tuning=DashboardTuning(fresh_seconds=3600)) as client, ThreadPoolExecutor(12) as tabs:
+    snapshots, read_database = [], reads.read_database
+    monkeypatch.setattr(reads, "read_database", lambda settings: snapshots.append(1) or read_database(settings))
+    with browsing(settings, tuning=DashboardTuning(fresh_seconds=3600, lags_fresh_seconds=3600)) as client, ThreadPoolExecutor(12) as tabs:
         assert {response.status_code for response in tabs.map(client.get, PAGES * 4)} == {200}
-    assert len(snapshots) == 1
+    assert len(snapshots) == 2  # one for the pages, and one from which to measure the lags
 
 
 def test_bad_input_gets_a_page_that_says_so(settings):
     bad = ["/?span=1y", "/dead?state=x", "/dead?since=soon", "/dead?after=x", "/dead?topic=%00", "/keys?page=0"]
-    bad += ["/events?before=x", "/schedules?name=x"]
+    bad += ["/events?start=x", "/events?state=x", "/keys?key_sha256=x", "/schedules?name=x"]
     odd = ["/dead?cause='&id=%00&key=%00%ff&since=99999999w", "/keys?key=%00&page=9999999", "/events?q=%00%25"]
     with browsing(settings) as client:
         assert {path: client.get(path).status_code for path in bad} == dict.fromkeys(bad, 400)
         assert {path: client.get(path).status_code for path in odd} == dict.fromkeys(odd, 200)
-        assert {client.get(path).status_code for path in ("/x", "/events/x", "/dead/letter", "/static/x")} == {404}
+        assert {
+            client.get(path).status_code for path in ("/x", "/events/x", "/dead/letter", "/static/x", "/dead?replay=x")
+        } == {404}
 
 
 def test_it_works_behind_pgbouncer_with_a_mixed_case_schema(empty_settings, engine):
@@ -216,9 +221,9 @@ def test_with_kafka_silent_the_pages_show_all_but_the_lag(settings, failures, po
     failures.add("a")
     with browsing(settings.model_copy(update={"bootstrap_servers": f"127.0.0.1:{port}"})) as client:
         assert "1 dead letter," in words(client.get("/dead"))
-        shown = words(client.get("/"))
-    assert "No broker answers" in shown
-    assert "billing has 1 dead letter" in shown
+        overview = words(client.get("/"))
+        assert "No broker answers" in overview
+        assert "billing has 1 dead letter" in overview
 
 
 @given(st.lists(st.floats(0, 1e9), max_size=5), st.booleans())

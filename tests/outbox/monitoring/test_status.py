@@ -9,14 +9,16 @@ import psycopg
 import pytest
 from confluent_kafka import Producer
 
-from outbox.consumers import PermanentError, RetryLater
+from outbox.consumers import PermanentError, RetryLater, controls
 from outbox.db.connection import DatabaseConnection
 from outbox.monitoring import collector, subscriptions
 from outbox.monitoring.collector import SnapshotTuning
 from outbox.monitoring.history import history
 from outbox.monitoring.metrics import gauges
+from outbox.monitoring.notices import notices
 from outbox.monitoring.problems import problems
 from outbox.relay import Relay
+from tests.console.dashboard.dashboard import Failures, add_process
 from tests.consumers.rig import NEVER_SOON, message
 from tests.relay.ledger import changed, unreachable_kafka
 from tests.relay.reading.test_plans import rows
@@ -49,7 +51,8 @@ def test_topics_that_live_relays_cannot_fence_are_one_problem_for_each_reason(se
 
 def test_an_empty_outbox_needs_nothing(settings):
     ended = outbox_command(settings, "status", "--max-age", "0")
-    assert (ended.returncode, ended.stdout) == (0, "Nothing needs attention.\n")
+    verdict, notice = ended.stdout.splitlines()
+    assert (ended.returncode, verdict, "Start `outbox relay`" in notice) == (0, "Nothing needs attention.", True)
 
 
 def test_the_backlog_counts_what_is_due_and_not_what_is_delayed(settings, ledger, sql):
@@ -66,7 +69,7 @@ def test_the_backlog_counts_what_is_due_and_not_what_is_delayed(settings, ledger
     assert (reminders["backlog"], reminders["oldest_unsent_seconds"] < 300) == (1, True)
     late = outbox_command(settings, "status", "--max-age", "599")
     assert (late.returncode, "has waited 10 min" in late.stderr, "No relay is active" in late.stdout) == (1, True, True)
-    assert outbox_command(settings, "status", "--max-age", "900").returncode == 0
+    assert outbox_command(settings, "status", "--max-age", "15 min").returncode == 0
 
 
 @pytest.mark.parametrize("statistics", ["none", "fresh"])
@@ -173,16 +176,38 @@ def test_retries_held_keys_dead_letters_and_slow_handlers_show(rig):
     assert consumer_snapshot(rig).oldest_waiting_seconds > 3600
 
 
+def test_long_retries_are_a_problem_and_neither_they_nor_a_lag_are_while_an_operator_has_paused_them(rig, engine):
+    subscribe(rig)
+    rig.send_raw(message("a", "a") | {"timestamp": int(time.time() - 600) * 1000})
+    Failures(engine, rig.settings).add("k", consumer=rig.name, retry_in=3600)
+    rig.sql("UPDATE outbox.parked SET topic = %s, parked_at = now() - interval '12 minutes'", rig.topic)
+    assert [kind for kind, _ in kinds(rig.settings)] == ["no consumer", "lag", "long retries"]
+
+    controls.pause(rig.name, topic=rig.topic, reason="A migration", who="Ada")
+    rig.sql("INSERT INTO outbox.consumer_names (name, consumer) VALUES ('invoicing', %s)", rig.name)
+    snapshot = collector.take_snapshot(rig.settings)
+    assert [it.text[:38] for it in problems(snapshot)] == ["Consumer invoicing has no live process"]
+    assert (snapshot.consumers[0].lag, snapshot.oldest_work_seconds) == (1, 0)
+    assert "by Ada: A migration. Kafka has 1 message for it." in notices(snapshot)[0].text
+
+    add_process(rig.sql, "of the last release", rig.name)
+    assert kinds(rig.settings) == [("pause ignored", rig.name)]
+
+
 def test_a_slow_handler_and_an_open_breaker_are_problems(rig):
     consumer = rig.consumer()
-    consumer.external(rig.topic, type="slow", timeout=0.5, retry=NEVER_SOON)(lambda event: time.sleep(0.3))
+
+    @consumer.external(rig.topic, type="slow", timeout=0.5, retry=NEVER_SOON)
+    def dawdle(event):
+        time.sleep(0.3)
+
     consumer.external(rig.topic, type="down", breaker=2, retry=NEVER_SOON)(lambda event: 1 / 0)
     rig.send("a1", type="slow")
     rig.send("b1", "c1", type="down")
     with running(consumer):
         wait_until(lambda: {"slow handler", "breaker open"} <= dict(kinds(rig.settings)).keys())
         page = outbox_command(rig.settings, "status").stdout
-    assert ("SLOW" in page, "OPEN" in page) == (True, True)
+    assert ("  slow  " in page, "  breaker open  " in page) == (True, True)
 
 
 def test_it_says_which_relay_leads_and_when_each_was_last_alive(settings, kafka, spawn, sql):
@@ -196,8 +221,8 @@ def test_it_says_which_relay_leads_and_when_each_was_last_alive(settings, kafka,
         assert f":{killed.pid}:" in collector.take_snapshot(settings).leader
         killed.end()
         age(sql, "processes", "seen_at", "1 minute", f"name LIKE '%:{killed.pid}:%'")
-        wait_until(lambda: states() == ["leading", "silent"])
-    wait_until(lambda: states() == ["silent", "stopped"])
+        wait_until(lambda: states() == ["leading", "replaced"])
+    wait_until(lambda: states() == ["replaced", "stopped"])
     assert kinds(settings) == [("no relay", "relay")]
 
 

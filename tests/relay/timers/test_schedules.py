@@ -170,6 +170,9 @@ def test_a_schedule_is_overdue_until_it_succeeds_and_when_no_relay_fires_it(sett
     with running(consumer):
         rig.wait_for_offset(1)
     assert summary() == ("processed", False)
+    rig.sql("INSERT INTO outbox.subscriptions (consumer, topic, type) VALUES ('stopped', %s, '')", rig.topic)
+    assert summary() == ("not handled yet", True)
+    ledger.sql("UPDATE outbox.subscriptions SET type = 'another' WHERE consumer = 'stopped'")
 
     ledger.sql("UPDATE outbox.schedules SET overdue_at = now()")
     assert summary() == ("processed", True)
