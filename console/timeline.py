@@ -65,11 +65,8 @@ def _moments(trace: Trace) -> Iterator[_Entry]:
     yield it.deadline, "deadline", None
     yield it.cancel_requested_at, "cancelled" if cancelled else "cancellation requested", None
     yield it.erased_at, "erased", "erased"
-    yield (
-        it.held_at if it.held_at != it.erased_at else None,
-        f"set aside by the relay: {it.error or it.state}",
-        it.state,
-    )
+    if it.held_at != it.erased_at:
+        yield it.held_at, f"set aside by the relay: {it.error or it.state}", it.state
     yield it.sent_at, f"marked sent: partition {it.partition}, offset {it.offset}", "sent"
     for each, what in failures(trace.failed_attempts):
         yield each.failed_at, f"{trace.name_of(each.consumer)}: {what}", "failed"

@@ -57,7 +57,8 @@ LISTINGS = {
     "cancelled": Listing(
         "Newest first. One that was sent before it was cancelled shows what each consumer did",
         f"""SELECT event.*, event_id AS place FROM (
-                SELECT event_id, event_id::uuid AS wanted FROM {{schema}}.cancellations WHERE event_id < %(part0)s::text
+                SELECT event_id, event_id::uuid AS wanted FROM {{schema}}.cancellations
+                WHERE event_id < %(part0)s::text AND erased_at IS NULL
             ) AS cancelled, {_EVENT} ORDER BY event_id DESC LIMIT %(size)s""",
         _LAST_ID,
         (UUID,),

@@ -20,7 +20,9 @@ async def events(context: PageContext) -> Response:
     typed, state = given.get("q", ""), given.get("state") or "all"
     if state not in LISTINGS:
         raise OutboxError(f"The state must be one of {', '.join(LISTINGS)}.")
-    if (as_id := as_uuid(typed)) and await context.read(reads.event, as_id):
+    as_id = as_uuid(typed)
+    known = await context.read(reads.event, as_id) if as_id else None
+    if known:
         return context.redirect(f"/events/{as_id}")
     narrowed = Filter.of(given)
     text = typed if typed.strip() else narrowed.key

@@ -47,6 +47,7 @@ def letter(it: DeadLetter, *, reveal: bool, whole: bool = False) -> SimpleNamesp
     found = frames(it.traceback or "", it.error_class or "", it.error or "")
     return SimpleNamespace(
         **shown | {"error": it.error if reveal else None, "key": stored_key(it)},
+        is_erased=(it.state, it.error_class) == ("discarded", "Erased"),
         stored_id=stored_id(it),
         frames=found if whole else [],
         place=next((frame for frame in reversed(found) if not frame.is_library), found[-1] if found else None),

@@ -182,7 +182,10 @@ def test_a_search_by_key_finds_each_event_once_however_it_is_cut_into_slices(set
 def test_many_open_pages_share_one_read(settings, monkeypatch):
     snapshots, read_database = [], reads.read_database
     monkeypatch.setattr(reads, "read_database", lambda settings: snapshots.append(1) or read_database(settings))
-    with browsing(settings, tuning=DashboardTuning(fresh_seconds=3600, lags_fresh_seconds=3600)) as client, ThreadPoolExecutor(12) as tabs:
+    with (
+        browsing(settings, tuning=DashboardTuning(fresh_seconds=3600, lags_fresh_seconds=3600)) as client,
+        ThreadPoolExecutor(12) as tabs,
+    ):
         assert {response.status_code for response in tabs.map(client.get, PAGES * 4)} == {200}
     assert len(snapshots) == 2  # one for the pages, and one from which to measure the lags
 

@@ -214,3 +214,17 @@ def test_a_pause_is_made_shown_and_ended_with_the_buttons_and_is_logged(settings
         )
         assert confirm(client, url, topic="nowhere").status_code == 400
     assert [it.action for it in controls.history()] == ["resume", "pause"]
+
+
+def test_an_erased_event_is_shown_as_erased_and_not_as_a_tombstone_or_a_cancelled_one(settings, engine, failures):
+    with engine.begin() as connection:
+        event_id = outbox.record(connection, "orders", {"name": "Grace"}, key="customer-7")
+    failures.add("customer-7", text="Grace", id=event_id)
+    controls.erase("orders", "customer-7", discard=True, wait=0)
+    with browsing(settings, TOKEN) as client:
+        for path in (f"/events/{event_id}", f"/dead/letter?id={event_id}"):
+            told = words(client.get(path))
+            assert ("Payload Erased" in told, "Key erased" in told) == (True, True), path
+            assert not re.search("Grace|customer-7|tombstone", told), path
+        assert "No cancelled events" in words(client.get("/events?state=cancelled"))
+        assert re.search("Log .* erase ", words(client.get("/actions")))
