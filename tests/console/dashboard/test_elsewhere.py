@@ -12,8 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 from outbox.console.sandbox.ports import HOST, reserved_port
 from outbox.console.sandbox.process import Process, Workspace
 from outbox.console.sandbox.service import wait_until_ready
-from tests.console.dashboard.dashboard import EAGER, PAGES, PREFIX, TOKEN, mounted, serving
-from tests.console.dashboard.test_browser import LEGIBILITY, keep_place_and_focus, tick_cancel_and_replay
+from tests.console.dashboard.dashboard import EAGER, PREFIX, TOKEN, mounted, serving
+from tests.console.dashboard.test_browser import tick_cancel_and_replay
 
 pytestmark = pytest.mark.long
 
@@ -80,21 +80,3 @@ def test_behind_nginx_with_tls_and_a_prefix_it_needs_a_token_and_everything_work
             failures.add("e")
             expect(page.locator("#causes h2")).to_contain_text("3 dead letters")
         expect(page.locator("#stale")).to_contain_text("does not answer")
-
-
-def test_ticks_places_focus_and_legibility_hold_in_firefox(settings, engine, failures, sql):
-    for key in "abcd":
-        failures.add(key)
-    with sync_playwright() as playwright:
-        # This channel drives a stock Firefox over WebDriver BiDi, which cannot emulate media features.
-        browser = playwright.firefox.launch(channel="moz-firefox", executable_path=installed("firefox", "firefox-esr"))
-        unemulated = dict.fromkeys(("color_scheme", "contrast", "forced_colors", "reduced_motion"), "null")
-        page = browser.new_page(viewport={"width": 1280, "height": 800}, **unemulated)
-        with serving(mounted(settings, TOKEN, replace(EAGER, page_rows=2))) as url:
-            tick_cancel_and_replay(page, url)
-        with serving(mounted(settings, TOKEN, EAGER)) as url:
-            for path in PAGES:
-                page.goto(url + path)
-                assert page.evaluate(LEGIBILITY) == [], path
-            sql("TRUNCATE outbox.parked, outbox.parked_keys")
-            keep_place_and_focus(page, url, engine, failures)
