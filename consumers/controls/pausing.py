@@ -22,6 +22,10 @@ _PAUSES = "SELECT topic, id::text FROM {schema}.pauses WHERE consumer = %(consum
 _RESUME = """
 DELETE FROM {schema}.pauses
 WHERE consumer = %(consumer)s AND NOT is_for_seek AND (%(topic)s::text IS NULL OR topic = %(topic)s) RETURNING topic"""
+_SPLIT = """
+WITH whole AS (DELETE FROM {schema}.pauses WHERE consumer = %(consumer)s AND topic = '' RETURNING *)
+INSERT INTO {schema}.pauses (consumer, topic, paused_at, who, reason)
+SELECT consumer, other, paused_at, who, reason FROM whole, unnest(%(others)s::text[]) AS other ON CONFLICT DO NOTHING"""
 
 
 def pause(
@@ -58,18 +62,17 @@ def pause(
 
 
 def resume(name: str, *, topic: str | None = None, who: str | None = None, engine: Engine | None = None) -> bool:
-    """End the pause of one topic, or all of the consumer's pauses. Returns False if there was none."""
+    """Let one topic go on while any others stay paused, or end all pauses. Returns False if there was none."""
     with opened_store(engine) as store, store.statements() as rows:
         it = target.find(rows, name)
         paused = dict(rows(_PAUSES, consumer=it.stored))
         if topic is not None and topic not in paused.keys() - {""}:  # a pause can outlast the topic's last handler
             it.require_topic(topic)
+        has_changed = bool(rows(_RESUME, consumer=it.stored, topic=topic))
         if topic is not None and "" in paused:
-            raise OutboxError(
-                f"All of consumer {name!r} is paused. Pause the topics that are to stay so, "
-                "after resuming it with no topic."
-            )
-        if has_changed := bool(rows(_RESUME, consumer=it.stored, topic=topic)):
+            rows(_SPLIT, consumer=it.stored, others=[each for each in it.topics if each != topic])
+            has_changed = True
+        if has_changed:
             actions.record(rows, "resume", who=who, consumer=it.stored, topic=topic)
     return has_changed
 

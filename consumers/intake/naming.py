@@ -1,7 +1,7 @@
 """Find the name that a starting consumer's rows are stored under, even if a restore has lost its rename."""
 
 import logging
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException
 from confluent_kafka.admin import AdminClient
@@ -19,7 +19,7 @@ log = logging.getLogger("outbox.consumers")
 def resolve(store: Store, settings: Settings, name: str, topics: list[str]) -> str:
     """A name that is new is taken from now on, so that no rename can give it to another consumer."""
     others = names.possible_former_names(store.rows, name, topics)
-    former = _group_last_read_as(name, others, settings) if others else None
+    former = _group_last_read_as(name, others, topics[0], settings) if others else None
     with store.statements() as rows:
         if names.owner_of(rows, name) is None and former:
             names.give(rows, name, former)
@@ -33,10 +33,11 @@ def may_pass(error: BaseException) -> bool:
     return not error.args[0].fatal() if isinstance(error, KafkaException) else is_outage(error)
 
 
-def _group_last_read_as(name: str, groups: list[str], settings: Settings) -> str | None:
+def _group_last_read_as(name: str, groups: list[str], topic: str, settings: Settings) -> str | None:
     """Raises while no broker answers. A group that this login may not see cannot be the one that it has read as."""
+    with closing(clients.offset_reader(settings, name)) as reader:
+        reader.list_topics(topic, timeout=PATIENCE_SECONDS)
     admin = clients.client(AdminClient, settings, defaults={"client.id": "outbox-consumer"}, fixed={})
-    admin.list_topics(timeout=PATIENCE_SECONDS)
     asked = [ConsumerGroupTopicPartitions(group) for group in groups]
     answers = [admin.list_consumer_group_offsets([it], request_timeout=PATIENCE_SECONDS)[it.group_id] for it in asked]
     for group, answer in zip(groups, answers, strict=True):

@@ -1,13 +1,15 @@
 """A pause stops what it names and nothing else, and outlasts restarts."""
 
+import json
 import threading
 
 import pytest
 
 from outbox import OutboxError
 from outbox.consumers import PermanentError, controls, dead_letters
+from tests.consumers.controls.support import register
 from tests.consumers.rig import write
-from tests.support.running import running
+from tests.support.running import outbox_command, running
 from tests.support.waiting import wait_until
 
 
@@ -46,3 +48,30 @@ def test_a_paused_topic_runs_no_event_or_retry_even_after_a_restart_and_then_goe
     log = controls.history(rig.name)
     assert [(it.action, it.who) for it in log] == [("resume", "cy"), ("replay", "bob"), ("pause", "ann")]
     assert (log[-1].topic, log[-1].details) == (rig.topic, {"reason": "a test"})
+
+
+def test_resuming_one_topic_of_a_paused_consumer_leaves_the_others_paused(rig):
+    register(rig)
+    rig.sql("INSERT INTO outbox.subscriptions (consumer, topic, type) VALUES (%s, 'other', '')", rig.name)
+    controls.pause(rig.name, reason="why")
+    assert [controls.resume(rig.name, topic=rig.topic) for _ in range(2)] == [True, False]
+    assert rig.sql("SELECT topic, reason FROM outbox.pauses") == [("other", "why")]
+
+
+@pytest.mark.long
+def test_the_commands_say_what_they_do_and_show_the_log(rig):
+    def run(*arguments):
+        ended = outbox_command(rig.settings, "consumer", *arguments)
+        return ended.stdout + ended.stderr
+
+    register(rig)
+    rig.send("a1")
+    assert "is paused" in run("pause", rig.name)
+    assert "is now new" in run("rename", rig.name, "new")
+    assert "is resumed" in run("resume", "new")
+    assert "will be skipped: 1." in run("seek", "new", "--topic", rig.topic, "--to", "now", "--dry-run")
+    assert "is not earliest" in run("seek", "new", "--topic", rig.topic, "--to", "soon")
+    assert "never start again" in run("remove", "new", "--dry-run")
+    assert "is removed" in run("remove", "new", "--yes")
+    assert [it["action"] for it in json.loads(run("log", "new", "--json"))] == ["remove", "resume", "rename", "pause"]
+    assert "to=new" in run("log")

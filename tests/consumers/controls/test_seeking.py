@@ -173,6 +173,11 @@ def test_a_seek_that_is_refused_unconfirmed_or_not_obeyed_changes_nothing(rig, e
     assert [rig.count(table) for table in ("positions", "pauses", "consumer_names", "actions")] == [0] * 4
 
     rig.sql("DELETE FROM outbox.processes")
+    killed = "INSERT INTO outbox.pauses (consumer, topic, is_for_seek, ends_at, who) VALUES (%s, %s, true, %s, 'x')"
+    rig.sql(killed, rig.name, rig.topic, "9999-01-01")
+    with pytest.raises(OutboxError, match="Another seek"):
+        seek()
+    rig.sql("UPDATE outbox.pauses SET ends_at = now()")
     seek(confirm=lambda plan: rig.send("a2"))
     with Store(engine, rig.settings).statements() as rows:  # a load that read the position before the seek
         assert positions.take(rows, rig.name, "late", {(rig.topic, 0): positions.Position(0, 0)}) == set()
@@ -218,3 +223,18 @@ def test_the_release_is_refused_while_it_runs_and_follows_a_seek_that_was_made_w
     start()
     rig.wait_for_offset(3)
     assert rig.effects() == ["a1", "a2"]
+
+
+@pytest.mark.long
+def test_a_process_that_was_frozen_during_a_seek_runs_none_of_the_events_that_it_had_in_memory(rig, spawn, tmp_path):
+    gate = tmp_path / "gate"
+    rig.send("wait1", "wait2", "wait3")
+    process = spawn("consume", "tests.consumers.app:consumer", NAME=rig.name, TOPIC=rig.topic, GATE=str(gate))
+    wait_until(lambda: "Handling wait1" in process.log)
+    process.freeze()
+    gate.touch()
+    controls.seek(rig.name, topic=rig.topic, to="now")
+    rig.send("wait4")
+    process.thaw()
+    wait_until(lambda: "wait4" in rig.effects())
+    assert rig.effects() == ["wait1", "wait4"]  # the first had begun
