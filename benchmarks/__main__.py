@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks import (
     consuming,
     delays,
+    django_handler,
     draining,
     effects,
     idling,
@@ -25,7 +26,7 @@ from outbox.console.sandbox import sandbox
 from tests.support.running import ROOT
 
 MAIN = draining.CASES | latencies.CASES | idling.CASES | recording.CASES | consuming.CASES
-MAIN |= effects.CASES | delays.CASES | scaling.CASES
+MAIN |= django_handler.CASES | effects.CASES | delays.CASES | scaling.CASES
 EXTRAS = recording.EXTRAS | writers.EXTRAS | paths.EXTRAS | delays.EXTRAS | replaying.EXTRAS
 EXTRAS |= idling.EXTRAS | overheads.EXTRAS | operating.EXTRAS
 CASES = MAIN | EXTRAS

@@ -11,6 +11,7 @@ from outbox.settings import Settings
 
 Side = tuple[str, int]  # a contender and its number of events, since the slower would take too long over the same
 TEXTBOOK = ("textbook", 4000)
+MODULES = {"faststream": "benchmarks.faststream_inbox", "django": "benchmarks.django_contenders"}
 FASTSTREAM, INBOX = ("faststream", 10_000), "FastStream with an inbox"
 
 
@@ -22,7 +23,7 @@ def consume(ours: Side, peer: Side, keys: int, stage: Stage) -> Iterator[Figures
 def handle(settings: Settings, name: str, topic: str, count: int) -> float:
     """Run a contender, check its effects, and return the seconds that it took."""
     textbook.create_tables(settings)
-    module = "benchmarks.faststream_inbox" if name == "faststream" else "benchmarks.contenders"
+    module = MODULES.get(name.partition("_")[0], "benchmarks.contenders")
     seconds = float(python(settings, module, name, topic, count))
     if not name.endswith("call"):
         found = sql(settings, "SELECT ARRAY[count(*), count(DISTINCT number)] FROM effects")

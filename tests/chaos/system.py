@@ -28,7 +28,7 @@ FIRST_PARTITIONS, MOST_PARTITIONS = 6, 10
 FIRST_TYPE = "work"
 RELAYS = ("relay-1", "relay-2")
 CONSUMERS = ("consumer-1", "consumer-2", "consumer-3")
-APPS = {"consumer-1": "app", "consumer-2": "async_app", "consumer-3": "app"}  # one form of handler in each
+APPS = {"consumer-1": "app", "consumer-2": "async_app", "consumer-3": "django_app"}  # one form of handler in each
 BEHIND_DATABASE_PROXY = ("relay-1", "consumer-1", "consumer-2")
 LEASE_SECONDS, SESSION_SECONDS = 2, 3  # shorter than the defaults, for more takeovers a minute
 
@@ -94,6 +94,7 @@ class System:
         if name in RELAYS:
             self.processes[name] = Service(settings, log, "relay", **environment)
         else:
+            app = "app" if "PYTHONPATH" in environment else APPS[name]  # the last release has only that form
             environment |= {
                 "OUTBOX_KAFKA": self._group,
                 "CHAOS_GROUP": GROUP,
@@ -101,9 +102,7 @@ class System:
                 "CHAOS_TYPES": json.dumps(self.types),
                 "CHAOS_PROVIDER_URL": self.provider.url,
             }
-            self.processes[name] = Service(
-                settings, log, "consume", f"tests.chaos.{APPS[name]}:consumer", **environment
-            )
+            self.processes[name] = Service(settings, log, "consume", f"tests.chaos.{app}:consumer", **environment)
 
     def stop(self, *names):
         for name in names:
