@@ -63,10 +63,11 @@ def _ran(context: Any, sql: str, execute: Callable[[], None]) -> bool:
 
 def watch() -> None:
     """Call it before each handler, since the application can load Django at any time. We never do."""
-    if (django_db := sys.modules.get("django.db")) and import_module("django.conf").settings.configured:
+    if django_db := sys.modules.get("django.db"):
         _watch_new_django_connections()
-        for connection in django_db.connections.all(initialized_only=True):  # those of this thread
-            _watch_django(connection)
+        if import_module("django.conf").settings.configured:
+            for connection in django_db.connections.all(initialized_only=True):  # those of this thread
+                _watch_django(connection)
 
 
 @cache
@@ -78,6 +79,11 @@ def _watch_django(connection: Any, **_: object) -> None:
     if connection.vendor == "postgresql" and _on_django_execute not in connection.execute_wrappers:
         # Not last: a connection can open inside the application's `execute_wrapper()` block, whose end pops the last.
         connection.execute_wrappers.insert(0, _on_django_execute)
+
+
+# Now too, because a thread that a handler will use, such as that of sync_to_async, may connect before the first call.
+if "django.db" in sys.modules:
+    _watch_new_django_connections()
 
 
 def _on_django_execute(execute: Callable[..., Any], sql: Any, values: Any, many: bool, context: Any) -> Any:

@@ -6,7 +6,7 @@ from importlib import import_module
 from io import StringIO
 
 import pytest
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 from django.test import override_settings
@@ -82,6 +82,8 @@ def test_the_command_takes_its_database_from_django_and_keeps_the_projects_setti
         assert json.loads(capsys.readouterr().out) == []
         with pytest.raises(SystemExit, match="DATABASES has no 'typo'"):
             call_command("outbox", "--database", "typo", "migrate")
+        with pytest.raises(CommandError, match="Run `outbox demo`"):
+            call_command("outbox", "demo")
     assert settings.current() is before
 
 

@@ -1,6 +1,8 @@
 """What is Django's own. The promises that every form keeps are tested in tests/consumers/forms."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
@@ -16,6 +18,7 @@ from outbox import ConfigurationError, TransactionError
 from outbox.consumers import independent
 from tests.outbox.django.conftest import handle
 from tests.outbox.django.project import effect_model, effects, execute, write
+from tests.support.running import ROOT
 
 
 def on_a_thread(function):
@@ -211,3 +214,10 @@ def test_a_handler_that_could_not_run_is_refused_at_once():
 def test_a_consumer_on_another_alias_is_not_delivered_to_silently(committing):
     with pytest.raises(ConfigurationError, match=r"connections\['other'\]"):
         handle(lambda event: None, consumer=outbox.django.Consumer("billing", using="other"))
+
+
+@pytest.mark.long
+def test_mypy_accepts_correct_handlers_and_catches_wrong_ones():
+    command = [sys.executable, "-m", "mypy", "--strict", "tests/outbox/django/typed.py"]
+    checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
+    assert checked.returncode == 0, checked.stdout + checked.stderr

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandParser
+from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import DEFAULT_DB_ALIAS
 
 from outbox import settings
@@ -22,6 +22,8 @@ class Command(BaseCommand):
     def handle(self, *arguments: str, **options: Any) -> None:
         from outbox.console import cli
 
+        if arguments[:1] == ("demo",):  # given the project's database, it would make its tables and events there
+            raise CommandError("The demo starts servers of its own, and needs no project. Run `outbox demo`.")
         with settings.keeping(database_url=partial(database.url, options["database"])):
             try:
                 cli.main(list(arguments), "manage.py outbox")
