@@ -34,9 +34,14 @@ def on_a_thread(function):
     thread.join()
 
 
+def fails_in_the_orm():
+    for _ in range(2):
+        effect_model().objects.create(n=0)
+
+
 def hides_an_error_and_clears_the_mark():
-    with suppress(Exception):
-        effect_model().objects.create(n="1", name="x"), effect_model().objects.create(n="1", name="x")
+    with suppress(IntegrityError):
+        fails_in_the_orm()
     transaction.set_rollback(False)
 
 
@@ -45,7 +50,7 @@ MISTAKES = {
     "rollback": (transaction.rollback, "Return to commit"),
     "the driver's rollback": (lambda: connection.connection.rollback(), "Return to commit"),
     "set_rollback": (lambda: transaction.set_rollback(True), "marked for rollback"),
-    "a hidden error": (lambda: effect_model().objects.bulk_create([effect_model()(n=0)] * 2), "marked for rollback"),
+    "a hidden error": (fails_in_the_orm, "marked for rollback"),
     "a cleared mark": (hides_an_error_and_clears_the_mark, "hid an SQL error"),
     "close": (lambda: connection.close(), "closed its connection"),
     "close_old_connections": (close_old_connections, "closed its connection"),
@@ -218,6 +223,7 @@ def test_a_consumer_on_another_alias_is_not_delivered_to_silently(committing):
 
 @pytest.mark.long
 def test_mypy_accepts_correct_handlers_and_catches_wrong_ones():
+    pytest.importorskip("mypy")
     command = [sys.executable, "-m", "mypy", "--strict", "tests/outbox/django/typed.py"]
     checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
     assert checked.returncode == 0, checked.stdout + checked.stderr
