@@ -151,6 +151,11 @@ class Deployment:
             return Visitor(self.url).get("/").ok
 
 
+def inputs_of(response):
+    fields = [dict(re.findall(r'(\w+)="([^"]*)"', tag)) for tag in re.findall("<input [^>]*>", response.text)]
+    return {field["name"]: field["value"] for field in fields}
+
+
 class Visitor(requests.Session):
     def __init__(self, url):
         super().__init__()
@@ -158,13 +163,11 @@ class Visitor(requests.Session):
         self.trust_env = False  # no proxy
 
     def request(self, method, path, **options):
-        return super().request(method, self.url + path, **options | {"allow_redirects": False})
+        return super().request(method, self.url + path, **options | {"allow_redirects": method == "GET"})
 
     def form(self, path, **values):
-        """The page's hidden fields, and these."""
-        tags = re.findall(r'<input [^>]*type="hidden"[^>]*>', self.get(path).text)
-        fields = [dict(re.findall(r'(\w+)="([^"]*)"', tag)) for tag in tags]
-        return {field["name"]: field["value"] for field in fields} | values
+        """The page's filled fields, and these."""
+        return {name: value for name, value in inputs_of(self.get(path)).items() if value} | values
 
     def submit(self, path, form):
         """Return where the shop sends us next."""

@@ -1,4 +1,4 @@
-"""The report's page in headless Chromium. Each test leaves screenshots in its temporary folder."""
+"""The shop's pages in headless Chromium. Each test leaves screenshots in its temporary folder."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.examples.deployment import MIDWAY
+from tests.examples.deployment import INVOICES, MIDWAY
 from tests.support.waiting import wait_until
 
 TITLE = "Orders <img src=x> & <i>more</i>"
@@ -88,3 +88,33 @@ def test_retry_finishes_a_failed_report(page, shop, email, tmp_path):
     page.get_by_role("button", name="Retry").click()
     expect(page.get_by_text("Your report is ready")).to_be_visible()
     shop.assert_complete(download(page))
+
+
+def test_back_and_place_order_bills_once_and_the_invoice_appears_by_itself(page, shop, email, tmp_path):
+    def place():
+        for label, text in {"Email": email, "Item": email, "Amount in EUR": "5"}.items():
+            page.get_by_label(label).fill(text)
+        page.get_by_role("button", name="Place order").click()
+
+    page.goto("/")
+    with shop.gate(INVOICES):
+        place()
+        expect(page.get_by_role("status")).to_contain_text("is placed")
+        page.go_back()
+        place()
+        expect(page.get_by_role("status")).to_contain_text("You had already placed this")
+        invoice = page.get_by_role("row").filter(has_text=email).get_by_role("cell").last
+        expect(invoice).to_have_text("None yet")
+    expect(invoice).not_to_have_text("None yet")
+    page.screenshot(path=tmp_path / "orders.png")
+    assert shop.count("orders WHERE email = %s", email) == 1
+
+
+def test_the_list_of_reports_follows_their_states(page, shop, visitor, email, tmp_path):
+    with shop.gate(MIDWAY):
+        visitor.report(email)
+        page.goto("/reports")
+        state = page.get_by_role("row").nth(1).get_by_role("cell").last
+        expect(state).to_have_text("Building")
+    expect(state).to_have_text("Ready")
+    page.screenshot(path=tmp_path / "reports.png")

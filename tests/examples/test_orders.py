@@ -1,10 +1,11 @@
 import csv
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
-from uuid import UUID, uuid4
+from uuid import UUID
 
 import pytest
 
+from tests.examples.deployment import inputs_of
 from tests.support.waiting import wait_until
 
 
@@ -62,33 +63,71 @@ def test_a_users_text_stays_text(shop, visitor, email):
 
 
 @pytest.mark.parametrize(
-    "mistake",
+    ("mistake", "reason"),
     [
-        {"email": "a@example.com\r\nBcc: b@example.com"},
-        {"email": "a@example.com\n"},
-        {"email": "a@example.com, b@example.com"},
-        {"item": "\0"},
-        {"amount": "NaN"},
-        {"amount": "-1"},
-        {"id": "7"},
+        ({"email": "a@example.com\r\nBcc: b@example.com"}, "one address"),
+        ({"email": "a@example.com\n"}, "one address"),
+        ({"email": "a@example.com, b@example.com"}, "one address"),
+        ({"item": "a\0"}, "control characters"),
+        ({"item": "   "}, "Spaces alone"),
+        ({"item": "\xa0\u200b"}, "Spaces alone"),
+        ({"item": "x" * 201}, "at most 200"),
+        ({"amount": "NaN"}, "a number"),
+        ({"amount": "19,90"}, "with a point"),
+        ({"amount": "-1"}, "above zero"),
+        ({"amount": "0.00"}, "above zero"),
+        ({"amount": "1000000"}, "at most 999999.99"),
+        ({"id": "7"}, "Reload"),
     ],
-    ids=repr,
+    ids=lambda it: ascii(it)[:30],
 )
-def test_a_bad_order_is_refused_with_a_reason(shop, visitor, email, mistake):
+def test_a_bad_order_is_refused_with_a_reason(shop, visitor, email, mistake, reason):
     before = shop.count("orders")
     response = visitor.post("/", visitor.form("/", email=email, item="Lamp", amount="5") | mistake)
     assert response.status_code == 422
-    assert 'role="alert"' in response.text
+    assert reason in response.text.partition('role="alert"')[2]
     assert shop.count("orders") == before
 
 
-@pytest.mark.parametrize("path", ["/", "/reports", "/reports/{}/cancel", "/reports/{}/retry"])
-def test_a_post_without_the_pages_token_is_refused(visitor, email, path):
-    form = visitor.form("/", email=email, item="Lamp", amount="5", title="All orders")
-    del form["csrf_token"]
-    response = visitor.post(path.format(uuid4()), form)
+FORMS = [("/", "orders", {"item": "Lamp", "amount": "5"}), ("/reports", "reports", {"title": "All orders"})]
+
+
+@pytest.mark.parametrize(("path", "table", "fields"), FORMS)
+def test_changed_input_under_a_used_id_is_not_taken_for_a_repeat(shop, visitor, email, path, table, fields):
+    form = visitor.form(path, email=f"wrong.{email}", **fields)
+    visitor.submit(path, form)
+    first, resent = (visitor.post(path, form | {"email": email}) for _ in range(2))
+    assert (first.status_code, shop.count(f"{table} WHERE email = %s", email)) == (409, 0)
+    assert "with other details" in first.text
+    visitor.submit(path, inputs_of(first))
+    assert "You had already" in visitor.get(visitor.submit(path, inputs_of(resent))).text
+    assert shop.count(f"{table} WHERE email = %s", email) == 1
+
+
+def test_a_repeat_after_the_dedup_key_has_lapsed_records_nothing(shop, visitor, email):
+    form = visitor.form("/", email=email, item="Lamp", amount="5")
+    visitor.submit("/", form)
+    shop.sql("DELETE FROM outbox.dedup_keys")
+    visitor.submit("/", form | {"amount": "5.00"})
+    assert shop.count("outbox.events WHERE key = %s", str(UUID(form["id"])).encode()) == 1
+
+
+@pytest.mark.parametrize(("path", "table", "fields"), FORMS)
+def test_a_stale_form_does_nothing_and_keeps_its_input(shop, visitor, email, path, table, fields):
+    form = visitor.form(path, email=email, **fields)
+    visitor.cookies.clear()
+    response = visitor.post(path, form)
+    assert (response.status_code, shop.count(f"{table} WHERE email = %s", email)) == (400, 0)
+    assert inputs_of(response) | {"csrf_token": ""} == form | {"csrf_token": ""}
+    visitor.submit(path, inputs_of(response))
+    assert shop.count(f"{table} WHERE email = %s", email) == 1
+
+
+@pytest.mark.parametrize("action", ["cancel", "retry"])
+def test_a_button_without_the_pages_token_is_refused(visitor, email, action):
+    response = visitor.post(f"{visitor.report(email)}/{action}")
     assert response.status_code == 400
-    assert "CSRF" in response.text
+    assert "had expired" in response.text
 
 
 def test_a_request_under_another_sites_name_is_refused(visitor):

@@ -34,7 +34,7 @@ def create_app() -> Flask:
 
 def add_headers(response: Response) -> Response:
     response.headers["Content-Security-Policy"] = "default-src 'self'; img-src data:; frame-ancestors 'none'"
-    response.headers["Cache-Control"] = "no-store"  # going back to a form must draw a new id
+    response.headers["Cache-Control"] = "no-store"  # going back must show the lists as they are now
     return response
 
 

@@ -17,12 +17,16 @@ class OrderPlaced:
     order_id: UUID
 
 
-def place(session: Session, order: Order) -> None:
-    """Add the order, unless one with its id exists. The caller commits."""
+def place(session: Session, order: Order) -> Order:
+    """Add the order and return it, or return the earlier one that has its id. The caller commits."""
+    if earlier := session.get(Order, order.id):  # a dedup_key lasts only a week
+        return earlier
     # A second submit waits here until the first has committed, records nothing, and then finds the first's row.
     outbox.record(session, "shop.orders", OrderPlaced(order.id), key=order.id, type="order.placed", dedup_key=order.id)
-    if session.get(Order, order.id) is None:
-        session.add(order)
+    if earlier := session.get(Order, order.id):
+        return earlier
+    session.add(order)
+    return order
 
 
 @consumer.handler("shop.orders", type="order.placed")

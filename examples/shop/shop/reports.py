@@ -37,13 +37,17 @@ class Progress:
     total: int
 
 
-def start(session: Session, report: Report) -> None:
-    """Add the report, unless one with its id exists. The caller commits."""
+def start(session: Session, report: Report) -> Report:
+    """Add the report and return it, or return the earlier one that has its id, as orders.place does."""
+    if earlier := session.get(Report, report.id):
+        return earlier
     report.event_id = outbox.record(session, "shop.reports", Chunk(report.id), key=report.id, dedup_key=report.id)
-    if session.get(Report, report.id) is None:
-        extent = select(func.count(), func.coalesce(func.max(Order.number), 0))
-        report.total, report.last_order = session.execute(extent).one()
-        session.add(report)
+    if earlier := session.get(Report, report.id):
+        return earlier
+    extent = select(func.count(), func.coalesce(func.max(Order.number), 0))
+    report.total, report.last_order = session.execute(extent).one()
+    session.add(report)
+    return report
 
 
 @consumer.handler("shop.reports", concurrency=2, retry=RetryPolicy(attempts=3, initial=0.5))
@@ -74,7 +78,10 @@ def progress(session: Session, report: Report) -> Progress:
     """The row knows what has committed, and the outbox knows how the current chunk is doing."""
     if report.state != "building":
         return Progress(report.state, report.done, report.total)
-    chunk = outbox.status(session, report.event_id)
+    try:
+        chunk = outbox.status(session, report.event_id)
+    except outbox.UnknownEventError:  # it was discarded, and has since been pruned
+        return Progress("cancelled", report.done, report.total)
     run = chunk.consumers.get(consumer.name)
     state = STATE_OF_CHUNK.get(run.outcome if run else chunk.state, "building")
     done = int(run.progress.done) if state == "building" and run and run.progress else report.done
