@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from outbox.consumers.counts import Counts
 from outbox.consumers.definition import Start
 from outbox.consumers.dispatch.dispatcher import Dispatcher
+from outbox.consumers.metrics_port import Member, MetricsPort
 from outbox.consumers.processing.watchdog import Watchdog
 from outbox.consumers.routes import Routes
 from outbox.consumers.scheduling.jobs import Job, Outcome
@@ -57,15 +58,15 @@ class ConsumerMaintenance:
             self._heartbeat.beat(rows)
 
     @contextmanager
-    def serving(self) -> Iterator[None]:
+    def serving(self, port: MetricsPort) -> Iterator[None]:
         if not self._settings.metrics_port:
             yield
             return
-        from outbox.monitoring import metrics, server
+        from outbox.monitoring import metrics
 
         handlers = [handler.name for handler in self._routes]
         self._meter = metrics.ConsumerMeter(self._take_snapshot, self._name, handlers, lambda: asdict(self._counts))
-        with server.serving(self._settings, self._meter.registry, self._liveness, self._unready):
+        with port.joined(self._name, Member(self._meter.registry, self._liveness, self._unready)):
             yield
 
     def observe(self, job: Job, outcome: Outcome) -> None:

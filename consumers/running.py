@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +15,8 @@ from outbox.consumers.counts import Counts
 from outbox.consumers.definition import ConsumerOptions, define
 from outbox.consumers.event_loop import EventLoop
 from outbox.consumers.handlers import Kind, Options
-from outbox.consumers.service import ConsumerService
+from outbox.consumers.metrics_port import MetricsPort
+from outbox.consumers.service import TICK_SECONDS, ConsumerService
 from outbox.consumers.transactions.interface import Backend
 from outbox.consumers.tuning import Tuning
 from outbox.errors import ConfigurationError, OutboxError
@@ -38,8 +40,8 @@ class BaseConsumer:
 
     def run(self, settings: Settings | None = None, *, tuning: Tuning | None = None) -> None:
         """Handle events until `stop`, SIGTERM or SIGINT, through outages of Kafka and PostgreSQL of any length."""
-        with self._started(), stop_on_signals(self._stop):
-            self._serve(settings or current(), tuning, EventLoop())
+        with self._started(), stop_on_signals(self._stop), closing(EventLoop()) as loop:
+            self._serve_alone(settings or current(), tuning, loop)
 
     async def arun(self, settings: Settings | None = None, *, tuning: Tuning | None = None) -> None:
         """`run` inside an application's event loop, on which the async handlers then run. It leaves signals alone.
@@ -47,7 +49,7 @@ class BaseConsumer:
         When it is cancelled it stops as for `stop`, and ends once the calls that are running have finished.
         """
         with self._started():
-            serve = partial(self._serve, settings or current(), tuning, EventLoop(asyncio.get_running_loop()))
+            serve = partial(self._serve_alone, settings or current(), tuning, EventLoop(asyncio.get_running_loop()))
             ended, cancellation = asyncio.wrap_future(in_background(serve, "outbox-supervisor")), None
             while not ended.done():
                 try:
@@ -56,9 +58,7 @@ class BaseConsumer:
                     cancellation = error
                     self.stop()
             if failure := ended.exception():
-                # An application may not look at this task until it shuts down. Only our own errors hold no payload.
-                reason = failure if isinstance(failure, OutboxError) else type(failure).__name__
-                log.error("Consumer %r has failed, and handles no more events: %s", self.name, reason)
+                self._log_failure(failure)  # an application may not look at this task until it shuts down
                 raise failure
             if cancellation:
                 raise cancellation
@@ -80,8 +80,16 @@ class BaseConsumer:
             self._stop.clear()
             self._running.release()
 
-    def _serve(self, settings: Settings, tuning: Tuning | None, loop: EventLoop) -> None:
-        ConsumerService(self.definition, settings, self.counts, self._stop, tuning or Tuning(), loop).run()
+    def _log_failure(self, failure: BaseException) -> None:
+        reason = failure if isinstance(failure, OutboxError) else type(failure).__name__  # only ours hold no payload
+        log.error("Consumer %r has failed, and handles no more events: %s", self.name, reason)
+
+    def _serve_alone(self, settings: Settings, tuning: Tuning | None, loop: EventLoop) -> None:
+        with closing(MetricsPort(settings, [self.name])) as port:
+            self._serve(settings, tuning, loop, port)
+
+    def _serve(self, settings: Settings, tuning: Tuning | None, loop: EventLoop, port: MetricsPort) -> None:
+        ConsumerService(self.definition, settings, self.counts, self._stop, tuning or Tuning(), loop).run(port)
         summary = ", ".join(f"{number:,} {name}" for name, number in asdict(self.counts).items())
         log.info("Consumer %r has stopped: %s.", self.name, summary)
 
@@ -101,3 +109,38 @@ class BaseConsumer:
             return function
 
         return register
+
+
+def run_together(consumers: Sequence[BaseConsumer], settings: Settings | None = None) -> None:
+    """Like `run`, with one metrics port. When any of them ends, the others stop too, and the first failure is raised.
+
+    They have one event loop, because an async engine's connections work only on the loop that made them.
+    """
+    settings, names = settings or current(), [consumer.name for consumer in consumers]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ConfigurationError(f"Consumer {repeated[0]!r} is given twice. For more of one, start another process.")
+    ending, failures = threading.Event(), []
+
+    def serve(consumer: BaseConsumer) -> None:
+        try:
+            consumer._serve(settings, None, loop, port)
+        except BaseException as failure:
+            consumer._log_failure(failure)
+            failures.append(failure)
+        ending.set()
+
+    with ExitStack() as stack:
+        for consumer in consumers:
+            stack.enter_context(consumer._started())
+        stack.enter_context(stop_on_signals(ending))
+        loop = stack.enter_context(closing(EventLoop()))
+        port = stack.enter_context(closing(MetricsPort(settings, names)))
+        served = [in_background(partial(serve, consumer), "outbox-supervisor") for consumer in consumers]
+        # Python runs a signal's handler only when this thread wakes, and the signal may have come to another.
+        while not ending.wait(TICK_SECONDS):
+            pass
+        for consumer in consumers:
+            consumer.stop()
+        wait(served)
+    if failures:
+        raise failures[0]

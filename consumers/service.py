@@ -18,6 +18,7 @@ from outbox.consumers.event_loop import EventLoop
 from outbox.consumers.intake import naming
 from outbox.consumers.intake.poller import Poller
 from outbox.consumers.maintenance import ConsumerMaintenance
+from outbox.consumers.metrics_port import MetricsPort
 from outbox.consumers.processing import on_loop
 from outbox.consumers.processing.attempt import Attempts
 from outbox.consumers.processing.processor import Processor
@@ -68,7 +69,6 @@ class ConsumerService:
             tuning=tuning,
         )
         with ExitStack() as resources:
-            resources.callback(self._loop.close)
             connections = dispatcher.connections + store.CONNECTIONS
             transactions = resources.enter_context(definition.backend.open(settings, routes, connections, self._loop))
             self._store = store.Store(transactions.engine, settings, loop)
@@ -78,8 +78,8 @@ class ConsumerService:
             name, self._process, routes, settings, self._store, dispatcher, counts, self._watchdog, self._liveness
         )
 
-    def run(self) -> None:
-        with self._resources, self._maintenance.serving():
+    def run(self, port: MetricsPort) -> None:
+        with self._resources, self._maintenance.serving(port):
             self._supervise()
         error = self._threads.error
         if error and database.is_database_error(error):  # its text and its context can quote payloads

@@ -30,7 +30,7 @@ class RelayMaintenance:
 
                 meter = self._progress.meter = metrics.RelayMeter(lambda: collector.take_snapshot(self._settings))
                 stack.enter_context(
-                    server.serving(self._settings, meter.registry, self._progress.liveness, self._unready)
+                    server.serving(self._settings, meter.registry, self._progress.liveness.stalled, self._unready)
                 )
             liveness, prune_every = self._progress.liveness, self._tuning.prune_every
             thread = MaintenanceThread(self._rows, self._heartbeat, liveness, self._tasks, prune_every=prune_every)

@@ -1,21 +1,15 @@
-import gc
-import pkgutil
-import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from outbox.console import options
-from outbox.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from outbox.consumers.running import BaseConsumer
 
 
 def consume(
     context: typer.Context,
-    target: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="The Consumer, such as shop.billing:consumer.")],
+    names: Annotated[
+        list[str], typer.Argument(metavar="MODULE:NAME...", help="Each Consumer, such as shop.billing:consumer.")
+    ],
     metrics_port: options.MetricsPort = None,
     metrics_host: options.MetricsHost = None,
     log_format: options.LogFormat = None,
@@ -24,39 +18,14 @@ def consume(
     schema: options.Schema = None,
     config: options.Config = None,
 ) -> None:
-    """Run a consumer's handlers. Run several processes to share its partitions."""
+    """Run the handlers of one consumer, or of several. Run several processes to share their partitions."""
+    from outbox.console import targets
     from outbox.settings import configure, current
 
     flags = options.settings_among(context.params)
     before = configure(config=config, **flags)
-    consumer = _load(target)
+    consumers = [targets.load(name) for name in names]
     if current() is not before:  # the application has called outbox.configure(), and flags come first even so
         configure(config=config, **current().model_dump() | {name: value for name, value in flags.items() if value})
     options.start_logging(current())  # only now, so that the application's own set-up is the one that counts
-    # Buffered events live long enough to cause full collections, and each would walk the application's own objects.
-    gc.collect()
-    gc.freeze()
-    consumer.run()
-
-
-def _load(target: str) -> "BaseConsumer":
-    from outbox.consumers.running import BaseConsumer
-
-    module, _, name = target.partition(":")
-    if module.endswith(".py") or not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
-        raise ConfigurationError(
-            f"{target!r} is not MODULE:NAME. For `billing` in shop/jobs.py, write shop.jobs:billing."
-        )
-    sys.path.insert(0, str(Path.cwd()))
-    try:
-        found = pkgutil.resolve_name(f"{module}:")
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # one of the application's own imports, which its traceback will show
-        raise ConfigurationError(f"There is no module {module}. Run this from the folder that contains it.") from None
-    consumers = [each for each, value in vars(found).items() if isinstance(value, BaseConsumer)]
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    if not isinstance(found, BaseConsumer):
-        raise ConfigurationError(f"{target} is not a Consumer. That module has: {', '.join(consumers) or 'none'}.")
-    return found
+    targets.run(consumers)

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Generic, TypeVar
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client.registry import Collector
 
 from outbox.errors import ConfigurationError
 from outbox.monitoring import lag
-from outbox.monitoring.liveness import Liveness
 from outbox.settings import Settings
 
 log = logging.getLogger("outbox.metrics")
@@ -41,16 +41,16 @@ class _Cached(Generic[T]):
 
 @contextmanager
 def serving(
-    settings: Settings, registry: CollectorRegistry, liveness: Liveness, unready: Callable[[], list[str]]
+    settings: Settings, registry: Collector, stalled: Callable[[], list[str]], unready: Callable[[], list[str]]
 ) -> Iterator[None]:
-    """`unready` gives the service's own reasons for failing /readyz.
+    """`stalled` gives the reasons for failing /livez, and `unready` the service's own for failing /readyz.
 
     Failing /livez gets the process restarted, which mends no outage, so it asks neither PostgreSQL nor Kafka.
     """
     metrics, no_broker = _Cached(lambda: generate_latest(registry)), _Cached(lambda: lag.unreachable(settings))
 
     def not_ready() -> list[str]:
-        return liveness.stalled() or unready() or ["no Kafka broker answers"] * bool(no_broker())
+        return stalled() or unready() or ["no Kafka broker answers"] * bool(no_broker())
 
     class Request(BaseHTTPRequestHandler):
         timeout = 10
@@ -59,7 +59,7 @@ def serving(
             path = self.path.partition("?")[0]
             if path == "/metrics":
                 self._answer(200, metrics())
-            elif probe := {"/livez": liveness.stalled, "/readyz": not_ready}.get(path):
+            elif probe := {"/livez": stalled, "/readyz": not_ready}.get(path):
                 reasons = probe()
                 self._answer(503 if reasons else 200, "\n".join([*(reasons or ["ok"]), ""]).encode())
             else:
