@@ -14,6 +14,7 @@ from outbox.console.commands import (
     dashboard,
     dead,
     demo,
+    dev,
     doctor,
     erase,
     grants,
@@ -46,6 +47,7 @@ for command in (
     doctor.doctor,
     grants.grants,
     dashboard.dashboard,
+    dev.dev,
     sandbox.sandbox,
     demo.demo,
 ):

@@ -119,7 +119,8 @@ def run_together(consumers: Sequence[BaseConsumer], settings: Settings | None = 
     settings, names = settings or current(), [consumer.name for consumer in consumers]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ConfigurationError(f"Consumer {repeated[0]!r} is given twice. For more of one, start another process.")
-    ending, failures = threading.Event(), []
+    ending = threading.Event()
+    failures: list[BaseException] = []
 
     def serve(consumer: BaseConsumer) -> None:
         try:

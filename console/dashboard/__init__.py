@@ -29,6 +29,6 @@ def create_app(*, app_checks_access: bool = False) -> "Starlette":
     return build(current(), app_checks_access=app_checks_access)
 
 
-def require_extra() -> None:
-    if not all(map(find_spec, ("jinja2", "python_multipart", "starlette", "uvicorn"))):
+def require_extra(*also: str) -> None:
+    if not all(map(find_spec, ("jinja2", "python_multipart", "starlette", "uvicorn", *also))):
         raise ConfigurationError("The dashboard needs its extra. Run: pip install 'sqlalchemy-outbox-relay[dashboard]'")

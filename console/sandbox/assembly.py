@@ -60,7 +60,7 @@ def sandbox(
     or SANDBOX_REAL_BROKER=1 in the environment, raises `KafkaUnavailableError` instead. `brief` trades the
     JVM's top speed for a faster start. `postgres_bin`, or SANDBOX_POSTGRES_BIN, is the folder of the PostgreSQL to run.
     """
-    in_docker = os.environ.get("SANDBOX_DOCKER") != "0" and docker_answers()
+    in_docker = _uses_docker()
     with ExitStack() as stack:
         postgres = (
             ContainerPostgres(postgres_settings)
@@ -77,6 +77,15 @@ def sandbox(
             stack.enter_context(kafka)
             postgres_started.result()
         yield Sandbox(postgres, kafka)
+
+
+def lone_broker() -> Broker:
+    """The same Kafka as a brief sandbox's, for an application that has its own PostgreSQL. Enter it to start it."""
+    return ContainerKafka(None) if _uses_docker() else _local_broker(None, brief=True, real_broker=False)
+
+
+def _uses_docker() -> bool:
+    return os.environ.get("SANDBOX_DOCKER") != "0" and docker_answers()
 
 
 def _local_broker(properties: Mapping[str, str] | None, brief: bool, real_broker: bool) -> Broker:
