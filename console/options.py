@@ -1,6 +1,7 @@
 """The flags and the start-up that commands share."""
 
 import logging
+import sys
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -49,6 +50,12 @@ def start_logging(settings: Settings) -> None:
             handler.setFormatter(
                 JsonFormatter("%(levelname)s %(name)s %(message)s", rename_fields=names, timestamp="time")
             )
+
+
+def is_confirmed(question: str, *, yes: bool) -> bool:
+    if not (yes or sys.stdin.isatty()):
+        raise OutboxError("Nothing has changed, because there is no terminal to ask. To go ahead, add --yes.")
+    return yes or typer.confirm(question)
 
 
 def logs_json() -> bool:

@@ -1,6 +1,5 @@
 """`outbox consumer`: steer a consumer, and see who has."""
 
-import sys
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, cast
@@ -77,7 +76,7 @@ def seek(
 
     def confirm(plan: "SeekPlan") -> bool:
         _print_plan(plan)
-        return _is_confirmed("Seek?", yes=yes)
+        return options.is_confirmed("Seek?", yes=yes)
 
     options.start(config=config, database_url=database_url, bootstrap_servers=bootstrap_servers, schema=schema)
     plan = controls.seek(
@@ -130,7 +129,7 @@ def remove(
 
     def confirm(removal: "Removal") -> bool:
         show(removal)
-        return _is_confirmed("Remove it?", yes=yes)
+        return options.is_confirmed("Remove it?", yes=yes)
 
     options.start(config=config, database_url=database_url, schema=schema)
     removal = controls.remove(name, dry_run=dry_run, confirm=confirm)
@@ -193,12 +192,6 @@ def _print_plan(plan: "SeekPlan") -> None:
     for handler, calls in (plan.repeated_calls or {}).items():
         more = " or more" if plan.uncounted else ""
         print(f"Calls that the @external handler {terminal.plain(handler)} will repeat: {calls:,}{more}.")
-
-
-def _is_confirmed(question: str, *, yes: bool) -> bool:
-    if not (yes or sys.stdin.isatty()):
-        raise OutboxError("Nothing has changed, because there is no terminal to ask. To go ahead, add --yes.")
-    return yes or typer.confirm(question)
 
 
 def _subject(name: str, topic: str | None) -> str:

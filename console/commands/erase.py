@@ -1,7 +1,6 @@
 """`outbox erase`: remove one key's content from the tables."""
 
 import os
-import sys
 from contextlib import closing
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -44,7 +43,8 @@ def erase(
     def confirm(found: "Erasure") -> bool:
         if not json:
             _print_found(found)
-        return not dry_run and (yes or _ask(found))
+        question = f"Erase the key{' and discard those events' * bool(found.unfinished)}? It cannot be undone."
+        return not dry_run and options.is_confirmed(question, yes=yes)
 
     erasure = controls.erase(topic, _key(key, is_hex=hex), confirm=confirm, wait=wait)
     if not (erasure.is_done or dry_run):
@@ -76,12 +76,6 @@ def _print_found(found: "Erasure") -> None:
         if (more := len(found.unfinished) - LISTED) > 0:
             print(f"... and {more:,} more, which --dry-run --json lists.")
     print("\nConsumers on this database will also skip any earlier message of this key that they have yet to read.")
-
-
-def _ask(found: "Erasure") -> bool:
-    if not sys.stdin.isatty():
-        raise OutboxError("Nothing was erased, because there is no terminal to ask. Add --yes.")
-    return typer.confirm(f"Erase the key{' and discard those events' * bool(found.unfinished)}? It cannot be undone.")
 
 
 def _what_kafka_keeps(settings: Settings, topic: str) -> str:

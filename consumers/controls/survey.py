@@ -23,7 +23,7 @@ SELECT CASE
         UNION ALL
         SELECT FROM {schema}.cancellations WHERE event_id = e.id
         OFFSET 0
-    ) THEN 'settled'
+    ) OR {schema}.is_erased(lane, id, at) THEN 'settled'
     WHEN EXISTS (
         SELECT FROM {schema}.processed_events
         WHERE event_id = e.id AND consumer = %(consumer)s AND source = e.source OFFSET 0
@@ -31,7 +31,8 @@ SELECT CASE
     WHEN at <= (SELECT pruned_up_to FROM {schema}.consumers WHERE name = %(consumer)s) THEN 'pruned'
     ELSE 'new'
 END
-FROM json_to_recordset(%(given)s::json) AS e (n integer, id text, source text, at timestamptz) ORDER BY n"""
+FROM json_to_recordset(%(given)s::json) AS e (n integer, lane bigint, id text, source text, at timestamptz)
+ORDER BY n"""
 
 
 @dataclass
@@ -90,7 +91,10 @@ class Survey:
             if (it.source, it.id) not in self._seen and any(matches(pattern, it.type) for pattern in self._types):
                 self._seen.add((it.source, it.id))
                 first_copies.append(it)
-        given = [{"n": n, "id": it.id, "source": it.source, "at": it.event_time} for n, it in enumerate(first_copies)]
+        given = [
+            {"n": n, "lane": it.lane, "id": it.id, "source": it.source, "at": it.event_time}
+            for n, it in enumerate(first_copies)
+        ]
         found = self._store.rows(_STATES, consumer=self._group.consumer, given=as_json(given))
         return [(it, state) for it, (state,) in zip(first_copies, found, strict=True)]
 

@@ -81,6 +81,8 @@ class Screening:
         now = datetime.now(UTC)
         asked = [each for each in asked if each.handler.is_transactional or (each.envelope.deadline or now) >= now]
         with self._store.statements(assignment.partition.instance) as rows:
+            erased = reruns.erased(rows, [each.envelope for each in asked])
+            asked = [each for each in asked if each.envelope.offset not in erased]
             had_run = reruns.forget(rows, self._consumer, rerun, [each.envelope for each in asked])
         for each in asked:
             it = each.envelope

@@ -51,6 +51,16 @@ WHERE it.event_id = alias AND it.consumer = %(consumer)s::text AND it.source = a
     at <= it.processed_at AND at <= (SELECT pruned_up_to FROM {schema}.consumers WHERE name = it.consumer)
   )"""
 
+_ERASED = """
+SELECT n FROM json_to_recordset(%(given)s::json) AS e (n bigint, lane bigint, id text, at timestamptz)
+WHERE EXISTS (SELECT FROM {schema}.erased_keys WHERE lane = e.lane OFFSET 0) AND {schema}.is_erased(lane, id, at)"""
+
+
+def erased(rows: Rows, envelopes: Iterable[Envelope]) -> set[int]:
+    """The offsets of those that must not run again. Ask before a rerun changes their times, which may be what tells."""
+    given = [{"n": it.offset, "lane": it.lane, "id": it.id, "at": it.event_time} for it in envelopes]
+    return {offset for (offset,) in rows(_ERASED, given=as_json(given))}
+
 
 def forget(rows: Rows, consumer: str, rerun: Rerun, envelopes: Iterable[Envelope]) -> set[int]:
     """Returns the offsets of those that had been processed before the seek."""

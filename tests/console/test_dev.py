@@ -148,7 +148,9 @@ def test_under_manage_py_it_runs_djangos_consumers_beside_others(empty_settings,
     (tmp_path / "site_settings.py").write_text(f"INSTALLED_APPS = ['outbox.django']\nDATABASES = {databases}")
     (tmp_path / "app.py").write_text(APP.format(topic=topic, version="plain"))
     of_django = APP.replace("outbox.consumers", "outbox.django").replace("external", "handler")
-    (tmp_path / "jobs.py").write_text(of_django.replace('Consumer("', 'Consumer("d').format(topic=topic, version="Django"))
+    (tmp_path / "jobs.py").write_text(
+        of_django.replace('Consumer("', 'Consumer("d').format(topic=topic, version="Django")
+    )
     variables = environment(empty_settings)
     del variables["OUTBOX_DATABASE_URL"]
     process = dev(variables, "manage.py", "outbox", "dev", "app:consumer", "jobs:consumer")

@@ -13,7 +13,8 @@ from outbox import OutboxError
 from outbox.console.audit.run import audit
 from outbox.consumers import PermanentError, RetryPolicy, controls, dead_letters
 from outbox.relay import Relay
-from tests.consumers.rig import QUICK, message, write
+from tests.consumers.controls.support import run_up_to
+from tests.consumers.rig import QUICK, message, write, writer
 from tests.relay.ledger import id_of, unreachable_kafka
 from tests.support import released
 from tests.support.running import outbox_command, running
@@ -136,6 +137,15 @@ def test_what_kafka_still_has_is_not_handled_by_a_new_consumer_nor_repaired(rig,
         report = audit(settings, repair=True)
         assert (report.verdict, report.erased, ledger.count("pending")) == ("clean", 1, 0)
     assert ours not in [id_of(it) for it in rig.topics.read(rig.topic) if it.headers()]
+
+
+def test_a_rebuild_leaves_out_another_producers_erased_events(rig):
+    rig.send("erased1", "kept1")
+    run_up_to(rig, 2, writer(rig))
+    controls.erase(rig.topic, "erased")
+    assert controls.seek(rig.name, topic=rig.topic, to="earliest", again=True).repeated == 1
+    run_up_to(rig, 2, writer(rig))
+    assert sorted(rig.effects()) == ["erased1", "kept1", "kept1"]
 
 
 def test_a_relay_that_has_the_event_in_memory_does_not_publish_it(rig, ledger, settings):
