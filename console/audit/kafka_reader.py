@@ -6,13 +6,14 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType  # type: ignore[attr-defined]
 
 from outbox.console.audit.context import AuditTuning
 from outbox.consumers.messages.envelope import Envelope, opened
 from outbox.errors import OutboxError
 from outbox.kafka import clients
+from outbox.kafka.topics import list_offsets
 from outbox.settings import Settings
 
 POLL_SECONDS = 0.2
@@ -82,8 +83,7 @@ class KafkaReader:
             return {}
         with _asking("Kafka does not tell the topic's offsets"):
             # Another producer's open transaction must not make the log look shorter than it is.
-            level = IsolationLevel.READ_UNCOMMITTED
-            answers = self._admin.list_offsets(asked, isolation_level=level, request_timeout=self._timeout)
+            answers = list_offsets(self._admin, asked, self._timeout)
             return {each.partition: answer.result().offset for each, answer in answers.items()}
 
     def committed(self, group: str, topic: str, partitions: Iterable[int]) -> list[TopicPartition]:

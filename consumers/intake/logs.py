@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 from confluent_kafka import (
     OFFSET_BEGINNING,
     OFFSET_END,
-    IsolationLevel,
     KafkaError,
     KafkaException,
     Message,
@@ -138,12 +137,8 @@ class LogInspector:
     def high_watermarks(self, names: Collection[PartitionName]) -> dict[PartitionName, int]:
         """Where these logs really end. A `LogState` ends before any Kafka transaction that is still open."""
         asked = {TopicPartition(*name): OffsetSpec.latest() for name in names}  # type: ignore[no-untyped-call]
-        options: dict[str, Any] = {
-            "isolation_level": IsolationLevel.READ_UNCOMMITTED,
-            "request_timeout": PATIENCE_SECONDS,
-        }
         found = {}
-        for it, answer in (self._admin.list_offsets(asked, **options) if asked else {}).items():
+        for it, answer in topics.list_offsets(self._admin, asked, PATIENCE_SECONDS).items():
             with suppress(KafkaException):
                 found[it.topic, it.partition] = answer.result().offset
         return {name: offset for name, offset in found.items() if offset >= 0}

@@ -1,6 +1,7 @@
 """Find the name that a starting consumer's rows are stored under, even if a restore has lost its rename."""
 
 import logging
+from concurrent.futures import wait
 from contextlib import closing, suppress
 
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException
@@ -40,6 +41,7 @@ def _group_last_read_as(name: str, groups: list[str], topic: str, settings: Sett
     admin = clients.client(AdminClient, settings, defaults={"client.id": "outbox-consumer"}, fixed={})
     asked = [ConsumerGroupTopicPartitions(group) for group in groups]
     answers = [admin.list_consumer_group_offsets([it], request_timeout=PATIENCE_SECONDS)[it.group_id] for it in asked]
+    wait(answers)  # the client must outlive its requests
     for group, answer in zip(groups, answers, strict=True):
         with suppress(KafkaException):
             if any((commit := read_commit(it)) and commit.name == name for it in answer.result().topic_partitions):
