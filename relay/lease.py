@@ -27,11 +27,15 @@ UPDATE {schema}.lease SET expires_at = now() + %(seconds)s * interval '1 second'
 WHERE term = %(term)s
 RETURNING {schema}.instance()"""
 
-# `unflushed_term` is cleared later in the WAL than `read_up_to` was raised, so no crash keeps one and loses the other.
-_RELEASE = """
-WITH released AS (DELETE FROM {schema}.lease WHERE term = %(term)s RETURNING term)
-SELECT setval('{schema}.unflushed_term', 0) FROM released, {schema}.unflushed_term
-WHERE last_value = (hashtext(term::text) | 1)"""
+# `unflushed_term` is a sequence, so it names a term by a number that is never 0. The function `withdraw` reads it.
+_TERM_NUMBER = "(hashtext(term::text) | 1)"
+SET_UNFLUSHED_TERM = f"""
+SELECT setval('{{schema}}.unflushed_term', {_TERM_NUMBER}) FROM {{schema}}.lease WHERE term = %(term)s FOR SHARE"""
+# It is cleared later in the WAL than `read_up_to` was raised, so no crash keeps one and loses the other.
+_RELEASE = f"""
+WITH released AS (DELETE FROM {{schema}}.lease WHERE term = %(term)s RETURNING term)
+SELECT setval('{{schema}}.unflushed_term', 0) FROM released, {{schema}}.unflushed_term
+WHERE last_value = {_TERM_NUMBER}"""
 
 # By the relays' heartbeats, which come every 2 s. An older release does not say whether it can lead, so it gets a try.
 _ANOTHER_CAN_LEAD = """
@@ -43,9 +47,7 @@ SELECT EXISTS (
 
 _STUCK = "SELECT stuck FROM {schema}.lease"
 
-# setval writes to the WAL, so this commit waits until all that was committed before it is on disk, even by writers with
-# synchronous_commit off. Unlike an UPDATE it leaves no dead row. The value tells writers that they need not notify.
-_CONFIRM = "SELECT setval('{schema}.asleep_until', 0) FROM {schema}.lease WHERE term = %(term)s"
+_CONFIRM = "SELECT true FROM {schema}.lease WHERE term = %(term)s"
 
 
 class LeaseLost(OutboxError):
@@ -93,8 +95,8 @@ class Lease:
         self.origin = connection.scalar("SELECT {schema}.current_origin()").encode()
 
     def confirm(self, connection: DatabaseConnection) -> None:
-        """Make what has been read durable, and check that we still have the lease."""
-        if connection.scalar(_CONFIRM, term=self.term) is None:
+        """Raise unless no other relay has taken the lease so far."""
+        if not connection.often(_CONFIRM, term=self.term):
             raise LeaseLost
 
     def release(self, connection: DatabaseConnection) -> None:

@@ -31,6 +31,7 @@ class Tuning:
 
     describe_every: float = 5.0  # between questions to Kafka about a topic that has events
     transactions_patience: float = 10.0  # for a first transaction, after which fenced topics are sent without any
+    fencing_patience: float = 2.0  # for Kafka to end an earlier relay's transaction
     retry_fencing_every: float = 30.0
 
     # For so long the active relay must be unable to publish while a standby is able, before it hands over. When Kafka

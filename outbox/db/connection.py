@@ -1,4 +1,4 @@
-"""One thread's connection to PostgreSQL, for the relay and for operators' tools."""
+"""A connection to PostgreSQL, for the relay and for operators' tools."""
 
 import threading
 import time
@@ -65,6 +65,7 @@ class DatabaseConnection:
         self.driver = _connect(settings, timeout)
         self.busy_since: float | None = None
         self._owns_session: bool | None = None if profile.for_session else False  # None until the first call
+        self._lock = threading.RLock()  # `Prepared` goes around the driver's own
         self._quickest = float("inf")
         self._prepared: dict[str, Prepared] = {}
 
@@ -177,21 +178,22 @@ class DatabaseConnection:
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
-        self.busy_since = started = time.monotonic()
         # A silent server cannot enforce a timeout. The extra second lets one that can give its own, clearer error.
         cutter = self._timeout and threading.Timer(self._timeout + 1, database.cut, [self.driver])
-        if cutter:
-            cutter.daemon = True
-            cutter.start()
-        try:
-            if self._owns_session is None:
-                self._set_up_session()
-            yield
-            self._quickest = min(self._quickest, time.monotonic() - started)
-        finally:
-            self.busy_since = None
+        with self._lock:
+            self.busy_since = started = time.monotonic()
             if cutter:
-                cutter.cancel()
+                cutter.daemon = True
+                cutter.start()
+            try:
+                if self._owns_session is None:
+                    self._set_up_session()
+                yield
+                self._quickest = min(self._quickest, time.monotonic() - started)
+            finally:
+                self.busy_since = None
+                if cutter:
+                    cutter.cancel()
 
 
 def _connect(settings: Settings, timeout: float | None) -> psycopg.Connection[Any]:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from outbox.relay.buffer.destination import Partitioning
+from outbox.relay.buffer.destination import Destination
 from outbox.relay.buffer.row import Row
 
 LARGE = 10_000  # bytes in a row
@@ -32,7 +32,7 @@ class Chunk:
 
     # These are set when a publisher takes it.
     route: Route
-    partitioning: Partitioning
+    destination: Destination
     sent_at: float
 
     def __init__(self, topic: str, partition: int, rows: list[Row]) -> None:

@@ -55,4 +55,5 @@ class Destination(NamedTuple):
     partitioning: Partitioning
     is_fenced: bool  # it is written in Kafka transactions, so that a deposed relay cannot write there
     batch_bytes: int  # the largest batch to send, which is within the topic's max.message.bytes
+    max_message_bytes: int  # that limit, or else the one by which record() accepts events
     leaderless: frozenset[int] = frozenset()  # the partitions on which a transaction would only stall

@@ -119,7 +119,7 @@ class TopicBuffer:
         taken = [chunk for number in self._has_waiting for chunk in self._queues[number].take(route, now)]
         self._has_waiting = {number for number in self._has_waiting if self._queues[number].waiting}
         for chunk in taken:
-            chunk.route, chunk.partitioning, chunk.sent_at = route, self.destination.partitioning, now
+            chunk.route, chunk.destination, chunk.sent_at = route, self.destination, now
         self._out.update(taken)
         return taken
 

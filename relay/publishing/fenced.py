@@ -1,7 +1,8 @@
 """The thread that publishes fenced topics, one Kafka transaction after another.
 
 A relay that is frozen past its lease can wake and send what it had loaded. On a compacted topic such a late copy would
-become its key's value for good. In a transaction it cannot, because the next relay has fenced its producer first.
+become its key's value for good. So a transaction commits only if the relay still has the lease once its messages are in
+the log. However late that commit then comes, they have lower offsets than all that the next relay writes.
 
 A chunk is confirmed only when its transaction has committed. These calls block, so they have a thread of their own.
 """
@@ -18,6 +19,7 @@ from outbox import backoff
 from outbox.db.connection import DatabaseConnection
 from outbox.relay.buffer.buffer import Blame
 from outbox.relay.buffer.chunk import Chunk, Route
+from outbox.relay.lease import LeaseLost
 from outbox.relay.publishing import blame
 from outbox.relay.publishing.fencing import Fencing
 from outbox.relay.publishing.publisher import STALLED_AFTER
@@ -33,14 +35,14 @@ SLOWEST_LINK = 600_000  # bytes a second. A large transaction is given longer be
 class FencedPublisher:
     def __init__(self, state: LeadershipState, connection: DatabaseConnection) -> None:
         self._state, self._buffer, self._ended = state, state.buffer, state.threads.ended
-        self._fencing = Fencing(state, connection)
+        self._connection, self._fencing = connection, Fencing(state, connection)
         self._suspects: set[str] = set()  # topics whose last transaction failed. Each now gets transactions of its own
         self._patience: dict[str, float] = {}  # by topic. It grows with each stall, in case Kafka is only slow
         self._failures = 0  # of transactions in a row, for no topic's or event's fault
 
     def run(self) -> None:
         try:
-            self._fencing.fence_earlier_relays(TIMEOUT_SECONDS)  # now, since that also ends their transactions
+            self._fencing.fence_earlier_relays()  # now, since that also ends their transactions
             while not self._ended.is_set():
                 self._state.progress.liveness.beat()
                 self._buffer.wake_fenced_publisher.clear()
@@ -76,10 +78,14 @@ class FencedPublisher:
             if not undelivered:
                 needed = max(STALLED_AFTER, 3 * (self._state.tuning.clock() - started))
                 self._patience |= dict.fromkeys(topics, needed)
+                self._state.lease.confirm(self._connection)
                 producer.commit(self._state.waiting_for(TIMEOUT_SECONDS))
                 self._buffer.confirm(chunks)
                 self._suspects, self._failures = self._suspects - topics, 0
                 return True
+        except (LeaseLost, psycopg.Error):
+            producer.abort()  # or the next relay's messages would be hidden until it timed out
+            raise
         except KafkaException as error:
             producer.broken = error.args[0]
         self._suspects |= topics

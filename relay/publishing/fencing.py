@@ -2,14 +2,14 @@
 
 When a producer initialises a transactional id, Kafka aborts that id's open transaction and refuses every producer that
 had the id before. So each producer's id is stored in the database before it writes, and a new relay initialises every
-id that it finds there before it writes itself.
+id that it finds there before it writes itself. That ends transactions that would hide our messages from their readers,
+and stops a relay that still finds its lease in a primary that has been replaced.
 
 Each producer has a new, random id. One that is shared would be unusable for as long as any partition of its last
 transaction is unavailable, and a copy of the database would share it too.
 """
 
 import logging
-import math
 
 from confluent_kafka import KafkaError, KafkaException
 
@@ -33,7 +33,6 @@ RETURNING true"""
 _EARLIER = """
 SELECT id FROM {schema}.transactional_ids
 WHERE term <> %(term)s AND EXISTS (SELECT FROM {schema}.lease WHERE term = %(term)s)"""
-_HAS_LEASE = "SELECT true FROM {schema}.lease WHERE term = %(term)s"
 _FORGET = "DELETE FROM {schema}.transactional_ids WHERE id = %(id)s"
 
 
@@ -53,27 +52,19 @@ class Fencing:
         self._earlier_ids = earlier_ids(connection, state.lease)  # those that are still to be fenced
         self.producers: dict[Route, TransactionalProducer] = {}
 
-    def fence_earlier_relays(self, seconds: float) -> None:
-        """Try for so long. It gives up at once if the login may not use transactions."""
-        state, keep_waiting = self._state, self._state.waiting_for(seconds)
-        while self._earlier_ids and keep_waiting():
-            producer = TransactionalProducer(state.settings, usual_route(state.settings), self._earlier_ids[-1])
-            try:
-                producer.initialise(keep_waiting)
-                self._connection.rows(_FORGET, id=self._earlier_ids.pop())
-            except KafkaException as raised:
-                if raised.args[0].code() in _DENIED or state.threads.ended.wait(0.1):
-                    return
-            finally:
-                producer.discard()
+    def fence_earlier_relays(self) -> None:
+        """Kafka refuses the old producer at once, but answers only when all of its transaction's partitions are up.
+
+        So each id gets a limited time. That is safe, since a deposed relay commits nothing that follows our messages.
+        """
+        self._earlier_ids = [name for name in self._earlier_ids if not self._fence(name)]
 
     def start(self, route: Route, topics: set[str]) -> None:
         """Get that route a producer that may write. While Kafka will give none, the topics are sent unfenced."""
         state, buffer, progress = self._state, self._state.buffer, self._state.progress
         buffer.note_trouble(topics, "Kafka has not yet given the relay a transactional producer")
         while (reason := self._try_to_start(route)) and not state.threads.ended.is_set():
-            if not self._connection.rows(_HAS_LEASE, term=state.lease.term):  # a successor may have written meanwhile
-                raise LeaseLost
+            state.lease.confirm(self._connection)  # a successor may have written meanwhile
             if reason != progress.no_transactions:
                 log.warning("Publishing without fencing: %s.", reason)
             progress.no_transactions = reason
@@ -82,14 +73,28 @@ class Fencing:
             state.threads.ended.wait(state.tuning.retry_fencing_every)
         progress.no_transactions = None
         buffer.allow_fencing(True)
-        if self._earlier_ids:
-            buffer.note_trouble(topics, "Kafka has not yet ended an earlier relay's transaction")
-            self.fence_earlier_relays(math.inf)
+        self.fence_earlier_relays()  # again, since Kafka may have been out of reach
+        self._earlier_ids = []  # any that are left stay stored, for the next relay to try
 
     def discard(self, producer: TransactionalProducer) -> None:
         """It will never commit, so nobody has to fence its id."""
         self.producers.pop(producer.route).discard()
         self._connection.rows(_FORGET, id=producer.name)
+
+    def _fence(self, name: str) -> bool:
+        state, keep_waiting = self._state, self._state.waiting_for(self._state.tuning.fencing_patience)
+        while keep_waiting():
+            producer = TransactionalProducer(state.settings, usual_route(state.settings), name)
+            try:
+                producer.initialise(keep_waiting)
+                self._connection.rows(_FORGET, id=name)
+                return True
+            except KafkaException as raised:
+                if raised.args[0].code() in _DENIED or state.threads.ended.wait(0.1):
+                    break
+            finally:
+                producer.discard()
+        return False
 
     def _try_to_start(self, route: Route) -> str | None:
         """Returns why not. While no broker answers it keeps waiting, since that says nothing about transactions."""

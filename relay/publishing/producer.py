@@ -158,7 +158,8 @@ class Producer:
         """This loop runs for every event, so its look-ups are made once, before it."""
         produce, report = taking_positions(self.client.produce), self._reporter(chunk)
         topic, partition, with_id = chunk.topic, chunk.partition, self._with_debezium_id
-        moved_from = chunk.partitioning.moved_from if chunk.partitioning.has_changed() else None
+        partitioning, limit = chunk.destination.partitioning, chunk.destination.max_message_bytes
+        moved_from = partitioning.moved_from if partitioning.has_changed() else None
         for row in chunk.rows:
             try:
                 headers = row.headers(with_id, origin)
@@ -166,7 +167,7 @@ class Producer:
                 self._fail(chunk, KafkaError(KafkaError.INVALID_RECORD, f"The event is malformed: {error}"))
                 return
             if moved_from and row.key is not None and (old_places := moved_from(row.key, partition)):
-                headers[wire.MOVED_FROM] = old_places
+                _add_moved_from(headers, old_places, room=limit - wire.FRAMING - len(row.source) - row.size)
             try:
                 produce(topic, row.payload, row.key, partition, report, None, 0, headers)
             except KafkaException:
@@ -197,7 +198,7 @@ class Producer:
 
     def _learn_partitions(self, chunk: Chunk) -> None:
         """The client refuses a partition that has been added since it last asked about the topic."""
-        count = chunk.partitioning.partitions
+        count = chunk.destination.partitioning.partitions
         if self._partitions.setdefault(chunk.topic, count) < count:
             self.reaches_a_broker(chunk.topic, wait=1)
         self._partitions[chunk.topic] = count
@@ -209,3 +210,14 @@ class Producer:
             self.broken = error.args[0]
         except Exception as error:  # from a wrapper around the delivery callback
             raise ClientFailed(error) from None
+
+
+def _add_moved_from(headers: dict[str, str | bytes | None], old_places: bytes, room: int) -> None:
+    """record() accepts events that leave no room for this header, and the key's order depends on it.
+
+    It then takes the place of the two that no consumer needs in order to handle the event once and in order.
+    """
+    headers[wire.MOVED_FROM] = old_places
+    if wire.FRAMING_PER_HEADER + len(wire.MOVED_FROM) + len(old_places) > room:
+        for name in (wire.SEQUENCE, wire.ORIGIN):
+            headers.pop(name, None)

@@ -16,7 +16,7 @@ from outbox.db.connection import DatabaseConnection, array
 from outbox.pacing import Clock
 from outbox.relay.buffer.planning import Request
 from outbox.relay.buffer.row import Row
-from outbox.relay.lease import Lease, LeaseLost
+from outbox.relay.lease import SET_UNFLUSHED_TERM, Lease, LeaseLost
 from outbox.relay.reading import visibility
 
 LAST_STAMP = "SELECT last_value - (NOT is_called)::integer FROM {schema}.stamps"
@@ -38,8 +38,7 @@ FROM pg_advisory_xact_lock(hashtext('outbox read_up_to {schema}'))"""
 # If the last relay did not stop cleanly, a crash may have set `read_up_to` back below events that it had published.
 _TAKE_OVER = f"""
 {RAISE_READ_UP_TO} WHERE (SELECT last_value <> 0 FROM {{schema}}.unflushed_term);
-SELECT setval('{{schema}}.unflushed_term', hashtext(term::text) | 1) FROM {{schema}}.lease
-WHERE term = %(term)s FOR SHARE;
+{SET_UNFLUSHED_TERM};
 SELECT last_value FROM {{schema}}.read_up_to"""
 
 # Raises `read_up_to` as above, if it is behind, and finds the topics: one statement, so that it can be prepared.
@@ -67,7 +66,7 @@ FROM {schema}.read_up_to"""
 # every earlier one of that key.
 # - request is NULL if we have lost the lease. A column for that alone would cost every event. A row above `on_disk` may
 #   come from a commit that a crash could still undo, so for such a row the lease is checked with a setval, which makes
-#   this statement wait for the disk, as in `Lease.confirm`. Each of the two checks runs at most once.
+#   this statement wait until all earlier commits are on disk. Each of the two checks runs at most once.
 # - is_being_cancelled: xmax shows that somebody has begun to delete the row, but not whether they have rolled back.
 # Only the (topic, stamp) index can serve the row comparison and the ORDER BY. OFFSET 0 keeps each join a look-up.
 _PAGE = """

@@ -115,6 +115,7 @@ class Describer:
             partitioning or Partitioning(self._partitioner, now.partitions, now.old_ends),
             is_fenced,
             self._batch_bytes(topic.config),
+            topic.config.max_message_bytes if topic.config else self._state.settings.max_event_bytes,
             found.leaderless if is_fenced else frozenset(),
         )
         if is_fenced:

@@ -15,7 +15,12 @@ from confluent_kafka.admin import (
 )
 
 from outbox.console.sandbox import KafkaUnavailableError, LocalKafka
+from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
+from outbox.relay.buffer.chunk import Route
+from outbox.relay.lease import Lease
+from outbox.relay.publishing import fencing
+from outbox.relay.publishing.transactional import TransactionalProducer
 from outbox.relay.tuning import Tuning
 from tests.relay.ledger import changed, warnings
 from tests.support.running import running
@@ -193,3 +198,27 @@ def test_an_unavailable_partition_of_a_fenced_topic_holds_only_its_keys(relay, l
         second.start()
         ledger.drained()
     assert [len(ledger.check(topics, name)) for name in (topic, other)] == [30_100, 30_001]
+
+
+@pytest.mark.long
+def test_a_killed_relays_transaction_on_an_unavailable_partition_holds_no_other(relay, ledger, topics, second):
+    second.stop()  # so that the first transaction puts Kafka's own log of transactions on the other broker
+    killed, lease = TransactionalProducer(relay.settings, Route(True, 100_000)), Lease("killed", 0)
+    killed.client.init_transactions(60)
+    with DatabaseConnection(relay.settings) as connection:
+        assert lease.acquire(connection)
+        fencing.store_id(connection, lease, killed.name)
+    second.start()
+    unavailable, healthy = (topics.create(1, COMPACTED, replica_assignment=[[broker]]) for broker in (2, 1))
+    killed.begin()
+    for topic in (unavailable, healthy):
+        killed.client.produce(topic, b"never committed", b"k0")
+    assert killed.client.flush(30) == 0
+    killed.discard()
+    second.stop()
+    ledger.fill(healthy, 100)
+    with running(relay):
+        ledger.drained()
+        assert ledger.count("transactional_ids", f"id = '{killed.name}'") == 1  # Kafka has not ended its transaction
+        assert relay.progress.unfenced() == {}
+    assert len(ledger.check(topics, healthy)) == 100

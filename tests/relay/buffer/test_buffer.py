@@ -21,7 +21,7 @@ a_topic, a_queue = st.sampled_from(TOPICS), st.integers(0, 5)
 
 
 def destination(partitions=2, *, is_fenced=False, batch_bytes=1000):
-    return Destination(Partitioning(lambda key, count: key[0] % count, partitions), is_fenced, batch_bytes)
+    return Destination(Partitioning(lambda key, count: key[0] % count, partitions), is_fenced, batch_bytes, 10**6)
 
 
 def row(stamp, key, size=1, expires_at=None):

@@ -6,19 +6,18 @@ import time
 from functools import partial
 
 import pytest
-from confluent_kafka import KafkaError, KafkaException, murmur2
+from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient
 
 import outbox
 from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
 from outbox.relay.buffer.chunk import Chunk, Route
-from outbox.relay.buffer.destination import Partitioning
 from outbox.relay.lease import Lease, LeaseLost
 from outbox.relay.publishing import fencing
 from outbox.relay.publishing.transactional import TransactionalProducer
 from outbox.relay.tuning import Tuning
-from tests.relay.buffer.test_buffer import row
+from tests.relay.buffer.test_buffer import destination, row
 from tests.relay.ledger import changed, database_proxy
 from tests.support.running import running
 from tests.support.waiting import wait_until
@@ -33,7 +32,7 @@ def bounded(tries=60):
 
 def send_old_value(producer, topic):
     chunk = Chunk(topic, 0, [row(1, b"k")])
-    chunk.rows[0].payload, chunk.partitioning = b"old", Partitioning(murmur2, 1)
+    chunk.rows[0].payload, chunk.destination = b"old", destination(1)
     producer.send([chunk], b"")
     producer.deliver(bounded(500))
 
@@ -99,6 +98,31 @@ def test_a_deposed_relay_that_gets_no_transaction_does_not_fall_back_to_none(set
             ledger.drained()
             may_fail.set()
             time.sleep(0.5)  # in which it would send the old value
+            proxy.mend()
+            wait_until(lambda: not deposed.progress.leading)
+    assert [message.value() for message in topics.read(topic)] == [b"old", None]
+
+
+def test_a_deposed_relay_that_kafka_has_not_shut_out_commits_nothing(settings, ledger, topics, monkeypatch):
+    topic, waiting, may_send = topics.create(1, COMPACTED), threading.Event(), threading.Event()
+    send, idle = TransactionalProducer.send, Tuning(fencing_patience=0)
+
+    def send_late(*arguments):
+        monkeypatch.setattr(TransactionalProducer, "send", send)  # the successor's is prompt
+        waiting.set()
+        may_send.wait(60)
+        send(*arguments)
+
+    monkeypatch.setattr(TransactionalProducer, "send", send_late)
+    with database_proxy(changed(settings, lease_seconds=1)) as (proxy, proxied), running(Relay(proxied)) as deposed:
+        ledger.record(topic, "k", b"old")
+        assert waiting.wait(30)
+        proxy.stall()
+        ledger.record(topic, "k", None)
+        with running(Relay(settings, tuning=idle)):
+            ledger.drained()
+            may_send.set()
+            time.sleep(0.5)  # in which it would commit the old value
             proxy.mend()
             wait_until(lambda: not deposed.progress.leading)
     assert [message.value() for message in topics.read(topic)] == [b"old", None]

@@ -1,6 +1,7 @@
 """What other people's clients and a stock broker make of our messages."""
 
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import confluent_kafka
 import pytest
@@ -11,8 +12,9 @@ import outbox
 from outbox.errors import ConfigurationError, InvalidEventError
 from outbox.relay import Relay
 from outbox.relay.publishing.producer import Producer, usual_route
+from outbox.relay.tuning import Tuning
 from outbox.settings import Settings
-from tests.relay.ledger import changed
+from tests.relay.ledger import changed, id_of
 from tests.support.running import running
 from tests.support.waiting import wait_until
 
@@ -47,6 +49,20 @@ def test_the_cloudevents_sdk_parses_our_messages(settings, ledger, topics):
         ]
 
 
+def largest_payload(ledger, settings, topic, key, options):
+    fits, too_big = 0, settings.max_event_bytes
+    with ledger.connect() as connection:
+        while too_big - fits > 1:
+            size = (fits + too_big) // 2
+            try:
+                outbox.record(connection, topic, bytes(size), key=key, **options)
+                fits = size
+            except InvalidEventError:
+                too_big = size
+        connection.rollback()
+    return fits
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -59,20 +75,34 @@ def test_the_cloudevents_sdk_parses_our_messages(settings, ledger, topics):
 )
 def test_a_stock_broker_accepts_the_largest_event_that_record_does(settings, ledger, topics, options):
     settings = outbox.configure(**changed(settings, debezium_id_header=True, source="s" * 200).model_dump())
-    topic, key, fits, too_big = topics.create(), "k" * 20_000, 0, settings.max_event_bytes
-    with ledger.connect() as connection:
-        while too_big - fits > 1:
-            size = (fits + too_big) // 2
-            try:
-                outbox.record(connection, topic, bytes(size), key=key, **options)
-                fits = size
-            except InvalidEventError:
-                too_big = size
-        connection.rollback()
+    topic, key = topics.create(), "k" * 20_000
+    fits = largest_payload(ledger, settings, topic, key, options)
     event_id = ledger.record(topic, key, bytes(fits), **options)
     with running(Relay(settings)):
         wait_until(lambda: ledger.is_sent(event_id) or ledger.held())
     assert [len(message.value()) for message in ledger.check(topics, topic)] == [fits]
+
+
+def test_the_largest_event_of_a_moved_key_is_accepted_and_names_its_old_places(settings, ledger, topics):
+    settings = outbox.configure(**changed(settings, debezium_id_header=True).model_dump())
+    keys, counts = (f"{number:020000}" for number in range(1000)), (2, 3, 4, 5)
+    key = next(key for key in keys if len({confluent_kafka.murmur2(key.encode(), count) for count in counts}) == 4)
+    topic, options = topics.create(2), {"deadline": timedelta(days=1), "delay": timedelta(0), "type": "t" * 20_000}
+    with running(Relay(settings, tuning=Tuning(describe_every=0.05))):
+        for count in counts:
+            if count > 2:
+                topics.add_partitions(topic, count)
+            stored = partial(ledger.count, "partitionings", f"partitions = {count}")
+            wait_until(lambda stored=stored: ledger.record(topic, key) and stored())
+            small = ledger.record(topic, key)
+            ledger.drained()
+        large = ledger.record(topic, key, bytes(largest_payload(ledger, settings, topic, key, options)), **options)
+        wait_until(lambda: ledger.is_sent(large) or ledger.held())
+    assert ledger.held() == {}
+    headers = {id_of(message): dict(message.headers()) for message in topics.read(topic)}
+    assert headers[large]["ce_movedfrom"] == headers[small]["ce_movedfrom"]
+    assert headers[large]["ce_movedfrom"].count(b",") == 2
+    assert headers[small].keys() - headers[large].keys() == {"ce_sequence", "ce_origin"}
 
 
 @pytest.mark.parametrize("name", ["murmur2_random", "consistent_random", "fnv1a"])

@@ -4,20 +4,18 @@ import os
 from datetime import timedelta
 
 import pytest
-from confluent_kafka import murmur2
 
 import outbox
 from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
 from outbox.relay.buffer.chunk import Chunk
-from outbox.relay.buffer.destination import Partitioning
 from outbox.relay.buffer.planning import Request
 from outbox.relay.lease import Lease, LeaseLost
 from outbox.relay.publishing.producer import Producer, usual_route
 from outbox.relay.reading import pending
 from outbox.relay.results import holds
 from outbox.relay.tuning import Tuning
-from tests.relay.buffer.test_buffer import row
+from tests.relay.buffer.test_buffer import destination, row
 from tests.relay.ledger import id_of, unreachable_kafka
 from tests.support.running import running
 from tests.support.waiting import wait_until
@@ -207,7 +205,7 @@ def test_a_deposed_relay_can_neither_hold_nor_release(settings, ledger):
 def test_a_producer_hears_of_a_refusal_before_it_takes_more(settings, topic):
     def chunk(payload):
         made = Chunk(topic, 0, [row(1, b"key")])
-        made.rows[0].payload, made.partitioning = payload, Partitioning(murmur2, 1)
+        made.rows[0].payload, made.destination = payload, destination(1)
         return made
 
     producer = Producer(settings, usual_route(settings))
