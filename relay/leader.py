@@ -75,8 +75,8 @@ class Leadership:
             self._close()
         if threads.error and not stop.is_set():
             raise threads.error
-        if state.progress.unmarked:
-            log.warning("%d events were not marked sent, and will be published again.", len(state.progress.unmarked))
+        if unmarked := sum(len(chunk.rows) for chunk in state.progress.unmarked):
+            log.warning("%d events were not marked sent, and will be published again.", unmarked)
 
     def _keep_lease(self) -> None:
         state = self._state
@@ -91,7 +91,8 @@ class Leadership:
             # What the last leadership left unmarked comes first. Otherwise a relay that can read but not mark would
             # publish the same rows again in each leadership.
             mark(connection, state.lease, state.progress.unmarked)
-            state.progress.sent += len(state.progress.unmarked)
+            for chunk in state.progress.unmarked:
+                state.progress.marked(chunk)
             state.progress.unmarked = []
             self._lead()
             self._renew(connection)
@@ -198,5 +199,5 @@ class Leadership:
         state.progress.leadership_ended()
         # Another relay may lead before our next turn, and send a fenced key's older event again. Its newer one must
         # then follow, so it stays pending.
-        left = [row for chunk in state.buffer.confirmed() if not chunk.route.is_fenced for row in chunk.rows]
+        left = [chunk for chunk in state.buffer.confirmed() if not chunk.route.is_fenced]
         state.progress.unmarked = state.progress.unmarked + left

@@ -12,7 +12,6 @@ from outbox.lifecycle import ThreadGroup
 from outbox.monitoring.liveness import Liveness
 from outbox.relay.buffer.buffer import Buffer
 from outbox.relay.buffer.chunk import Chunk
-from outbox.relay.buffer.row import Row
 from outbox.relay.lease import Lease
 from outbox.relay.tuning import Tuning
 from outbox.settings import Settings
@@ -42,7 +41,7 @@ class RelayProgress:
     fenced_topics: set[str] = field(default_factory=set)  # those that it should fence
     no_transactions: str | None = None  # why it cannot
     unreadable_topics: dict[str, str] = field(default_factory=dict)  # why it cannot tell whether to fence each
-    unmarked: list[Row] = field(default_factory=list)  # in Kafka, but the leadership ended before they were marked
+    unmarked: list[Chunk] = field(default_factory=list)  # in Kafka, but the leadership ended before they were marked
     liveness: Liveness = field(default_factory=Liveness)
     meter: "RelayMeter | None" = None
 

@@ -14,7 +14,7 @@ from psycopg.rows import namedtuple_row, tuple_row
 
 from outbox import migrations
 from outbox.db import database
-from outbox.db.prepared import Prepared
+from outbox.db.prepared import Prepared, last_rows
 from outbox.lifecycle import in_background
 from outbox.settings import Settings
 
@@ -66,7 +66,7 @@ class DatabaseConnection:
         self.busy_since: float | None = None
         self._owns_session: bool | None = None if profile.for_session else False  # None until the first call
         self._lock = threading.RLock()  # `Prepared` goes around the driver's own
-        self._quickest = float("inf")
+        self.quickest = float("inf")  # the seconds that its quickest call took: about one round trip
         self._prepared: dict[str, Prepared] = {}
 
     @classmethod
@@ -101,7 +101,7 @@ class DatabaseConnection:
 
     def is_slower_than(self, seconds: float) -> bool:
         """Whether every statement takes that long, as the server is far, or may, as a pooler has it planned anew."""
-        return not self._owns_session or self._quickest > seconds
+        return not self._owns_session or self.quickest > seconds
 
     def is_direct(self) -> bool:
         """A pooler gives its clients process ids of its own making, or it could not pass their cancellations on."""
@@ -148,27 +148,27 @@ class DatabaseConnection:
 
     def read(self, query: str, **values: object) -> list[Any]:
         """Run a query in binary format, for payloads, which are twice the size as text. Its rows have no names."""
-        driver, query = self.driver, self._settings.qualify(query)
+        # A message with several statements is answered in text, unless the rows come from a binary cursor.
+        return self._in_one_call(query, values, shared=f"DECLARE page BINARY CURSOR FOR {query}; FETCH ALL FROM page")
+
+    def often(self, statement: str, **values: object) -> list[Any]:
+        """Run a frequent statement, prepared if no pooler is in the way. Its rows have no names."""
+        return self._in_one_call(statement, values, shared=statement)
+
+    def _in_one_call(self, statement: str, values: dict[str, object], shared: str) -> list[Any]:
+        """`shared` is the form for a session that keeps no state of ours. As in `run`, the server commits by itself."""
+        driver, qualify = self.driver, self._settings.qualify
+        is_interruptible = threading.current_thread() is threading.main_thread()  # Ctrl-C cannot end a call to libpq
         with self._busy():
-            if self._owns_session and threading.current_thread() is threading.main_thread():
-                return _rows(driver.execute(query, values, binary=True))  # Ctrl-C cannot interrupt `Prepared`
-            if self._owns_session:
-                if query not in self._prepared:
-                    self._prepared[query] = Prepared(driver, f"outbox_{len(self._prepared)}", query)
-                return self._prepared[query].rows(values)
-            with driver.pipeline():
-                for step in ("BEGIN", *self._profile.for_transaction):
-                    driver.execute(step)
-                cursor = driver.execute(query, values, binary=True)
-                driver.execute("COMMIT")
-            return cursor.fetchall()
-
-    def often(self, query: str, **values: object) -> list[Any]:
-        """Run a frequent query, prepared if no pooler is in the way.
-
-        It may take a lock. Behind a pooler `read` sends its COMMIT apart, so a relay frozen there would keep the lock.
-        """
-        return self.read(query, **values) if self._owns_session else self.rows(query, **values)
+            if not self._owns_session:
+                if is_interruptible:
+                    return list(map(tuple, self.run(shared, durable=True, **values)[-1]))
+                return last_rows(driver, qualify(";".join([*self._profile.for_transaction, shared])), values)
+            if is_interruptible:
+                return _rows(driver.execute(qualify(statement), values, binary=True))
+            if statement not in self._prepared:
+                self._prepared[statement] = Prepared(driver, f"outbox_{len(self._prepared)}", qualify(statement))
+            return self._prepared[statement].rows(values)
 
     def _set_up_session(self) -> None:
         is_direct = self.is_direct()
@@ -189,7 +189,7 @@ class DatabaseConnection:
                 if self._owns_session is None:
                     self._set_up_session()
                 yield
-                self._quickest = min(self._quickest, time.monotonic() - started)
+                self.quickest = min(self.quickest, time.monotonic() - started)
             finally:
                 self.busy_since = None
                 if cutter:
@@ -213,5 +213,5 @@ def _rows(cursor: psycopg.Cursor[Any]) -> list[Any]:
 
 
 def array(values: list[Any]) -> str:
-    """An array literal of numbers or UUIDs. The driver's own adapter takes ten times as long."""
+    """An array literal of numbers, UUIDs or plain words. The driver's own adapter takes ten times as long."""
     return "{" + msgspec.json.encode(values)[1:-1].decode() + "}"

@@ -1,10 +1,11 @@
-"""A prepared statement that is sent and received in one call to libpq.
+"""Statements that are sent and received in one call to libpq.
 
 psycopg's own `execute` gives up the interpreter's lock and takes it again for every few kilobytes of an answer. The
 relay's publisher keeps that lock busy, so a page of events would wait for it again and again.
 
 psycopg has no documented way to avoid that. So this file, and no other, uses names that it exports without documenting
-them: `PGconn.prepare` and `exec_prepared`, `error_from_result`, and `Transformer.set_pgresult` and `load_rows`.
+them: `PGconn.exec_`, `prepare` and `exec_prepared`, `error_from_result`, and `Transformer.set_pgresult` and
+`load_rows`.
 """
 
 import re
@@ -24,19 +25,30 @@ class Prepared:
         self._driver, self._name = driver, name.encode()
         self._names = list(dict.fromkeys(re.findall(r"%\((\w+)\)s", statement)))
         numbered = statement % {each: f"${number}" for number, each in enumerate(self._names, 1)}
-        self._checked(driver.pgconn.prepare(self._name, numbered.encode()))
+        _checked(driver, driver.pgconn.prepare(self._name, numbered.encode()))
 
     def rows(self, values: Mapping[str, object]) -> list[Any]:
         texts = [str(values[each]).encode() for each in self._names]
-        result = self._checked(self._driver.pgconn.exec_prepared(self._name, texts, result_format=Format.BINARY))
-        loader = Transformer(self._driver)
-        loader.set_pgresult(result)
-        return loader.load_rows(0, result.ntuples, tuple)
+        return _rows(self._driver, self._driver.pgconn.exec_prepared(self._name, texts, result_format=Format.BINARY))
 
-    def _checked(self, result: PGresult) -> PGresult:
-        if result.status in (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK):
-            return result
-        # libpq's own errors have no SQLSTATE to choose a class by. A lost connection is an outage whatever its code.
-        if self._driver.closed or not result.error_field(DiagnosticField.SQLSTATE):
-            raise psycopg.OperationalError(result.get_error_message())
-        raise psycopg.errors.error_from_result(result, self._driver.info.encoding)
+
+def last_rows(driver: psycopg.Connection[Any], statements: str, values: Mapping[str, object]) -> list[Any]:
+    """Run statements as one transaction, with nothing prepared. Returns the rows of the last."""
+    with psycopg.ClientCursor(driver) as cursor:
+        message = cursor.mogrify(statements, values).encode(driver.info.encoding)
+    return _rows(driver, driver.pgconn.exec_(message))
+
+
+def _rows(driver: psycopg.Connection[Any], result: PGresult) -> list[Any]:
+    loader = Transformer(driver)
+    loader.set_pgresult(_checked(driver, result))
+    return loader.load_rows(0, result.ntuples, tuple)
+
+
+def _checked(driver: psycopg.Connection[Any], result: PGresult) -> PGresult:
+    if result.status in (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK):
+        return result
+    # libpq's own errors have no SQLSTATE to choose a class by. A lost connection is an outage whatever its code.
+    if driver.closed or not result.error_field(DiagnosticField.SQLSTATE):
+        raise psycopg.OperationalError(result.get_error_message())
+    raise psycopg.errors.error_from_result(result, driver.info.encoding)

@@ -112,7 +112,7 @@ class Buffer:
 
     @_locked
     def receive(self, requests: list[Request], pages: list[list[Row]]) -> bool:
-        """Take each request's rows, in stamp order. Returns whether any of those topics has more."""
+        """Take each request's rows, in stamp order. Returns whether any topic has more."""
         for request, rows in zip(requests, pages, strict=True):
             topic = self._topics[request.topic]
             if topic.generation != request.generation:
@@ -125,7 +125,7 @@ class Buffer:
             if rows:
                 self._unseen_rows += 0 if self._is_fenced(topic) else len(rows)
                 self._wake_publisher_of(topic)
-        return any(self._topics[request.topic].cursor is not None for request in requests)
+        return self._has_more_to_read()
 
     @_locked
     def to_hold(self) -> tuple[list[Failure], list[Chunk]]:
@@ -284,15 +284,14 @@ class Buffer:
     @_locked
     def waits_for_marks(self) -> bool:
         """Whether marking would make room for rows that wait to be read."""
-        has_more = any(topic.cursor is not None for topic in self._topics.values())
-        return has_more and not all(chunk.has_large_rows for chunk in self._confirmed)
+        return self._has_more_to_read() and not all(chunk.has_large_rows for chunk in self._confirmed)
 
     @_locked
     def marked(self, chunks: list[Chunk]) -> None:
         del self._confirmed[: len(chunks)]
         for chunk in chunks:
             self._topics[chunk.topic].unload(chunk)
-        if any(topic.cursor is not None for topic in self._topics.values()):
+        if self._has_more_to_read():
             self.wake_reader.set()
 
     # For anybody
@@ -313,6 +312,9 @@ class Buffer:
             if name not in self._destinations:
                 self.wake_describer.set()
         return self._topics[name]
+
+    def _has_more_to_read(self) -> bool:
+        return any(topic.cursor is not None for topic in self._topics.values())
 
     def _is_fenced(self, topic: TopicBuffer) -> bool:
         return self._can_fence and topic.destination is not None and topic.destination.is_fenced

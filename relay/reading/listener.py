@@ -9,6 +9,7 @@ It listens on the reader's own connection, so a notification wakes the thread an
 
 import logging
 import secrets
+from enum import Enum, auto
 
 from outbox.db.connection import DatabaseConnection
 from outbox.relay.state import LeadershipState
@@ -27,6 +28,12 @@ SELECT (SELECT last_value - (NOT is_called)::integer FROM {schema}.stamps) FROM 
 _DISARM = "SELECT setval('{schema}.asleep_until', 0), set_config('synchronous_commit', 'off', true)"
 
 
+class Sleep(Enum):
+    IMPOSSIBLE = auto()  # a commit would not wake the reader
+    WOKEN = auto()
+    UNDISTURBED = auto()  # nothing was committed
+
+
 class Listener:
     def __init__(self, state: LeadershipState, connection: DatabaseConnection) -> None:
         self._settings, self._seconds, self._connection = state.settings, state.tuning.longest_sleep, connection
@@ -34,27 +41,26 @@ class Listener:
         self._can_hear = self._start_listening()
         if not self._can_hear:
             log.info("Notifications do not reach the relay, as is usual behind a pooler. It polls instead.")
-        self.armed = False
-        self.heard_nothing = False  # throughout the last sleep
+        self._is_armed = False
 
-    def sleep(self, last_stamp: int) -> bool:
-        """Sleep until a commit after `last_stamp`, or other work. Returns False if a commit would not wake us."""
+    def sleep(self, last_stamp: int) -> Sleep:
+        """Sleep until a commit after `last_stamp`, or other work."""
         if not self._can_hear:
-            return False
+            return Sleep.IMPOSSIBLE
         self._take_notifications()  # they are about commits up to `last_stamp`
         found = self._connection.often(_ARM, ms=int(2 * self._seconds * 1000))
-        self.armed = self._can_hear = bool(found)  # the server's setting changes only with a restart
-        if not self.armed:
-            return False
-        if found != [(last_stamp,)]:
-            self.disarm()
-        elif not self._take_notifications():  # one that came with the answer has left the socket already
-            self.heard_nothing = not self._wake.wait_or_read(self._connection.driver.fileno(), self._seconds)
-        return True
+        self._is_armed = self._can_hear = bool(found)  # the server's setting changes only with a restart
+        if not found:
+            return Sleep.IMPOSSIBLE
+        if found != [(last_stamp,)] or self._take_notifications():  # one that came with the answer has left the socket
+            return Sleep.WOKEN
+        is_woken = self._wake.wait_or_read(self._connection.driver.fileno(), self._seconds)
+        return Sleep.WOKEN if is_woken else Sleep.UNDISTURBED
 
     def disarm(self) -> None:
-        self._connection.often(_DISARM)
-        self.armed = False
+        if self._is_armed:
+            self._connection.often(_DISARM)
+            self._is_armed = False
 
     def _take_notifications(self) -> bool:
         return bool(list(self._connection.driver.notifies(timeout=0)))

@@ -25,10 +25,10 @@ import logging
 from msgspec.structs import replace
 
 from outbox.db.connection import DatabaseConnection
-from outbox.relay.buffer.planning import TOPICS_PER_PAGE, Request
+from outbox.relay.buffer.planning import Request
 from outbox.relay.lease import LeaseLost
 from outbox.relay.reading import pending
-from outbox.relay.reading.listener import Listener
+from outbox.relay.reading.listener import Listener, Sleep
 from outbox.relay.reading.watermark import Watermark
 from outbox.relay.results import holds
 from outbox.relay.state import LeadershipState
@@ -37,6 +37,7 @@ log = logging.getLogger("outbox.relay")
 
 RELEASE_EVERY = 0.5  # between looks for keys whose dead letter has been replayed or discarded
 DISCOVER_EVERY = 0.02  # how long pages may follow each other without a look for other topics
+DISCOVER_SHARE = 0.05  # the most of a backlog's time that the round trips of those looks may take
 FASTEST_POLL, SLOWEST_POLL = 0.001, 0.05  # faster polls take time from busy writers
 
 
@@ -48,6 +49,7 @@ class Reader:
         self._on_disk = self._discovered_up_to = self._last_stamp = 0
         self._watermark = Watermark()
         self._unfinished = False  # the last pass left rows unread
+        self._is_quiet = False  # nothing was committed during the sleep that has just ended
         self._discovered_at = self._sampled_at = self._released_at = float("-inf")
         self._active_at = self._clock()
 
@@ -68,8 +70,14 @@ class Reader:
         """A commit that is under way will not notify, so we may sleep only once the watermark has passed them all."""
         idle = self._clock() - self._active_at
         may_sleep = idle > self._tuning.awake_for and self._discovered_up_to == self._last_stamp
-        if not (may_sleep and self._listener.sleep(self._last_stamp)):
+        slept = self._listener.sleep(self._last_stamp) if may_sleep else Sleep.IMPOSSIBLE
+        self._is_quiet = slept is Sleep.UNDISTURBED
+        if slept is Sleep.IMPOSSIBLE:
             self._buffer.wake_reader.wait(min(max(idle / 10, FASTEST_POLL), SLOWEST_POLL))
+
+    def _is_time_to_discover(self) -> bool:
+        """Within a backlog. No page is read meanwhile, so a far database is asked less often."""
+        return self._clock() - self._discovered_at > max(DISCOVER_EVERY, self._connection.quickest / DISCOVER_SHARE)
 
     def _is_time_to_sample(self) -> bool:
         """At intervals, and also once when traffic stops: we cannot sleep until the watermark has caught up."""
@@ -85,21 +93,21 @@ class Reader:
         self._hold_unsendable()
         self._check_cancellations()
         discovered_before = self._discovered_up_to
-        if self._listener.heard_nothing:  # the next arming will show any commit that has come since
-            self._listener.heard_nothing = False
-        elif not self._unfinished or self._clock() - self._discovered_at > DISCOVER_EVERY:
+        if self._is_quiet:  # the next arming will show any commit that has come since
+            self._is_quiet = False
+        elif not self._unfinished or self._is_time_to_discover():
             self._discover()
         is_slow = self._connection.is_slower_than(self._tuning.slow_query)
         requests = self._buffer.plan(self._tuning.long_page_rows if is_slow else self._tuning.page_rows)
         self._unfinished = bool(requests) and self._read_page(requests)
         # These chores come after the page, so that a fresh event does not wait for them.
-        if self._listener.armed and self._last_stamp > self._discovered_up_to:
+        if self._last_stamp > self._discovered_up_to:
             self._listener.disarm()
         if self._last_stamp > discovered_before:  # a delayed event draws a stamp too, and may be the next that is due
             self._state.wake_timers.set()
         if self._last_stamp > self._watermark.value and self._is_time_to_sample():
             self._sample(self._last_stamp)
-        return self._release_held() or self._unfinished or len(requests) == TOPICS_PER_PAGE
+        return self._release_held() or self._unfinished
 
     def _discover(self) -> None:
         now = self._clock()
@@ -114,14 +122,13 @@ class Reader:
         self._buffer.discovered(names, new_watermark=self._discovered_up_to)
 
     def _read_page(self, requests: list[Request]) -> bool:
-        """Returns whether any of its topics has more."""
+        """Returns whether any topic has more."""
         pages = pending.pages(self._connection, self._state.lease, requests, self._on_disk, self._clock)
         has_more = self._buffer.receive(requests, pages)
         if any(pages):
             self._active_at = self._clock()
         if any(rows and rows[-1].stamp > self._on_disk for rows in pages):
-            # The page has waited for the disk, by the same write that tells writers to stop notifying.
-            self._on_disk, self._listener.armed = max(self._on_disk, self._discovered_up_to), False
+            self._on_disk = max(self._on_disk, self._discovered_up_to)  # the page has waited for the disk
         if unsendable := [row for rows in pages for row in rows if row.hold]:
             holds.hold(self._connection, self._state.lease, unsendable)
         return has_more

@@ -18,7 +18,7 @@ def run(state: LeadershipState, connection: DatabaseConnection) -> None:
         if sum(len(chunk.rows) for chunk in chunks) < PLENTY and not buffer.waits_for_marks():
             state.draining.wait(GATHER_SECONDS)
             chunks = buffer.confirmed()
-        mark(connection, state.lease, [row for chunk in chunks for row in chunk.rows])
+        mark(connection, state.lease, chunks)
         buffer.marked(chunks)
         for chunk in chunks:
             state.progress.marked(chunk)

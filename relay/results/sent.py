@@ -1,19 +1,19 @@
 """Move the rows that Kafka has confirmed from the pending table to the sent batches."""
 
 from bisect import bisect
-from itertools import pairwise
+from itertools import chain
 from operator import attrgetter
 
 from outbox.db.connection import DatabaseConnection, array
-from outbox.relay.buffer.row import Row
+from outbox.relay.buffer.chunk import Chunk
 from outbox.relay.lease import Lease
 
-WIDEST_GAP = 4  # between two stamps of one span: up to here, walking on is cheaper than a new look-up
 BATCH_ROWS = 100
 SHARED_PREFIX = 10  # characters of the ids in a batch, as the table's check demands
 
 # `moved` deletes each row by both stamp and event, because after a failover the stamp may belong to another event. It
-# walks the index over spans of stamps, which costs a third as much as a look-up for each.
+# walks the (topic, stamp) index over spans of stamps, which costs a third as much as a look-up for each. Only that
+# index can serve the ORDER BY, since ANY, unlike =, hides from the planner that there is one topic.
 # It locks the lease, so a deposed relay marks nothing. Its successor may already have sent a key's older event again,
 # and must then send the newer one again too.
 # `marked` has NULL for an event that was no longer pending. The INSERT cuts the arrays into batches at `ends`.
@@ -25,11 +25,12 @@ WITH given AS MATERIALIZED (
            set_config('synchronous_commit', 'off', true)
 ), moved AS (
     DELETE FROM {schema}.pending WHERE ctid = ANY (ARRAY(
-        SELECT found.ctid FROM unnest(%(lows)s::bigint[], %(highs)s::bigint[]) AS span (low, high), LATERAL (
+        SELECT found.ctid
+        FROM unnest(%(topics)s::text[], %(lows)s::bigint[], %(highs)s::bigint[]) AS span (topic, low, high), LATERAL (
             SELECT ctid FROM {schema}.pending
-            WHERE stamp BETWEEN low AND high
+            WHERE topic = ANY (ARRAY[span.topic]) AND stamp BETWEEN low AND high
               AND ((event_id, stamp) IN (SELECT unnest(ids), unnest(stamps) FROM given)) IS TRUE
-            ORDER BY stamp
+            ORDER BY topic, stamp
         ) AS found
     )) AND EXISTS (SELECT FROM {schema}.lease WHERE term = %(term)s FOR SHARE)
     RETURNING event_id
@@ -46,28 +47,38 @@ FROM marked, LATERAL (SELECT ends[n - 1] + 1, ends[n] FROM generate_series(2, ca
 WHERE cardinality(array_remove(moved_ids[low:high], NULL)) > 0"""
 
 
-def mark(connection: DatabaseConnection, lease: Lease, rows: list[Row]) -> None:
-    rows = sorted(rows, key=attrgetter("id"))
-    ids, stamps = [row.id for row in rows], [row.stamp for row in rows]
-    lows, highs = _spans(sorted(stamps))
+def mark(connection: DatabaseConnection, lease: Lease, chunks: list[Chunk]) -> None:
+    rows = sorted(chain.from_iterable(chunk.rows for chunk in chunks), key=attrgetter("id"))
+    ids = [row.id for row in rows]
+    topics, lows, highs = _spans(chunks)
     connection.often(
         _MARK,
         term=lease.term,
         ids=array(ids),
-        stamps=array(stamps),
+        stamps=array([row.stamp for row in rows]),
         partitions=array([row.partition for row in rows]),
         offsets=array([row.offset for row in rows]),
         overtaken=array([row.overtaken for row in rows]),
         ends=array(_batch_ends(ids)),
+        topics=array(topics),
         lows=array(lows),
         highs=array(highs),
     )
 
 
-def _spans(stamps: list[int]) -> tuple[list[int], list[int]]:
-    """The first and the last of each stretch of the sorted stamps."""
-    gaps = [(before, after) for before, after in pairwise(stamps) if after - before > WIDEST_GAP]
-    return stamps[:1] + [after for _, after in gaps], [before for before, _ in gaps] + stamps[-1:]
+def _spans(chunks: list[Chunk]) -> tuple[list[str], list[int], list[int]]:
+    """Each span's topic, first stamp and last. Chunks whose stamps interleave, as those of one page do, share one."""
+    topics: list[str] = []
+    lows: list[int] = []
+    highs: list[int] = []
+    for topic, low, high in sorted((chunk.topic, chunk.rows[0].stamp, chunk.rows[-1].stamp) for chunk in chunks):
+        if topics[-1:] == [topic] and low <= highs[-1]:
+            highs[-1] = max(highs[-1], high)
+        else:
+            topics.append(topic)
+            lows.append(low)
+            highs.append(high)
+    return topics, lows, highs
 
 
 def _batch_ends(ids: list[str]) -> list[int]:

@@ -39,14 +39,15 @@ class Cluster:
     def describe(self, names: list[str]) -> dict[str, Description | KafkaError]:
         """Raises KafkaException if no broker answers. A broker that creates topics on demand creates these."""
         self._admin.poll(0)  # which renews its login
+        # The three requests travel together, since a topic's first event waits for their answers.
+        described = self._admin.describe_topics(TopicCollection(names), request_timeout=PATIENCE_SECONDS)
+        resources = [ConfigResource("topic", name) for name in names]
+        configs = self._admin.describe_configs(resources, request_timeout=PATIENCE_SECONDS)
         cluster = self._admin.list_topics(names[0], timeout=PATIENCE_SECONDS)
         if cluster.controller_id not in cluster.brokers:  # the other requests wait for one to be named
             is_mock = str(cluster.cluster_id).startswith("mockCluster")  # librdkafka's, which never compacts
             config = TopicConfig(is_compacted=False, max_message_bytes=_UNLIMITED) if is_mock else _NO_CONTROLLER
             return {name: self._from_metadata(name, config) for name in names}
-        described = self._admin.describe_topics(TopicCollection(names), request_timeout=PATIENCE_SECONDS)
-        resources = [ConfigResource("topic", name) for name in names]
-        configs = self._admin.describe_configs(resources, request_timeout=PATIENCE_SECONDS)
         return {it.name: self._description(it.name, described[it.name], configs[it]) for it in resources}
 
     def ends(self, topic: str, partitions: Collection[int]) -> list[int]:

@@ -33,7 +33,6 @@ class _Topic:
     due_at: float = 0  # when to ask again
     failures: int = 0  # of any kind, in a row
     config_failures: int = 0
-    partitioning: StoredPartitioning | None = None
     config: TopicConfig | None = None
     destination: Destination | None = None  # what the buffer has been told
 
@@ -44,6 +43,7 @@ class Describer:
         self._clock, self._cluster = state.tuning.clock, Cluster(state.settings)
         self._partitioner = chosen_partitioner(state.settings)
         self._topics: dict[str, _Topic] = {}
+        self._stored: dict[str, StoredPartitioning] = {}
 
     def run(self) -> None:
         while not self._state.threads.ended.is_set():
@@ -62,6 +62,9 @@ class Describer:
             for name in names:
                 self._ask_again_soon(name, "no broker answers", longest=0.1)
             return
+        new = {name: it for name, it in answers.items() if isinstance(it, Description) and name not in self._stored}
+        if new:
+            self._stored |= partitionings.load_or_add(self._connection, self._state.lease, new)
         for name, answer in answers.items():
             self._state.progress.liveness.beat()
             try:
@@ -101,18 +104,15 @@ class Describer:
 
     def _repartition(self, name: str, found: Description) -> None:
         """Bring the stored partitioning up to date, and then the buffer's."""
-        topic = self._topics[name]
-        before = topic.partitioning or partitionings.load(self._connection, name)
-        now = self._updated(name, before, found) if before else StoredPartitioning(found.topic_id, found.partitions, [])
+        topic, before = self._topics[name], self._stored[name]
+        now = self._stored[name] = self._updated(name, before, found)
         if now != before:
             partitionings.store(self._connection, self._state.lease, name, now)
-        if before and now.partitions != before.partitions:
+        if now.partitions != before.partitions:
             log.info("Topic %r now has %d partitions, and had %d.", name, now.partitions, before.partitions)
-        partitioning = topic.destination.partitioning if topic.destination and now == topic.partitioning else None
-        topic.partitioning = now
         is_fenced = self._is_fenced(topic.config)
         topic.destination = Destination(
-            partitioning or Partitioning(self._partitioner, now.partitions, now.old_ends),
+            Partitioning(self._partitioner, now.partitions, now.old_ends),
             is_fenced,
             self._batch_bytes(topic.config),
             topic.config.max_message_bytes if topic.config else self._state.settings.max_event_bytes,

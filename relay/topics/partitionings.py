@@ -1,13 +1,28 @@
 """Each topic's number of partitions and its earlier ones, as the database keeps them for the next relay."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
 
 from outbox.db.connection import DatabaseConnection
 from outbox.relay.lease import Lease, LeaseLost
+from outbox.relay.topics.cluster import Description
 
-_LOAD = "SELECT topic_id, partitions, old_ends FROM {schema}.partitionings WHERE topic = %(topic)s"
+# The last SELECT does not see what the INSERT adds, so each topic comes once.
+_LOAD_OR_ADD = """
+WITH given AS (
+    SELECT * FROM json_to_recordset(%(topics)s::json) AS given (topic text, topic_id text, partitions integer)
+), added AS (
+    INSERT INTO {schema}.partitionings (topic, topic_id, partitions, old_ends)
+    SELECT *, '[]' FROM given WHERE EXISTS (SELECT FROM {schema}.lease WHERE term = %(term)s FOR SHARE)
+    ON CONFLICT (topic) DO NOTHING
+    RETURNING topic, topic_id, partitions, old_ends
+)
+SELECT * FROM added
+UNION ALL
+SELECT topic, topic_id, partitions, old_ends FROM {schema}.partitionings
+WHERE topic = ANY (ARRAY(SELECT topic FROM given))"""
 _STORE = """
 INSERT INTO {schema}.partitionings (topic, topic_id, partitions, old_ends)
 SELECT %(topic)s, %(topic_id)s, %(partitions)s, %(old_ends)s FROM {schema}.lease WHERE term = %(term)s FOR SHARE
@@ -22,8 +37,15 @@ class StoredPartitioning(NamedTuple):
     old_ends: list[list[int]]  # as in `Partitioning`
 
 
-def load(connection: DatabaseConnection, topic: str) -> StoredPartitioning | None:
-    return next((StoredPartitioning(*row) for row in connection.rows(_LOAD, topic=topic)), None)
+def load_or_add(
+    connection: DatabaseConnection, lease: Lease, found: Mapping[str, Description]
+) -> dict[str, StoredPartitioning]:
+    """What is stored for these topics. Those that are new are stored as they were found, in one durable commit."""
+    given = [{"topic": name, "topic_id": it.topic_id, "partitions": it.partitions} for name, it in found.items()]
+    rows = connection.often(_LOAD_OR_ADD, term=lease.term, topics=msgspec.json.encode(given).decode())
+    if len(rows) < len(found):
+        raise LeaseLost
+    return {name: StoredPartitioning(*rest) for name, *rest in rows}
 
 
 def store(connection: DatabaseConnection, lease: Lease, topic: str, it: StoredPartitioning) -> None:

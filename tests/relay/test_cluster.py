@@ -209,13 +209,14 @@ def test_a_killed_relays_transaction_on_an_unavailable_partition_holds_no_other(
         assert lease.acquire(connection)
         fencing.store_id(connection, lease, killed.name)
     second.start()
-    unavailable, healthy = (topics.create(1, COMPACTED, replica_assignment=[[broker]]) for broker in (2, 1))
+    unavailable = topics.create(1, COMPACTED | {"min.insync.replicas": "2"}, replica_assignment=[[1, 2]])
+    healthy = topics.create(1, COMPACTED, replica_assignment=[[1]])
     killed.begin()
     for topic in (unavailable, healthy):
         killed.client.produce(topic, b"never committed", b"k0")
     assert killed.client.flush(30) == 0
-    killed.discard()
     second.stop()
+    killed.discard()
     ledger.fill(healthy, 100)
     with running(relay):
         ledger.drained()

@@ -3,19 +3,28 @@
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import psycopg
 import pytest
 
 from outbox.db.connection import DatabaseConnection
+from tests.support.pgbouncer import pgbouncer
 from tests.support.waiting import wait_until
 
 
-def test_another_thread_gets_the_same_rows_and_errors(settings):
+@pytest.fixture(params=["direct", "pooled"])
+def either(request, settings):
+    with pgbouncer(settings.database_url, "statement") if request.param == "pooled" else nullcontext() as url:
+        yield settings.model_copy(update={"database_url": url or settings.database_url})
+
+
+def test_another_thread_gets_the_same_rows_and_errors(either):
     query, text = "SELECT %(text)s::text, 7 %% %(n)s::integer, %(text)s::bytea, NULL", "it's 100%s $1 é"
-    with DatabaseConnection(settings) as connection, ThreadPoolExecutor(1) as pool:
+    with DatabaseConnection(either) as connection, ThreadPoolExecutor(1) as pool:
         there = pool.submit(connection.read, query, text=text, n=4).result()
         assert there == connection.read(query, text=text, n=4) == [(text, 3, text.encode(), None)]
+        assert there == pool.submit(connection.often, query, text=text, n=4).result()
         with pytest.raises(psycopg.errors.DivisionByZero):
             pool.submit(connection.read, query, text=text, n=0).result()
         with pytest.raises(psycopg.OperationalError):

@@ -389,3 +389,50 @@ def test_stuck_topics_together_cannot_fill_memory():
         requests = buffer.plan(USUAL.page_rows)
         buffer.receive(requests, [[row(number, None, size=1_000_000)] for _ in requests])
     assert USUAL.buffer_bytes < buffer.size()[1] <= planning.HARD_LIMIT * USUAL.buffer_bytes
+
+
+class Crowded:
+    """200 topics, each with a backlog that never ends."""
+
+    def __init__(self):
+        self.buffer, self.stamp, self.names = Buffer(Tuning(clock=lambda: 1)), 0, [f"t{n}" for n in range(200)]
+        for name in self.names:
+            self.buffer.send_to(name, destination(1))
+        self.buffer.discovered(self.names, new_watermark=10**9)
+
+    def read(self):
+        """Returns each topic's number of rows."""
+        requests = self.buffer.plan(USUAL.page_rows)
+        pages = [[row(self.stamp + n + 1, b"\0") for n in range(request.rows)] for request in requests]
+        self.stamp += USUAL.page_rows
+        self.buffer.receive(requests, pages)
+        return {request.topic: request.rows for request in requests}
+
+    def publish(self, but=()):
+        while chunks := [chunk for chunk in self.buffer.take(is_fenced=False) if chunk.topic not in but]:
+            self.buffer.confirm(chunks)
+            self.buffer.marked(chunks)
+
+    def run(self, pages, but=()):
+        return [(self.read(), self.publish(but))[0] for _ in range(pages)]
+
+
+def test_many_backlogs_take_turns_with_large_batches_and_a_fresh_topic_goes_first():
+    it = Crowded()
+    it.run(20)
+    pages = it.run(50)
+    assert {name: rows for page in pages for name, rows in page.items()} == dict.fromkeys(it.names, 500)
+    while it.read():  # Kafka confirms nothing
+        assert it.buffer.size()[0] <= USUAL.buffer_rows + USUAL.page_rows
+    it.buffer.discovered(["fresh"], new_watermark=10**9)
+    assert list(it.read()) == ["fresh"]
+
+
+def test_a_backlog_keeps_its_turns_while_all_the_others_are_stuck():
+    it = Crowded()
+    it.run(20)
+    *stuck, healthy = it.names
+    it.buffer.note_trouble(stuck, "no broker answers")
+    it.run(100, but=stuck)
+    assert all(healthy in page for page in it.run(5, but=stuck))
+    assert it.buffer.size()[0] < 3 * USUAL.buffer_rows

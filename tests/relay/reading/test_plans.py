@@ -4,6 +4,7 @@ import pytest
 
 from outbox.db.connection import DatabaseConnection
 from outbox.relay import Relay
+from outbox.relay.buffer.chunk import Chunk
 from outbox.relay.buffer.planning import Request
 from outbox.relay.lease import Lease
 from outbox.relay.reading import pending
@@ -28,6 +29,10 @@ class ExplainingConnection(DatabaseConnection):
     def read(self, query, **values):
         self._explain(query, values)
         return super().read(query, **values)
+
+    def often(self, statement, **values):
+        self._explain(statement, values)
+        return super().often(statement, **values)
 
     def _explain(self, statements, values):
         last, plans = statements.rpartition(";")[2], self.plans
@@ -80,7 +85,7 @@ def test_each_query_scans_its_batch_and_not_the_backlog(settings, ledger, statis
 
         requests = [Request(name, 0, cursor, BATCH, 10**6, []) for name, cursor in (("a", start + 20_000), ("b", 0))]
         delivered, refused = pending.pages(connection, lease, requests)
-        sent.mark(connection, lease, delivered)
+        sent.mark(connection, lease, [Chunk("a", 0, delivered)])
         holds.hold(connection, lease, refused[:1], [("REFUSED", "why")])
         [waiting] = pending.pages(connection, lease, requests[1:])
         holds.hold(connection, lease, waiting)

@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from outbox.db.connection import DatabaseConnection
+from outbox.relay.buffer.chunk import Chunk
 from outbox.relay.buffer.row import Row
 from outbox.relay.lease import Lease
-from outbox.relay.results.sent import BATCH_ROWS, mark
+from outbox.relay.results import sent
+from outbox.relay.results.sent import BATCH_ROWS
 from tests.support.waiting import wait_until
 
 UNMARK = """
@@ -39,8 +41,14 @@ def pending_rows(ledger, count, kind="one prefix"):
     rows = []
     for stamp, event_id in ledger.sql("SELECT stamp, event_id::text FROM outbox.pending ORDER BY stamp"):
         place = {"partition": stamp % 7, "offset": stamp + 1}
-        rows.append(Row(0, stamp, event_id, *[None] * 12, overtaken=stamp % 3 == 0, **place))
+        rows.append(Row(0, stamp, event_id, 0, *[None] * 11, overtaken=stamp % 3 == 0, **place))
     return rows
+
+
+def mark(connection, lease, rows):
+    rows = sorted(rows, key=lambda row: row.stamp)
+    partitions = {row.partition for row in rows}
+    sent.mark(connection, lease, [Chunk("t", n, [row for row in rows if row.partition == n]) for n in partitions])
 
 
 def facts(rows):
