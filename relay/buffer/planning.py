@@ -55,11 +55,14 @@ def plan(topics: Collection[TopicBuffer], watermark: int, page_rows: int, tuning
 def _backlogs(
     readable: list[TopicBuffer], topics: Collection[TopicBuffer], busy: int, tuning: Tuning
 ) -> Iterator[_Room]:
-    """A topic that is stuck keeps its turn's rows. Once those fill a second buffer, the shares are equal again."""
+    """Where there are turns, the next starts when the topics that Kafka is taking have less than a buffer loaded.
+
+    A topic that is stuck keeps its turn's rows. Once those fill a second buffer, the shares are equal again.
+    """
     if busy <= TURNS or _fill(size_of(topics), tuning) >= 2:
         return _with_room(readable, busy, tuning)
     must_wait = _fill(size_of([topic for topic in topics if topic.destination and not topic.trouble]), tuning) >= 1
-    return _with_room([] if must_wait else (topic for topic in readable if topic.destination), TURNS, tuning)
+    return _with_room([] if must_wait else readable, TURNS, tuning)
 
 
 def _fill(size: tuple[int, int], tuning: Tuning) -> float:

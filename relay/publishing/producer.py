@@ -20,7 +20,9 @@ from outbox.settings import Settings
 
 DEFAULTS = {
     "client.id": "outbox-relay",
-    "linger.ms": 5,  # only within a backlog, where small requests would cost the broker more than the events do
+    # The publisher says when to send, with `hurry`. A partition's batch cannot go while its last one is in flight, and
+    # if it has lingered long enough by then, librdkafka's thread spins until it can. That would take a whole core.
+    "linger.ms": 250,
     "message.max.bytes": 100_000_000,  # the broker judges sizes; above this it would only hang up
     "topic.metadata.propagation.max.ms": 3000,
 }
@@ -41,6 +43,7 @@ _ISOLATED = {"enable.idempotence": False, "batch.num.messages": 1}
 _UNCONFIRMED = KafkaError(KafkaError._STATE, "the broker did not confirm an offset")
 
 LAST_REPORTS_WITHIN = 0.2
+HURRY_AGAIN_AFTER = 0.005
 _NO_ID = (
     "Kafka refuses the relay a producer id (CLUSTER_AUTHORIZATION_FAILED). "
     "Give its login Write on the topics, and before Kafka 2.8 IdempotentWrite on the cluster"
@@ -66,12 +69,13 @@ class Producer:
         self._with_debezium_id = settings.debezium_id_header
         self._may_lack_id = not (route.is_isolated or transactional)
         self._first_sent_at = math.inf
+        self._hurried_at, self._left = -math.inf, 0  # when it last flushed, and how many messages were then outstanding
         self._partitions: dict[str, int] = {}  # by topic, how many it was last told of
         self._offsets: dict[Chunk, list[int]] = {}  # those reported so far, for each chunk in flight
         self._failures: dict[Chunk, Failure] = {}
 
     def send(self, chunks: list[Chunk], origin: bytes) -> None:
-        self._first_sent_at = min(self._first_sent_at, time.monotonic())
+        self._first_sent_at, self._hurried_at = min(self._first_sent_at, time.monotonic()), -math.inf
         self.poll()  # these chunks may follow one that has failed since the last reports
         for chunk in chunks:
             if self.broken:
@@ -82,9 +86,18 @@ class Producer:
             except KafkaException as error:
                 self._fail(chunk, error.args[0])
 
-    def hurry(self) -> None:
-        """Send without lingering. librdkafka does that only during a flush, and this is the shortest."""
+    def hurry(self) -> bool:
+        """Send what is queued, which librdkafka does during a flush. Returns whether it flushed, and so heard reports.
+
+        The flush is the shortest. So a batch can miss it, as when its partition's last one is still in flight. Call
+        this again: it flushes after any report, and otherwise at intervals.
+        """
+        left = self.outstanding()
+        if not left or (left == self._left and time.monotonic() < self._hurried_at + HURRY_AGAIN_AFTER):
+            return False
         self.flush(0.001)
+        self._hurried_at, self._left = time.monotonic(), self.outstanding()
+        return True
 
     def flush(self, seconds: float) -> None:
         self._serve(self.client.flush, seconds)
@@ -97,6 +110,7 @@ class Producer:
         """Before it is given up. Each report that still comes saves a duplicate, or names the cause of a failure."""
         deadline = time.monotonic() + LAST_REPORTS_WITHIN
         while self.outstanding() and time.monotonic() < deadline:
+            self.hurry()
             self.poll(0.005)
 
     def delivered(self) -> list[Chunk]:

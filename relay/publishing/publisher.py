@@ -16,7 +16,6 @@ STALLED_AFTER = 1.0  # seconds without a report, after which a partition is stuc
 RECALL_EVERY = 5.0  # taking expired events back from a producer interrupts every topic
 WARN_EVERY = 60.0
 ACCEPTED_AFTER = 5.0  # seconds in which Kafka has not refused an idle producer, which asks for its id in the first
-AMPLE_BYTES = 1_000_000  # for a request to Kafka
 
 
 class ProducerSilent(OutboxError):
@@ -61,16 +60,17 @@ class Publisher:
         return min(max((self._clock() - self._active_at) / 10, 0.001), 0.05)
 
     def _send(self) -> bool:
-        by_route: defaultdict[Route, list[Chunk]] = defaultdict(list)
-        for chunk in self._buffer.take(is_fenced=False):
-            by_route[chunk.route].append(chunk)
-        for route, chunks in by_route.items():
-            is_urgent = gains_nothing_by_lingering(chunks, self._buffer.with_more_to_read())
-            self._producer(route).send(chunks, self._state.lease.origin)
-            if is_urgent:
-                self._producer(route).hurry()
+        """Returns whether it did anything. Topics that have caught up are sent first, and do not wait for backlogs."""
+        chunks, behind = self._buffer.take(is_fenced=False), self._buffer.with_more_to_read()
+        groups: defaultdict[tuple[bool, Route], list[Chunk]] = defaultdict(list)
+        for chunk in chunks:
+            groups[chunk.topic in behind, chunk.route].append(chunk)
+        for (_, route), some in sorted(groups.items()):
+            self._producer(route).send(some, self._state.lease.origin)
+            self._producer(route).hurry()
             self._active_at = self._clock()
-        return bool(by_route)
+        hurried = [producer.hurry() for producer in self._producers.values()]
+        return bool(chunks) or any(hurried)
 
     def _collect(self, producer: Producer) -> None:
         producer.poll()
@@ -143,9 +143,3 @@ class Publisher:
         for route in routes:
             self._replace(self._producers[route])
         return True
-
-
-def gains_nothing_by_lingering(chunks: list[Chunk], with_more_to_read: set[str]) -> bool:
-    """A producer waits a little for more events. That is vain if none will follow, or if these fill a request."""
-    is_last = any(chunk.topic not in with_more_to_read for chunk in chunks)
-    return is_last or sum(chunk.size for chunk in chunks) >= AMPLE_BYTES

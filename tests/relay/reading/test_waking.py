@@ -11,11 +11,8 @@ import pytest
 
 import outbox
 from outbox.relay import Relay
-from outbox.relay.buffer.chunk import Chunk
-from outbox.relay.publishing import producer, publisher
 from outbox.relay.reading import pending, reader
 from outbox.relay.tuning import Tuning
-from tests.relay.buffer.test_buffer import row
 from tests.relay.ledger import changed
 from tests.support.pgbouncer import pgbouncer
 from tests.support.running import running
@@ -131,21 +128,12 @@ def test_behind_a_pooler_in_session_mode_a_commit_still_wakes_the_relay(settings
         wait_until(lambda: ledger.is_sent(event_id))
 
 
-def test_a_fresh_event_does_not_linger_beside_a_stuck_topics_backlog(settings, ledger, topics, monkeypatch):
-    hurried, hurry = [], producer.Producer.hurry
-    monkeypatch.setattr(producer.Producer, "hurry", lambda self: hurried.append(1) or hurry(self))
-    topic = topics.create()
-    ledger.fill("not a legal name", 20_000, keys=100)
-    with running(Relay(settings)):
-        wait_until(ledger.stuck)
-        assert not hurried
-        event_id = ledger.record(topic, "k")
-        wait_until(lambda: ledger.is_sent(event_id))
-    assert hurried
-
-
-@pytest.mark.parametrize(("size", "is_hurried"), [(10, False), (100_000, True)])
-def test_within_a_backlog_only_large_events_skip_the_lingering(size, is_hurried):
-    chunks = [Chunk("orders", 0, [row(stamp, b"key", size) for stamp in range(1, 31)])]
-    assert publisher.gains_nothing_by_lingering(chunks, with_more_to_read={"orders"}) is is_hurried
-    assert publisher.gains_nothing_by_lingering(chunks, with_more_to_read={"other"})
+def test_no_event_waits_for_the_producer_to_stop_lingering(settings, ledger, topics):
+    """A page of these is several batches, and each must wait until the one before it has been confirmed."""
+    topic = topics.create(1)
+    ledger.fill(topic, 3000, size=1000)
+    with running(Relay(changed(settings, kafka={"linger.ms": 900_000}))):
+        ledger.drained()
+        ledger.record(topic, "k")
+        ledger.drained()
+    assert len(ledger.check(topics, topic)) == 3001
