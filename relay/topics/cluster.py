@@ -1,7 +1,7 @@
 """The questions that the relay asks Kafka about its topics."""
 
 from collections.abc import Collection
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,6 +12,9 @@ from outbox.kafka import clients, topics
 from outbox.settings import Settings
 
 PATIENCE_SECONDS = 3.0
+# librdkafka 2.16 frees a ListOffsets request when its timeout fires, even if the thread that is making the request has
+# not yet left the call. That corrupts memory. So the timeout is longer than any likely stall, and we wait for less.
+OFFSETS_TIMEOUT_SECONDS = 60.0
 
 
 class TopicConfig(NamedTuple):
@@ -39,15 +42,14 @@ class Cluster:
     def describe(self, names: list[str]) -> dict[str, Description | KafkaError]:
         """Raises KafkaException if no broker answers. A broker that creates topics on demand creates these."""
         self._admin.poll(0)  # which renews its login
-        # The three requests travel together, since a topic's first event waits for their answers.
-        described = self._admin.describe_topics(TopicCollection(names), request_timeout=PATIENCE_SECONDS)
-        resources = [ConfigResource("topic", name) for name in names]
-        configs = self._admin.describe_configs(resources, request_timeout=PATIENCE_SECONDS)
         cluster = self._admin.list_topics(names[0], timeout=PATIENCE_SECONDS)
         if cluster.controller_id not in cluster.brokers:  # the other requests wait for one to be named
             is_mock = str(cluster.cluster_id).startswith("mockCluster")  # librdkafka's, which never compacts
             config = TopicConfig(is_compacted=False, max_message_bytes=_UNLIMITED) if is_mock else _NO_CONTROLLER
             return {name: self._from_metadata(name, config) for name in names}
+        described = self._admin.describe_topics(TopicCollection(names), request_timeout=PATIENCE_SECONDS)
+        resources = [ConfigResource("topic", name) for name in names]
+        configs = self._admin.describe_configs(resources, request_timeout=PATIENCE_SECONDS)
         return {it.name: self._description(it.name, described[it.name], configs[it]) for it in resources}
 
     def ends(self, topic: str, partitions: Collection[int]) -> list[int]:
@@ -60,7 +62,9 @@ class Cluster:
     def _offsets(self, topic: str, partitions: Collection[int], which: OffsetSpec) -> list[int]:
         asked = {TopicPartition(topic, number): which for number in partitions}
         uncommitted = IsolationLevel.READ_UNCOMMITTED
-        answers = self._admin.list_offsets(asked, isolation_level=uncommitted, request_timeout=PATIENCE_SECONDS)
+        answers = self._admin.list_offsets(asked, isolation_level=uncommitted, request_timeout=OFFSETS_TIMEOUT_SECONDS)
+        if wait(answers.values(), PATIENCE_SECONDS).not_done:
+            raise KafkaException(KafkaError(KafkaError._TIMED_OUT, "not every partition's leader answers"))
         return [answers[each].result().offset for each in asked]
 
     def _description(self, name: str, described: Future[Any], config: Future[Any]) -> Description | KafkaError:

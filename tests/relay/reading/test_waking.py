@@ -132,7 +132,7 @@ def test_no_event_waits_for_the_producer_to_stop_lingering(settings, ledger, top
     """A page of these is several batches, and each must wait until the one before it has been confirmed."""
     topic = topics.create(1)
     ledger.fill(topic, 3000, size=1000)
-    with running(Relay(changed(settings, kafka={"linger.ms": 900_000}))):
+    with running(Relay(changed(settings, kafka={"linger.ms": 200_000}))):
         ledger.drained()
         ledger.record(topic, "k")
         ledger.drained()
