@@ -88,7 +88,7 @@ def prepare(
             raise InvalidEventError(f"Expected outbox.Message(topic, data, ...). {why_undeclared(type(message))}")
         message = Message(message)
     topic, kind, key, body, content_type = _content(message)
-    headers = checked_headers(message.headers)
+    headers = {} if message.headers is None else checked_headers(message.headers)
     if defaults:
         headers = {**defaults, **headers}
     if message.subject is not None or message.dataschema is not None:
@@ -238,14 +238,14 @@ def key_bytes(key: object) -> bytes:
 
 
 def _bytes(key: object, what: str) -> bytes:
+    if isinstance(key, int) and not isinstance(key, bool):
+        return b"%d" % key
     if isinstance(key, bytes):
         return bytes(key)
     if isinstance(key, str):
         return _text(key, what).encode()
     if isinstance(key, UUID):
         return str(key).encode()
-    if isinstance(key, int) and not isinstance(key, bool):
-        return b"%d" % key
     raise InvalidEventError(f"{what} must be text, an integer, a UUID or bytes, not {type(key).__name__}.")
 
 
@@ -282,6 +282,8 @@ def _name(value: object, what: str) -> str:
 
 
 def _text(value: object, what: str) -> str:
+    if type(value) is str and value.isascii():
+        return value
     if not isinstance(value, str):
         raise InvalidEventError(f"{what} must be text, not {type(value).__name__}. Convert it with str().")
     try:

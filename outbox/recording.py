@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Unpack, overload
+from typing import Any, Unpack, cast, overload
 from uuid import UUID
 
 from msgspec import UNSET
@@ -112,7 +112,8 @@ async def arecord_many(session: AsyncTarget, messages: Iterable[Message | object
 
 def _planned(messages: Iterable[object]) -> "AbstractContextManager[_Plan]":
     """The plan, inside a tracing span if the application traces."""
-    if not isinstance(messages, Iterable) or type(messages) in declarations:  # a Pydantic model is iterable
+    # A Pydantic model is iterable too. A list is asked about first, because the abstract class is slow to answer.
+    if not isinstance(messages, (list, Iterable)) or type(messages) in declarations:
         raise InvalidEventError(f"Expected a list of outbox.Message, not {type(messages).__name__}.")
     return _traced(list(messages)) if tracing.is_on() else nullcontext(_Plan(messages, {}))
 
@@ -164,6 +165,8 @@ class _Plan:
         return map(_statement, self._chunks)
 
     def ids(self, answers: list[Any]) -> list[UUID]:
+        if not answers:  # no event has a dedup_key
+            return cast(list[UUID], self._ids)
         firsts = {bytes(digest): UUID(event_id) for digest, event_id in answers}
         return [firsts[each] if isinstance(each, bytes) else each for each in self._ids]
 
