@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from outbox import backoff
 from outbox.errors import ConfigurationError, OutboxError
+from outbox.schema_registry import RegistryUnavailableError
 
 Duration = float | timedelta
 
 YEAR = 365 * 86_400
 GROWTH = 3
 FREE_RETRIES = 10  # beyond these, it must be the event that keeps breaking the connection or causing the deadlock
+REGISTRY_WAIT = 5  # the most seconds between tries while the schema registry is down
 FREE_PROBES = 4  # for each attempt. If all were free, a poison event at the head of every key would stay for ever
 
 
@@ -120,6 +122,8 @@ def decide(failure: FailedCall, history: History, *, breaker_open: bool, revoked
     if failure.events > 1:
         return Split()
     if breaker_open and counts_for_breaker(failure, history):  # every event is failing, so this one is not to blame
+        if _is_registry_outage(failure.error):
+            return Again(history)
         history = history._replace(failed_probes=history.failed_probes + failure.was_probe)
         if history.failed_probes <= FREE_PROBES:
             return Again(history)
@@ -136,6 +140,8 @@ def counts_for_breaker(failure: FailedCall, history: History) -> bool:
 def count_attempt(error: BaseException, history: History, policy: RetryPolicy) -> Park | Dead:
     if isinstance(error, RetryLater):
         return Park(history.attempts, error.after)
+    if _is_registry_outage(error):
+        return Park(history.attempts, min(policy.wait_after(1), REGISTRY_WAIT))
     attempts = history.attempts + 1
     return Dead(attempts) if isinstance(error, PermanentError) or attempts >= policy.attempts else Park(attempts)
 
@@ -146,3 +152,10 @@ def _earns_free_retry(failure: FailedCall, history: History) -> bool:
 
 def _is_deliberate(error: BaseException) -> bool:
     return isinstance(error, PermanentError | RetryLater)
+
+
+def _is_registry_outage(error: BaseException) -> bool:
+    """A registry that hangs may outlast the handler's timeout, whose error then has the outage as its context."""
+    return not _is_deliberate(error) and any(
+        isinstance(each, RegistryUnavailableError) for each in (error, error.__context__)
+    )

@@ -26,6 +26,6 @@ class Codec(ABC):
         """Called when a class is declared with this codec. Returns the codec that the class will use."""
         return self
 
-    def schema(self, kind: type) -> tuple[str, Any] | None:
-        """For `outbox catalog`: AsyncAPI's name of the schema's format, and the schema. None if there is none."""
+    def schema(self, kind: type) -> tuple[str | None, Any] | None:
+        """For `outbox catalog`: AsyncAPI's name of the schema's format, or None for JSON Schema, and the schema."""
         return None

@@ -16,6 +16,7 @@ from outbox.consumers.messages.envelope import Envelope
 from outbox.consumers.retry import PermanentError
 from outbox.imports import signature
 from outbox.payload.fields import bare
+from outbox.schema_registry.outages import registry_outage
 
 Decoder = Callable[[Envelope], Any]
 DecodeFunction = Callable[[bytes], Any] | Callable[[bytes, SerializationContext], Any]
@@ -59,11 +60,18 @@ def custom(decode: Callable[..., Any]) -> Decoder:
     def read(envelope: Envelope) -> Any:
         if (value := _decode(attrgetter("value"), envelope)) is None:
             return None
-        if takes_context:
-            return decode(value, SerializationContext(envelope.topic, MessageField.VALUE, {**(envelope.headers or {})}))
-        return decode(value)
+        try:
+            return decode(value, _context(envelope)) if takes_context else decode(value)
+        except Exception as error:
+            if outage := registry_outage(error):
+                raise outage from error
+            raise
 
     return read
+
+
+def _context(envelope: Envelope) -> SerializationContext:
+    return SerializationContext(envelope.topic, MessageField.VALUE, {**(envelope.headers or {})})
 
 
 def _needs_two_arguments(function: Callable[..., Any]) -> bool:

@@ -128,7 +128,7 @@ def _compare(recorded: Any, read: Any, place: str, declared: tuple[type, ...]) -
     elif _is_equal(recorded, read):
         return
     elif type(recorded) is type(read):
-        raise _changed(place, "a validator, serializer, alias or setting of the class changes it on the way")
+        raise _changed(place, "a validator, serializer, alias, codec or setting of the class changes it on the way")
     # A value of a type that the field does not name, such as a Decimal under Any, is promised only its JSON form.
     elif isinstance(recorded, declared):
         raise _changed_type(place, recorded, read)

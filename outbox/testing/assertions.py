@@ -50,6 +50,7 @@ class Wanted:
             given["key"] = text(key) if isinstance(key, bytes) else key if isinstance(key, str) else str(key)
         if headers := given.get("headers"):
             given["headers"] = {name: text(it) if isinstance(it, bytes) else it for name, it in headers.items()}
+        self._data = given.get("data")
         if "data" in given:
             given["data"] = _as_received(given["data"])
         self._fields = given
@@ -93,7 +94,8 @@ class Wanted:
         headers = {name: value for name, value in event.headers.items() if name in self._fields.get("headers", ())}
         actual = {name: getattr(event, name) for name in self._fields} | {"headers": headers}
         if self._declared and "data" in actual:
-            actual["data"] = _as_received(event.data)
+            # Equal instances can differ as JSON, since Avro gives a Decimal its scale and a datetime UTC.
+            actual["data"] = self._fields["data"] if self._data == event.data else _as_received(event.data)
         return [_difference(name, actual[name], value) for name, value in self._fields.items() if value != actual[name]]
 
 

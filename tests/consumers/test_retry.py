@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from outbox.consumers import PermanentError, RetryLater, RetryPolicy
 from outbox.consumers.retry import FREE_PROBES, FREE_RETRIES, Again, Dead, FailedCall, History, Park, Split, decide
+from outbox.schema_registry import RegistryUnavailableError
 
 POLICY = RetryPolicy(attempts=3)
 ERRORS = st.sampled_from([ValueError(), PermanentError(), RetryLater(7)])
@@ -47,3 +48,13 @@ def test_an_event_that_always_fails_is_dead_after_a_bounded_number_of_calls(cond
             break
         history = decision.history if isinstance(decision, Again) else History(decision.attempts)
     assert [each for each in decisions if not isinstance(each, Again)] == [Park(1), Park(2), Dead(3)]
+
+
+@given(FAILURES, HISTORIES, st.booleans(), st.booleans())
+def test_a_registry_outage_never_uses_an_attempt_or_a_probe(failure, history, breaker_open, revoked):
+    failure = failure._replace(error=RegistryUnavailableError(), events=1, policy=RetryPolicy(initial=3600))
+    decision = decide(failure, history, breaker_open=breaker_open, revoked=revoked)
+    if isinstance(decision, Again):
+        assert (decision.history.attempts, decision.history.failed_probes) == (history.attempts, history.failed_probes)
+    else:
+        assert decision == Park(history.attempts, 5)
