@@ -2,13 +2,14 @@
 
 import logging
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 from outbox.console import options
 from outbox.console.commands import (
     audit,
+    catalog,
     consume,
     consumer,
     dashboard,
@@ -42,6 +43,7 @@ for command in (
     trace.trace,
     audit.audit,
     schedules.schedules,
+    catalog.catalog,
     prune.prune,
     erase.erase,
     doctor.doctor,
@@ -54,6 +56,23 @@ for command in (
     app.command()(command)
 app.add_typer(consumer.app, name="consumer")
 app.add_typer(dead.app, name="dead")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"outbox {version('sqlalchemy-outbox-relay')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version, and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None, name: str = "outbox") -> None:
