@@ -1,5 +1,7 @@
 """The files of docs/recipes.md, run under the real servers and workers."""
 
+import asyncio
+import gc
 import os
 import re
 import runpy
@@ -8,17 +10,22 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 
 import httpx
 import psycopg
 import pytest
-from sqlalchemy import create_engine, make_url
+from sqlalchemy import create_engine, event, make_url
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 
+import outbox
 from outbox import ConfigurationError
+from outbox.classes import declarations
 from outbox.console.sandbox.ports import reserved_port
 from outbox.consumers.flask import flask_sessions
 from outbox.relay import Relay
+from outbox.testing import watch
 from tests.consumers.rig import ONCE, write
 from tests.docs.pages import files_in, page
 from tests.support.running import environment, running
@@ -266,3 +273,73 @@ from outbox.consumers import Consumer
 consumer.run()"""
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert "ConfigurationError: A consumer cannot run in a process that gevent has patched" in ended.stderr
+
+
+@pytest.fixture
+def recipe(folder, monkeypatch):
+    """Load one of the files. Its event classes and its listeners on every Session end with the test."""
+    before, loaded = set(declarations), []
+
+    def load(name):
+        loaded.append(SimpleNamespace(**runpy.run_path(str(folder / name))))
+        return loaded[-1]
+
+    yield load
+    for kind in declarations.keys() - before:
+        del declarations[kind]
+    for hook in filter(None, (getattr(each, "record_domain_events", None) for each in loaded)):
+        event.remove(Session, "after_flush", hook)
+
+
+def test_an_aggregates_events_commit_and_roll_back_with_it(recipe, engine):
+    app = recipe("aggregates.py")
+    app.Aggregate.metadata.create_all(engine)
+
+    async def credit_asynchronously(account_id):
+        asynchronous = create_async_engine(engine.url)
+        async with AsyncSession(asynchronous) as session, session.begin():
+            (await session.get(app.Account, account_id)).credit(7)
+        await asynchronous.dispose()
+
+    with watch(engine) as events, Session(engine) as session:
+        account = app.Account()
+        account_id = account.id
+        account.credit(1)
+        session.add(account)
+        session.commit()
+        account.credit(100)
+        session.rollback()
+        account.credit(2)
+        with suppress(ZeroDivisionError), session.begin_nested():
+            account.credit(200)
+            session.flush()
+            account.credit(300)
+            raise ZeroDivisionError
+        account.credit(3)
+        session.commit()
+        account.emit(app.Credited(account_id, 0))  # no column changes, and only the session now refers to it
+        del account
+        gc.collect()
+        session.commit()
+        asyncio.run(credit_asynchronously(account_id))
+        account = session.get(app.Account, account_id)
+        assert account.balance == 13
+        account.emit(app.Credited(account_id, -13))
+        session.delete(account)
+        session.commit()
+        assert [each.data.amount for each in events.recorded(app.Credited)] == [1, 2, 3, 0, 7, -13]
+
+
+def test_a_backfill_covers_each_row_once_and_never_follows_a_newer_state(recipe, engine, sql):
+    app = recipe("backfill.py")
+    sql("INSERT INTO orders (total) SELECT 1 FROM generate_series(1, 501)")
+    with watch(engine) as events, Session(engine) as request, ThreadPoolExecutor() as pool:
+        with Session(engine) as session, session.begin():
+            outbox.record(session, app.BackfillOrders())
+        app.change_total(request, 7, 2)
+        delivery = pool.submit(events.deliver, app.backfills, twice=True, limit=600)
+        wait_until(lambda: sql(WAITING) == [(1,)], what="the chunk to wait for the request")
+        request.commit()
+        delivery.result(60)
+        states = [each.data for each in events.recorded(app.OrderState, headers={"backfill": "true"})]
+        assert [(each.id, each.total) for each in states] == [(n, 2 if n == 7 else 1) for n in range(1, 502)]
