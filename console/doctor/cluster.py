@@ -53,6 +53,13 @@ def _is_hopeless(errors: list[KafkaError]) -> bool:
     return refused or sum(each.code() == KafkaError._ALL_BROKERS_DOWN for each in errors) >= 4
 
 
+class _Reported(dict[str, str]):
+    """A topic's settings. Some services that speak Kafka's protocol leave out those that they do not have."""
+
+    def __missing__(self, name: str) -> str:
+        raise Unchecked(f"Kafka does not report the setting {name}")
+
+
 class Cluster:
     def __init__(self, settings: Settings, timeout: float) -> None:
         self._settings, self._timeout = settings, timeout
@@ -130,7 +137,7 @@ class Cluster:
 
     def _properties(self, answer: Future[Any]) -> dict[str, str] | Unchecked:
         try:
-            return {name: entry.value for name, entry in answer.result().items()}
+            return _Reported({name: it.value for name, it in answer.result().items() if it.value is not None})
         except KafkaException as error:
             kind = Denied if error.args[0].code() == KafkaError.TOPIC_AUTHORIZATION_FAILED else Unchecked
             return kind(f"Kafka did not give its settings, which needs DescribeConfigs: {error.args[0].str()}")

@@ -39,7 +39,7 @@ def _of_this_login(installation: Installation) -> Findings:
     for topic, properties in installation.properties.items():
         if not installation.is_published(topic):
             continue
-        if fences_all or (isinstance(properties, dict) and "compact" in properties["cleanup.policy"]):
+        if fences_all or (isinstance(properties, dict) and "compact" in properties.get("cleanup.policy", "")):
             fenced.append(topic)
         if isinstance(properties, Denied):
             loss = "fit its batches to the topic" if fences_all else "tell whether to fence it"

@@ -30,6 +30,8 @@ _STANDBYS = """
 SELECT count(*) FROM pg_stat_replication AS sender
 WHERE application_name <> 'pg_basebackup'
   AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE active_pid = sender.pid AND slot_type = 'logical')"""
+# Neon runs with fsync off. Its commits are durable all the same, because its storage service has their WAL first.
+_IS_NEON = "SELECT coalesce(current_setting('neon.timeline_id', true), '') <> ''"
 _RELOAD = "SELECT pg_reload_conf();"
 _SCOPES = {
     "database": "DATABASE {0.database}",
@@ -95,10 +97,11 @@ def durability(installation: Installation) -> Findings:
     found = {row.name: row for row in installation.database.rows(_SETTINGS)}
     commit, waited_for = found["synchronous_commit"], found["synchronous_standby_names"].setting
     standbys = installation.database.scalar(_STANDBYS)
-    if found["fsync"].setting == "off":
+    has_own_disk = not installation.database.scalar(_IS_NEON)
+    if has_own_disk and found["fsync"].setting == "off":
         problem = "fsync is off: a power cut can lose or corrupt committed events and effects."
         yield failure(problem, "Turn it on.", "ALTER SYSTEM SET fsync = on;", _RELOAD)
-    if found["full_page_writes"].setting == "off":
+    if has_own_disk and found["full_page_writes"].setting == "off":
         problem = "full_page_writes is off: a power cut can corrupt the tables."
         fix = "Turn it on, unless the storage never writes part of a page."
         yield warning(problem, fix, "ALTER SYSTEM SET full_page_writes = on;", _RELOAD)

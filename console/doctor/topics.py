@@ -34,7 +34,11 @@ def each_topic(installation: Installation, *checks: Callable[[Installation, str,
         if isinstance(properties, Unchecked):
             yield unchecked(properties, topic)
         else:
-            yield from (finding for check in checks for finding in check(installation, topic, properties))
+            for check in checks:
+                try:
+                    yield from check(installation, topic, properties)
+                except Unchecked as missing:
+                    yield unchecked(missing, topic)
 
 
 def schedules(installation: Installation) -> Findings:

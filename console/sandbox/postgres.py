@@ -22,6 +22,8 @@ from outbox.errors import OutboxError
 ROLE = "sandbox"
 BIN_VARIABLE = "SANDBOX_POSTGRES_BIN"
 DEFAULT_SETTINGS = {"max_connections": "200"}
+# On macOS, PostgreSQL refuses to start if it has to look its locale up, because the system does that on another thread.
+IN_C_LOCALE = ("/usr/bin/env", "LC_ALL=C")
 INSTALL_PATTERNS = (
     "usr/lib/postgresql/*/bin",
     "opt/homebrew/opt/postgresql*/bin",
@@ -71,7 +73,7 @@ class LocalPostgres(Postgres):
         self._workspace = Workspace("postgres")
         self._resources.callback(self._workspace.close)
         self._data = self._workspace.path / "data"
-        command = [str(self.bin_dir / "postgres"), "-D", str(self._data), *self._options(settings or {})]
+        command = [*IN_C_LOCALE, str(self.bin_dir / "postgres"), "-D", str(self._data), *self._options(settings or {})]
         self._server = Process("PostgreSQL", command, self._workspace, abort=SIGQUIT, user=self._user)
         self._resources.callback(self._server.stop)
 

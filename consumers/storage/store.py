@@ -41,13 +41,14 @@ _OPERATIONAL = ("08", "28", "40", "53", "55", "57", "58")
 # Each of our own transactions begins with this:
 # - the idle timeout frees the locks of a process that is frozen;
 # - in a zone other than UTC, a deadline could fall after the year 9999, which Python cannot read;
+# - psycopg reads times only in the ISO style;
 # - the tables swing between empty and huge faster than their statistics, so the planner may use only the indexes;
 # - offsets move past what these transactions store, so each commit must be durable.
 _PRELUDE = """
 SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
 SELECT set_config('idle_in_transaction_session_timeout', '10s', true), set_config('timezone', 'UTC', true),
     set_config('enable_seqscan', 'off', true), set_config('enable_hashjoin', 'off', true),
-    set_config('enable_mergejoin', 'off', true), set_config('jit', 'off', true),
+    set_config('enable_mergejoin', 'off', true), set_config('jit', 'off', true), set_config('datestyle', 'ISO', true),
     CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
 
 # Naming the table locks it until the transaction ends. Otherwise a restore could commit just after this check, and the

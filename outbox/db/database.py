@@ -30,7 +30,12 @@ class Rows(Protocol):
 
 def connect(settings: Settings, **options: Any) -> psycopg.Connection[Any]:
     """Open a connection that keeps no state on the server, so that it works through PgBouncer."""
-    return psycopg.connect(**urls.parameters(settings), prepare_threshold=None, **options)
+    connection = psycopg.connect(**urls.parameters(settings), prepare_threshold=None, **options)
+    # psycopg can read times in no other style. PgBouncer keeps this setting apart for each of its clients.
+    if not (connection.info.parameter_status("DateStyle") or "ISO").startswith("ISO"):
+        connection.execute("SET DateStyle = ISO")
+        connection.commit()
+    return connection
 
 
 def engine(settings: Settings, **options: Any) -> "Engine":

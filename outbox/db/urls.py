@@ -46,6 +46,8 @@ def parameters(settings: Settings) -> dict[str, Any]:
         given = _parsed(_unquoted(settings.require("database_url")))
     except (psycopg.Error, ValueError):
         raise ConfigurationError(_BAD_URL) from None  # libpq's message quotes the URL
+    for name in given.keys() & {"host", "hostaddr", "port"}:  # libpq keeps the space in "db1, db2" as part of a name
+        given[name] = ",".join(each.strip() for each in str(given[name]).split(","))
     # Part of a password with an unescaped '@' or '/' is parsed as another parameter, which connection errors print.
     names = " ".join(str(value) for name, value in given.items() if name not in ("password", "sslpassword"))
     if re.search(r"(?i)(password|pwd)=", names) or re.search("[@&;=]", str(given.get("host", ""))[1:]):
@@ -91,7 +93,7 @@ def _in_libpq_terms(query: dict[str, str]) -> dict[str, str]:
 
 def _hosts(pairs: list[tuple[str, str]], port: str) -> dict[str, str]:
     """SQLAlchemy's `host=a:1&host=b:2` as libpq's two lists. Left to libpq, the last host would replace the others."""
-    hosts = [_HOST.findall(host)[0] for name, value in pairs if name == "host" for host in value.split(",")]
+    hosts = [_HOST.findall(host.strip())[0] for name, value in pairs if name == "host" for host in value.split(",")]
     port = ",".join(value for name, value in pairs if name == "port") or port
     if len(hosts) < 2 and not any(own for _, own in hosts):
         return {}

@@ -12,9 +12,9 @@ HOST = "127.0.0.1"
 class Proxy:
     """With a `round_trip`, in seconds, data waits half of it each way. It can be changed at any time, to 0 too."""
 
-    def __init__(self, target_port=None, round_trip=None):
+    def __init__(self, target_port=None, round_trip=None, *, port=0):
         self.target_port, self.round_trip = target_port, round_trip
-        self._listener = socket.create_server((HOST, 0))
+        self._listener = socket.create_server((HOST, port))
         self.port = self._listener.getsockname()[1]
         self._flowing = threading.Event()
         self._flowing.set()

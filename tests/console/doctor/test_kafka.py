@@ -8,6 +8,7 @@ from contextlib import closing
 from datetime import timedelta
 
 import pytest
+from confluent_kafka.admin import AdminClient
 
 import outbox
 from outbox.console.doctor.checks import examine
@@ -207,3 +208,19 @@ def test_too_few_copies_are_told_before_and_after_a_broker_is_lost(settings, str
         second.stop()
     wait_until(lambda: [finding.status for finding in about(settings, strong)] == ["failure"])
     wait_until(lambda: any("out of sync" in finding.message for finding in about(settings, weak)))
+
+
+def test_a_setting_that_the_service_does_not_report_is_not_checked(settings, topics, engine, monkeypatch):
+    describe = AdminClient.describe_configs
+
+    def without_replicas(*arguments, **keywords):
+        answers = describe(*arguments, **keywords)
+        for answer in answers.values():
+            answer.result().pop("min.insync.replicas", None)
+        return answers
+
+    monkeypatch.setattr(AdminClient, "describe_configs", without_replicas)
+    with engine.begin() as connection:
+        outbox.record(connection, topics.create(), {})
+    unchecked = {each.message for each in examine(settings) if each.status == "could-not-check"}
+    assert any(message.endswith("does not report the setting min.insync.replicas.") for message in unchecked)

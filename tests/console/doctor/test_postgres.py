@@ -224,6 +224,8 @@ def test_settings_that_lose_commits_are_named_and_mended_where_they_were_set(set
         sql(f"ALTER DATABASE {make_url(settings.database_url).database} SET synchronous_commit = off")
         sql("SELECT pg_reload_conf()")
         wait_until(lambda: statuses(settings, "durability") == ["failure", "warning", "warning"])
+        as_on_neon = changed(settings, database_url=f"{settings.database_url}?options=-cneon.timeline_id%3D1f")
+        assert statuses(as_on_neon, "durability") == ["warning"]
         for finding in findings(settings, "durability"):
             run_sql(finding, sql)
         wait_until(lambda: statuses(settings, "durability") == ["ok"])

@@ -75,6 +75,8 @@ def parameters(url):
         "' postgres://{login}@{at}/postgres '",
         "\u201cpostgres://{login}@{at}/postgres\u201d",
         "postgresql://{login}@{host}:{closed},{at}/postgres",
+        "postgresql://{login}@{host}:{closed}, {at}/postgres",
+        "postgresql://{login}@/postgres?host={host}:{closed}, {at}",
         "postgresql://{login}@/postgres?host={host},{host}&port={closed},{port}",
         "postgresql+psycopg://{login}@/postgres?host={host}:{closed}&host={at}",
         "postgresql+psycopg://{login}@/postgres?host={at}&host={host}:{closed}",
