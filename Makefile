@@ -5,7 +5,7 @@ PROCESSES ?= 3
 POSTGRES_VERSIONS ?= 14 18
 TESTS ?= -m "not long"
 
-.PHONY: setup demo test test-long test-sql test-versions lint bench chaos lock
+.PHONY: setup demo test test-long test-asyncpg test-django test-sql test-versions lint bench chaos lock
 
 # Compiled as pip would for a wheel, or under PYTHONDONTWRITEBYTECODE every process that we start would do it again.
 setup: .venv/ready
@@ -27,7 +27,11 @@ test: setup
 	PYTHONPATH=$(SQLALCHEMY_20) $(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal -m sqlalchemy
 
 test-long: setup
+	scripts/install-system-packages chromium nginx firefox
 	$(BIN)/pytest -m long
+
+test-asyncpg: setup
+	$(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal -p tests.support.asyncpg_store $(TESTS) tests/consumers
 
 test-sql: TESTS = -p tests.support.sql_subset -m sql
 test-sql: test-versions
