@@ -1,10 +1,8 @@
 """Import the consumers that a command names, and run them."""
 
 import gc
-import pkgutil
-import sys
-from pathlib import Path
 
+from outbox.console.loading import import_module
 from outbox.consumers.running import BaseConsumer, run_together
 from outbox.errors import ConfigurationError
 
@@ -21,14 +19,7 @@ def check(target: str) -> None:
 def load(target: str) -> BaseConsumer:
     check(target)
     module, _, name = target.partition(":")
-    if sys.path[:1] != [str(Path.cwd())]:
-        sys.path.insert(0, str(Path.cwd()))
-    try:
-        found = pkgutil.resolve_name(f"{module}:")
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # one of the application's own imports, which its traceback will show
-        raise ConfigurationError(f"There is no module {module}. Run this from the folder that contains it.") from None
+    found: object = import_module(module)
     consumers = [each for each, value in vars(found).items() if isinstance(value, BaseConsumer)]
     for part in name.split("."):
         found = getattr(found, part, None)

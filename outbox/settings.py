@@ -85,8 +85,10 @@ class Settings(BaseModel):
     @classmethod
     def _span_with_unit(cls, given: object) -> object:
         """Pydantic would take a bare 7 for seconds, and days were probably meant."""
-        span = span_of(given.strip().lower() if isinstance(given, str) and not given.endswith("M") else given)
-        if span == "forever" or (isinstance(span, timedelta) and timedelta(seconds=1) <= span <= timedelta(days=36500)):
+        if isinstance(given, str) and given.strip().lower() == "forever":
+            return "forever"
+        span = span_of(given)
+        if isinstance(span, timedelta) and timedelta(seconds=1) <= span <= timedelta(days=36500):
             return span
         raise ValueError('write a time with its unit (s, m, h, d or w), such as "30d", or "forever". The least is "1s"')
 
