@@ -33,6 +33,12 @@ test-long: setup
 test-asyncpg: setup
 	$(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal -p tests.support.asyncpg_store $(TESTS) tests/consumers
 
+# The lock file is for Python 3.11, and so has Django's long-term release.
+test-django: setup
+	$(PYTHON) -m venv .venv/django
+	.venv/django/bin/pip install --quiet --upgrade --editable '.[dev,dashboard]' 'django>=6'
+	.venv/django/bin/pytest tests/outbox/django tests/consumers/forms/test_promises.py -k django
+
 test-sql: TESTS = -p tests.support.sql_subset -m sql
 test-sql: test-versions
 
