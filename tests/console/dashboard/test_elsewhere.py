@@ -9,11 +9,14 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import outbox
 from outbox.console.sandbox.ports import HOST, reserved_port
 from outbox.console.sandbox.process import Process, Workspace
 from outbox.console.sandbox.service import wait_until_ready
-from tests.console.dashboard.dashboard import EAGER, PREFIX, TOKEN, mounted, serving
-from tests.console.dashboard.test_browser import tick_cancel_and_replay
+from outbox.consumers import dead_letters
+from tests.console.dashboard.dashboard import EAGER, PAGES, PREFIX, TOKEN, mounted, serving
+from tests.console.dashboard.test_browser import LEGIBILITY, tick_cancel_and_replay
+from tests.support.firefox import TAB, firefox
 
 pytestmark = pytest.mark.long
 
@@ -80,3 +83,49 @@ def test_behind_nginx_with_tls_and_a_prefix_it_needs_a_token_and_everything_work
             failures.add("e")
             expect(page.locator("#causes h2")).to_contain_text("3 dead letters")
         expect(page.locator("#stale")).to_contain_text("does not answer")
+
+
+def test_ticks_places_focus_and_legibility_hold_in_firefox(settings, engine, failures):
+    def record(count):
+        with engine.begin() as connection:
+            outbox.record_many(connection, [outbox.Message("orders", {}, key=n) for n in range(count)])
+
+    ids = [failures.add(key) for key in "abcd"]
+    record(50)
+    with firefox(installed("firefox", "firefox-esr")) as page:
+        page.send("SetWindowRect", width=1280, height=800)
+        with serving(mounted(settings, TOKEN, replace(EAGER, page_rows=2))) as url:
+            page.goto(f"{url}/dead?topic=orders")
+            page.type("[name=token]", TOKEN)
+            page.click("button")
+            page.click("[name=tick]")
+            page.click("#next-page")
+            page.wait_for_text("#ticked", "1 ticked, 1 not on this page")
+            page.click("tr:last-child [name=tick]")
+            page.click("#ticks [formaction]")
+            page.wait_for_text("h1", "Discard 2 dead letters?")
+            page.click(".dialog a")
+            page.wait_for_text("#ticked", "2 ticked, 1 not on this page")
+            page.click("#ticks button:not([formaction], [type=reset])")
+            page.click(".dialog button")
+            page.wait_for_text("#actions", "2 of 2 replayed")
+            assert [letter.key for letter in dead_letters.find()] == ["b", "c"]
+
+        with serving(mounted(settings, TOKEN, EAGER)) as url:
+            for path in PAGES:
+                page.goto(url + path)
+                assert page.evaluate(f"({LEGIBILITY})()") == [], path
+
+            page.goto(f"{url}/events")
+            page.evaluate("scrollTo(0, 600)")
+            page.wait_for_text("#updates", "In use, as of")
+            record(10)
+            page.wait_for_text("#events time", "UTC")  # several updates have gone by
+            assert page.evaluate("scrollY") == 600
+
+            page.goto(f"{url}/keys")
+            page.type(f"#key-billing-{ids[2]} a", TAB)
+            failures.add("c", None)  # the longest queue goes to the top
+            page.wait_for_text("#keys tbody tr", ids[2][-12:])
+            assert page.evaluate("document.activeElement.closest('tr').id") == f"key-billing-{ids[2]}"
+        page.wait_for_text("#stale", "does not answer")
