@@ -44,6 +44,7 @@ _HELD = _Source(
 # frames_hash, so the lines that name the last error's frames stand in for it.
 # A search for an error looks at the classes and messages in the traceback, and not at its frames, its source code or
 # Python's own wording. Those are much the same for all letters, so "file" or "transaction" would select every one.
+# The CASE spares most lines the regular expressions, which are slow.
 _FOUND = r"""
 SELECT letters.*, kind, stack FROM letters, LATERAL (
     SELECT to_hex(hashtextextended(concat_ws(E'\n', consumer, topic, type, error_class), 0)) AS kind,
@@ -67,7 +68,8 @@ WHERE state = %(state)s
        OR strpos(lower(concat(error_class, ': ', error)), lower(%(error)s)) > 0
        OR strpos(lower(traceback), lower(%(error)s)) > 0 AND EXISTS (
            SELECT FROM string_to_table(traceback, E'\n') AS line
-           WHERE CASE WHEN strpos(lower(line), lower(%(error)s)) > 0 THEN
+           WHERE CASE WHEN starts_with(line, ' ') AND NOT starts_with(ltrim(line), '|') THEN false
+           WHEN strpos(lower(line), lower(%(error)s)) > 0 THEN
                strpos(lower(regexp_replace(regexp_replace(line, '^ +\| ', ''), %(not_an_error)s, '')),
                       lower(%(error)s)) > 0
            END
