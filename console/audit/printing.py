@@ -14,7 +14,7 @@ _TITLES: dict[Kind, str] = {
 _FIXES: dict[Kind, str] = {
     "missing": "`outbox audit --repair` sends them again.",
     "no_state": "`outbox audit --repair` queues them. `outbox doctor` checks the trigger that should have.",
-    "passed": "stop the consumer, move its offsets back, and start it. It skips what it has processed.",
+    "passed": "move the consumer back. It skips what it has processed.",
     "removed_unhandled": (
         "`outbox audit --repair` sends those with an id again. Others must come from their producer, unless an "
         "earlier repair has sent them. Then dismiss the incident that `outbox status` shows."

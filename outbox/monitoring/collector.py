@@ -108,7 +108,7 @@ _FAILED_TYPES = """
 SELECT consumer, topic, type, count(*) FILTER (WHERE state = 'retrying') AS retrying
 FROM {schema}.parked WHERE state IN ('retrying', 'dead') AND attempts > 0 GROUP BY consumer, topic, type"""
 _POSITIONS = """
-SELECT consumer, topic, kafka_partition, next_offset, topic_id FROM {schema}.positions
+SELECT consumer, topic, kafka_partition, next_offset, topic_id, generation, stale_offset FROM {schema}.positions
 ORDER BY consumer, topic, kafka_partition"""
 _PARTITION_WAITS = """
 SELECT consumer, topic, kafka_partition, awaited[1] AS awaited_partition, awaited[2] AS awaited_offset,

@@ -23,8 +23,8 @@ _REPAIR = (
     "Any others must come from their producer; once they have, or if they are not needed, run {dismiss}."
 )
 _REWIND = (
-    "To fetch them, stop the consumer, run {rewind} and start it. Events from before the consumer's start, or whose "
-    "processed_events rows are pruned, may have been handled already. To go without them, run {dismiss}."
+    "To fetch them, run {rewind}. Events whose processed_events rows are pruned run only with --again, and may have "
+    "been handled already. To go without them, run {dismiss}."
 )
 _UNRECORDED = "Start the consumer, or let it catch up, so that it records this. Then run `outbox audit --repair`."
 
@@ -117,7 +117,7 @@ class Incident:
             place=f"{offsets} in {partition}",
             events="events" if self.events is None else counted(self.events, "event"),
             times=counted(self.events or 1, "time"),
-            rewind=f"`{rewind_command(self.consumer, self.topic, self.partition, self.first_offset)}`",
+            rewind=f"`{rewind_command(name, self.topic, self.partition, self.first_offset)}`",
             dismiss=f"`outbox status --dismiss {self.id}`",
         )
 
@@ -132,10 +132,9 @@ def dismiss(rows: Rows, incident_id: str) -> Incident:
     return Incident(*found[0])
 
 
-def rewind_command(group: str, topic: str, partition: int, offset: int) -> str:
-    where = ["--group", group, "--topic", f"{topic}:{partition}"]
-    move = ["--reset-offsets", "--to-offset", str(offset), "--execute"]
-    return shlex.join(["kafka-consumer-groups.sh", "--bootstrap-server", "BROKER", *where, *move])
+def rewind_command(consumer: str, topic: str, partition: int, offset: int) -> str:
+    place = ["--topic", topic, "--partition", str(partition), "--to", str(offset)]
+    return shlex.join(["outbox", "consumer", "seek", consumer, *place])
 
 
 def counted(count: int, noun: str) -> str:

@@ -11,6 +11,7 @@ from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaExcep
 from confluent_kafka.admin import AdminClient
 
 from outbox.kafka import clients
+from outbox.kafka.commits import read_commit
 from outbox.kafka.topics import topic_id
 from outbox.monitoring.incidents import Incident
 from outbox.monitoring.offsets import ConsumerOffsets, PartitionOffsets, consumer_offsets
@@ -127,6 +128,7 @@ class _Group:
             it for it in consumer.positions if (at := committed.get((it.topic, it.partition))) and at.offset < 0
         ]
         recreated = self._recreated([it for it in in_doubt if it.topic_id])
+        committed |= _without_stale(consumer.positions, committed)
         return deleted | {
             it: PartitionOffsets(starts[it], ends[it], consumer_offsets(stored.get(it), committed[it]), it in recreated)
             for it in places
@@ -185,6 +187,17 @@ class _Group:
 
     def _left(self) -> float:
         return max(self._deadline - time.monotonic(), 0.001)
+
+
+def _without_stale(positions: list[Position], committed: dict[Place, TopicPartition]) -> dict[Place, TopicPartition]:
+    """The consumer ignores a commit from before its last seek, so such a partition is given as one with no commit."""
+    return {
+        place: TopicPartition(*place)
+        for it in positions
+        if (place := (it.topic, it.partition)) in committed
+        and (commit := read_commit(committed[place]))
+        and commit.is_stale(it.generation, it.stale_offset)
+    }
 
 
 def _by_place(partitions: list[TopicPartition]) -> dict[Place, TopicPartition]:

@@ -60,6 +60,8 @@ class Position:
     partition: int
     next_offset: int
     topic_id: str | None
+    generation: int = 0  # these two tell whether the group's offset is from before the last seek
+    stale_offset: int | None = None
 
 
 @dataclass

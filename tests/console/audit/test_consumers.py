@@ -56,7 +56,7 @@ def test_skipped_messages_are_found_and_clear_after_the_fix_that_is_named(settin
     report = audit(settings)
     assert found(report, "passed") == [ours["headers"]["ce_id"], f"{rig.topic}/0/4"]
     assert report.rewinds == [Rewind(rig.name, rig.topic, 0, 2)]
-    assert f"--topic {rig.topic}:0 --reset-offsets --to-offset 2 " in outbox_command(settings, "audit").stdout
+    assert f"--topic {rig.topic} --partition 0 --to 2\n" in outbox_command(settings, "audit").stdout
     move_group(rig, 2)
     consume(rig, 4, "wanted")
     assert_clean(audit(settings))

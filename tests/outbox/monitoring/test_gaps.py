@@ -11,7 +11,7 @@ from tests.console.audit.test_audit import assert_clean, delete_records, publish
 from tests.consumers.rig import write
 from tests.outbox.monitoring.test_incidents import losses
 from tests.relay.ledger import changed
-from tests.support.operating import age, consumer_snapshot, move_group
+from tests.support.operating import age, consumer_snapshot
 from tests.support.running import outbox_command, running
 from tests.support.waiting import wait_until
 
@@ -94,7 +94,7 @@ def test_a_type_is_listed_while_it_is_passed_over_and_the_printed_command_fetche
         problem = recorded_incident(rig)
     assert (problem.kind, consumer_snapshot(rig).unhandled_types) == ("type missed", [])
     command = shlex.split(problem.fix.split("`")[1])
-    move_group(rig, int(command[command.index("--to-offset") + 1]))
+    assert outbox_command(rig.settings, *command[1:], "--yes").returncode == 0
     with consuming(rig, "order.*"):
         assert rig.wait_for_effects(3) == ["a1", "b1", "b2"]
     assert consumer_snapshot(rig).open_incidents == 0

@@ -38,7 +38,7 @@ def test_each_kind_is_a_problem_with_its_place_and_fix_or_else_a_note(settings, 
     assert found.keys() == {*ids.values(), overtaken, unknown} - notes
     for kind in ("removed", "log truncated", "topic recreated", "not reread", "type missed"):
         assert "offsets 100 to 199 in partition 0 of orders" in found[ids[kind]]["text"]
-        rewind = "--group billing --topic orders:0 --reset-offsets --to-offset 100 --execute"
+        rewind = "outbox consumer seek billing --topic orders --partition 0 --to 100"
         assert (rewind if kind in ("not reread", "type missed") else "audit --repair") in found[ids[kind]]["fix"]
     assert all(f"--dismiss {each}" in found[each]["fix"] for each in found.keys() - {unknown})
     assert "For 3 keys" in found[overtaken]["text"]

@@ -17,13 +17,15 @@ from outbox.monitoring.history import history
 from outbox.monitoring.metrics import gauges
 from outbox.monitoring.notices import notices
 from outbox.monitoring.problems import problems
+from outbox.monitoring.trace import TraceReader
 from outbox.relay import Relay
 from tests.console.dashboard.dashboard import Failures, add_process
-from tests.consumers.rig import NEVER_SOON, message
+from tests.consumers.rig import NEVER_SOON, ONCE, message
 from tests.relay.ledger import changed, unreachable_kafka
 from tests.relay.reading.test_plans import rows
 from tests.support.operating import age, consumer_snapshot, move_group, status, subscribe
 from tests.support.running import outbox_command, running
+from tests.support.timed import publish
 from tests.support.waiting import wait_until
 
 
@@ -192,6 +194,28 @@ def test_long_retries_are_a_problem_and_neither_they_nor_a_lag_are_while_an_oper
 
     add_process(rig.sql, "of the last release", rig.name)
     assert kinds(rig.settings) == [("pause ignored", rig.name)]
+
+
+def test_a_seek_shows_and_leaves_no_lag_and_a_removed_consumer_stops_alarming(rig, ledger):
+    consumer = rig.consumer()
+    consumer.external(rig.topic, retry=ONCE)(lambda event: 1 / 0)
+    rig.send("a1")
+    with running(consumer):
+        rig.wait_for_offset(1)
+    skipped = ledger.record(rig.topic, "k")
+    publish(rig.settings)
+    controls.seek(rig.name, topic=rig.topic, to="now")
+
+    snapshot = collector.take_snapshot(rig.settings)
+    assert (snapshot.consumers[0].lag, notices(snapshot)[0].kind) == (0, "seek")
+    with DatabaseConnection.for_tool(rig.settings) as connection:
+        assert TraceReader(connection.rows).trace(skipped).absent == {rig.name: "skipped"}
+    assert {("no consumer", rig.name), ("dead letters", rig.name)} <= set(kinds(rig.settings))
+
+    controls.remove(rig.name)
+    snapshot = collector.take_snapshot(rig.settings)
+    assert (snapshot.consumers, [it for it in problems(snapshot) if it.subject == rig.name]) == ([], [])
+    assert [it for it in snapshot.processes if it.consumer] == []
 
 
 def test_a_slow_handler_and_an_open_breaker_are_problems(rig):
