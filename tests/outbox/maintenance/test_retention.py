@@ -427,6 +427,7 @@ def test_each_batch_reads_its_own_rows_and_not_the_history(settings, ledger, sta
         INSERT INTO outbox.cancellations SELECT id, at, mod(stamp, 2) = 0, false FROM old;
         INSERT INTO outbox.held SELECT id, 0, at, NULL, 0, 't', NULL, 'expired', false FROM old;
         INSERT INTO outbox.activity SELECT at, 'p', 0, 0, 0 FROM old;
+        INSERT INTO outbox.failed_attempts SELECT at, 0, 1, id, 'c', 's', 'E' FROM old;
         INSERT INTO outbox.processed_events SELECT at, at, id, 'c', 's' FROM old;
         INSERT INTO outbox.parked (
             lane, kafka_offset, kafka_partition, changed_at, event_time, holds, state,
@@ -438,4 +439,5 @@ def test_each_batch_reads_its_own_rows_and_not_the_history(settings, ledger, sta
         for task in retention.everything(connection.rows, changed(settings, keep_abandoned=SECOND)):
             values = {"keep": task.keep, "consumer": "c", "after": datetime(2000, 1, 1, tzinfo=UTC), "limit": 10}
             plan = connection.rows(f"EXPLAIN (ANALYZE, FORMAT JSON) {task.statement}", **values)[0][0][0]["Plan"]
-            assert (30 if task.what not in ("processes", "incidents") else 0) <= rows(plan) < 500, task.what
+            is_empty = task.what in ("processes", "incidents") or "original_payloads" in task.statement
+            assert (0 if is_empty else 30) <= rows(plan) < 500, task.what
