@@ -246,8 +246,11 @@ CREATE FUNCTION {schema}.erase_on_parking() RETURNS trigger LANGUAGE plpgsql AS 
 CREATE FUNCTION {schema}.erase_last_error() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN NEW; END $$;
 CREATE FUNCTION {schema}.erase_progress() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN NEW; END $$;
 CREATE FUNCTION {schema}.inherit_erasures() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN NEW; END $$;
-REVOKE ALL ON FUNCTION {schema}.is_erased, {schema}.erase_on_parking, {schema}.erase_last_error,
-    {schema}.erase_progress, {schema}.inherit_erasures FROM PUBLIC;
+REVOKE ALL ON FUNCTION {schema}.is_erased(bigint, text, timestamptz) FROM PUBLIC;
+REVOKE ALL ON FUNCTION {schema}.erase_on_parking() FROM PUBLIC;
+REVOKE ALL ON FUNCTION {schema}.erase_last_error() FROM PUBLIC;
+REVOKE ALL ON FUNCTION {schema}.erase_progress() FROM PUBLIC;
+REVOKE ALL ON FUNCTION {schema}.inherit_erasures() FROM PUBLIC;
 REVOKE ALL ON FUNCTION {schema}.queue_event() FROM PUBLIC;
 REVOKE ALL ON FUNCTION {schema}.advance_sequences() FROM PUBLIC;
 REVOKE ALL ON FUNCTION {schema}.advance_places() FROM PUBLIC;

@@ -21,7 +21,8 @@ _FUNCTIONS = """
 SELECT proname AS name, prosrc AS body FROM pg_proc
 WHERE pronamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s)"""
 _TRIGGERS = """
-SELECT tgname AS name, relname AS table, tgenabled AS state, tginitdeferred AS is_deferred, tgtype & 2 > 0 AS is_before
+SELECT tgname AS name, relname AS table, tgenabled AS state, tginitdeferred AS is_deferred,
+       tgtype & 2 > 0 AS is_before, tgtype & 8 > 0 AS is_on_delete
 FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid
 WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s)"""
 
@@ -125,10 +126,11 @@ def _trigger_fault(it: Any, name: str, table: str, create: str) -> list[str]:
     enable = f"ALTER TABLE {{schema}}.{table} ENABLE {'ALWAYS ' * always}TRIGGER {name};"
     if it is None:
         return [f"is missing: {harm}", f"BEGIN;\n{create}\n{enable}\nCOMMIT;"]
-    if (it.is_deferred, it.is_before) != ("INITIALLY DEFERRED" in create, " BEFORE " in create):
-        when = "before the insert" if " BEFORE " in create else "at COMMIT"
+    is_deferred, is_before, is_on_delete = (words in create for words in ("INITIALLY DEFERRED", " BEFORE ", " DELETE "))
+    if (it.is_deferred, it.is_before, it.is_on_delete) != (is_deferred, is_before, is_on_delete):
+        when = "before the insert" if is_before else "after a delete" if is_on_delete else "at COMMIT"
         drop = f"DROP TRIGGER {name} ON {{schema}}.{table};"
-        return [f"does not run {when}, which the order rests on", f"BEGIN;\n{drop}\n{create}\n{enable}\nCOMMIT;"]
+        return [f"does not run {when}, as it must", f"BEGIN;\n{drop}\n{create}\n{enable}\nCOMMIT;"]
     if it.state in ("D", "R"):
         return [f"is {'disabled' if it.state == 'D' else 'enabled only for replicas'}: {harm}", enable]
     if always and it.state != "A":
