@@ -2,7 +2,10 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Awaitable, Callable
+from concurrent import futures
+from contextlib import closing
 from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
@@ -46,8 +49,13 @@ class EventLoop:
             self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _from_thread(self, awaitable: Awaitable[Result]) -> Result:
-        ended = asyncio.run_coroutine_threadsafe(_outcome(awaitable), self._started())
-        return _unpacked(*ended.result())  # type: ignore[no-any-return]
+        """A loop that shuts down cancels every task. One that had not begun is made again: it may have to clean up."""
+        while True:
+            try:
+                ending = asyncio.run_coroutine_threadsafe(_outcome(awaitable), self._started()).result()
+            except futures.CancelledError:  # once it has begun, `_outcome` catches a cancellation
+                continue
+            return _unpacked(*ending)  # type: ignore[no-any-return]
 
     def _started(self) -> asyncio.AbstractEventLoop:
         with self._lock:
@@ -70,12 +78,20 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
 
 
 async def _in_task(context: Context, function: Callable[..., object], arguments: tuple[Any, ...]) -> _Ending:
-    return await asyncio.create_task(_outcome(greenlet_spawn(function, *arguments)), context=context)
+    with closing(greenlet_spawn(function, *arguments)) as work:  # the task may be cancelled before it begins
+        return await asyncio.create_task(_outcome(work), context=context)
 
 
 async def _limited(awaitable: Awaitable[object], timeout: float) -> None:
-    async with asyncio.timeout(timeout):
-        await awaitable
+    deadline, limit = time.monotonic() + timeout, asyncio.timeout(timeout)
+    try:
+        async with limit:
+            await awaitable
+    finally:
+        # uvloop's timers can fire early. A call that was cancelled must be late by the watchdog's clock too, or it
+        # could catch the cancellation and commit half of its work.
+        while limit.expired() and (left := deadline - time.monotonic()) > 0:
+            await asyncio.sleep(left)
 
 
 async def _outcome(awaitable: Awaitable[object]) -> _Ending:

@@ -126,7 +126,14 @@ class ConsumerService:
         it, dispatcher, tuning = self._definition, self._dispatcher, self._tuning
         crashes, parked = CrashDetector(self._store, name, self._process), ParkedEvents(self._store, name)
         attempts = self._attempts = Attempts(
-            name, it.middleware, self._store, self._transactions, self._loop, dispatcher.ended, watchdog=self._watchdog
+            name,
+            it.middleware,
+            self._store,
+            self._transactions,
+            self._loop,
+            dispatcher.ended,
+            watchdog=self._watchdog,
+            has_stopped=dispatcher.ended.is_set,
         )
         self._processor = Processor(dispatcher, attempts, parked, crashes, dispatcher.draining)
         alias = None if it.name == name else it.name

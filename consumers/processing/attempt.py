@@ -4,6 +4,7 @@ import inspect
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
 from functools import partial
@@ -47,11 +48,12 @@ class Attempts:
         ended: threading.Event,
         defer_progress: Defer | None = None,
         watchdog: Watchdog | None = None,
+        has_stopped: Callable[[], bool] = lambda: False,
     ) -> None:
         self.consumer, self._store, self._transactions = consumer, store, transactions
         self._middleware, self._loop, self._defer_progress = functions, loop, defer_progress
         self._claims, self._external = Claims(store, consumer), ExternalClaims(store, consumer, ended)
-        self.watchdog, self._throttle = watchdog or Watchdog(), LogThrottle(3)
+        self.watchdog, self._throttle, self._has_stopped = watchdog or Watchdog(), LogThrottle(3), has_stopped
 
     def make(self, job: Job) -> Outcome:
         """Events with the verdict "run" are processed on return. Only an error in our own statements is raised."""
@@ -94,6 +96,8 @@ class Attempts:
     ) -> Outcome:
         began_at = time.monotonic()
         verdicts = tuple(self._claims.take(transaction, candidates))
+        if self._has_stopped():  # while we waited for a connection or a lock. The application may have closed since
+            return Outcome(again=True)
         events = [event for event, verdict in zip(events, verdicts, strict=True) if verdict == "run"]
         if not events:
             transaction.commit()

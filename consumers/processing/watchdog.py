@@ -1,5 +1,6 @@
 """Enforce handlers' timeouts. A thread cannot be killed, so a late call's connection is cut and it cannot commit."""
 
+import asyncio
 import logging
 import sys
 import threading
@@ -7,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 
+from outbox.consumers.event_loop import running_loop
 from outbox.consumers.processing.errors import HandlerFailed, HandlerTimeout
 from outbox.consumers.scheduling.jobs import Job
 
@@ -25,6 +27,7 @@ class Call:
     def __init__(self, job: Job, cut: Callable[[], None] | None, running: set["Call"], lock: threading.Lock) -> None:
         self.job, self.cut, self._running, self._lock = job, cut, running, lock
         self.thread, self.started_at = threading.get_ident(), time.monotonic()
+        self._task = asyncio.current_task() if running_loop() else None
         self.deadline = self.started_at + job.handler.timeout
 
     def __enter__(self) -> "Call":
@@ -42,6 +45,16 @@ class Call:
             late.__context__, error = error, late
         if error is not None:  # of any class: sys.exit() in a handler is that event's failure
             raise HandlerFailed(error, self.seconds)
+
+    def where(self) -> str:
+        """While a task waits, its thread's stack is the event loop's, or another task's."""
+        frames, waiting = [], self._task and self._task.get_coro()
+        while (frame := getattr(waiting, "cr_frame", None)) and not getattr(waiting, "cr_running", True):
+            frames.append((frame, frame.f_lineno))
+            waiting = getattr(waiting, "cr_await", None)
+        if frames:
+            return "".join(traceback.StackSummary.extract(iter(frames)).format())
+        return "".join(traceback.format_stack(sys._current_frames()[self.thread], limit=20))
 
     def timeout(self) -> HandlerTimeout:
         error = HandlerTimeout(f"The call ran past its timeout of {self.job.handler.timeout:g} s.")
@@ -68,7 +81,7 @@ class Watchdog:
             now = time.monotonic()
             for call in self._calls:
                 if call.stack is None and now >= call.deadline:
-                    call.stack = "".join(traceback.format_stack(sys._current_frames()[call.thread], limit=20))
+                    call.stack = call.where()
                     if call.cut:
                         call.cut()
                     log.warning(

@@ -16,6 +16,7 @@ from outbox.consumers.event_loop import EventLoop, Result
 from outbox.consumers.transactions.checkout import (
     READ_ONLY,
     autocommitting,
+    connect,
     drop_if_read_only,
     end_autocommit,
     execute_named,
@@ -82,7 +83,7 @@ class Store:
         self._call(self._check)
 
     def _check(self) -> None:
-        with self.engine.connect() as connection:
+        with connect(self.engine) as connection:
             transactions.connection_of(connection)
             migrations.check(lambda query: connection.exec_driver_sql(query).scalar(), self._settings)
             if connection.exec_driver_sql("SHOW server_encoding").scalar() == "UTF8":
@@ -162,7 +163,7 @@ class Store:
 
 @contextmanager
 def _checked_out(engine: Engine) -> Iterator[Connection]:
-    with engine.connect() as connection:
+    with connect(engine) as connection:
         end_autocommit(connection)
         try:
             yield connection

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,10 +17,13 @@ from outbox.consumers.transactions.sqlalchemy_sync import SessionTransactions
 from outbox.db import database
 from outbox.errors import ConfigurationError
 from outbox.imports import is_instance
+from outbox.lifecycle import in_background
 from outbox.settings import Settings
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
+
+DISPOSE_SECONDS = 1.0
 
 AnySessionFactory: TypeAlias = (
     "sessions.SessionFactory | Callable[[], AsyncSession | AbstractAsyncContextManager[AsyncSession]]"
@@ -60,12 +64,12 @@ class SQLAlchemyBackend:
                 plain, asynchronous = SessionTransactions(engine, sessionmaker(engine)), None
                 if needs_async(handlers):
                     asynchronous = _on_loop(_own_async_sessions(settings, connections), loop)
-                    stack.callback(loop.call, asynchronous.engine.dispose)
+                    stack.callback(_dispose, asynchronous.engine, loop)
                 yield ByHandler(plain, asynchronous) if asynchronous else plain
             elif self.is_async(handlers):
                 transactions = _on_loop(self.factory, loop)
                 if loop.is_ours:  # the pool's connections are tied to that loop, and would be of no use after it
-                    stack.callback(loop.call, transactions.engine.dispose)
+                    stack.callback(_dispose, transactions.engine, loop)
                 yield transactions
             else:
                 yield SessionTransactions(sessions.engine_of(self.factory), self.factory)
@@ -93,6 +97,11 @@ def _on_loop(factory: Callable[[], Any], loop: EventLoop) -> Transactions:
 
     inner = sync_sessions(factory)
     return AsyncSessionTransactions(loop.call(sessions.engine_of, inner), inner, loop)
+
+
+def _dispose(engine: Engine, loop: EventLoop) -> None:
+    """The consumer must end even if a handler is blocking the loop, or asyncpg is waiting for a silent server."""
+    futures.wait([in_background(lambda: loop.call(engine.dispose))], DISPOSE_SECONDS)
 
 
 def _own_async_sessions(settings: Settings, connections: int) -> Callable[[], Any]:

@@ -7,13 +7,23 @@ from typing import Any
 
 import psycopg
 from psycopg.pq import TransactionStatus
-from sqlalchemy import Connection, CursorResult, exc
+from sqlalchemy import Connection, CursorResult, Engine, exc
 
 from outbox.db.placeholders import numbered
 from outbox.errors import sqlstate
 from outbox.imports import is_instance
 
 READ_ONLY = "25006"
+
+
+def connect(engine: Engine) -> Connection:
+    """psycopg raises OperationalError whyever it cannot connect. asyncpg's classes vary, as for a missing database."""
+    try:
+        return engine.connect()
+    except exc.DBAPIError as error:
+        if engine.dialect.driver == "asyncpg":
+            raise exc.OperationalError(None, None, error.orig or error) from error
+        raise
 
 
 def driver_of(connection: Connection) -> Any:
@@ -68,13 +78,17 @@ def translating_errors() -> Iterator[None]:
     """Around our own statements on an asynchronous engine, so that an outage is raised as it is on a plain one.
 
     SQLAlchemy passes on asyncpg's errors of the network and of connecting as they are. A task is cancelled from outside
-    when its loop shuts down, which is no fault of the statement either.
+    when its loop shuts down, which is no fault of the statement either. asyncpg raises InternalClientError if no host
+    is the primary, and for a statement between the server's last message and the closing of its socket.
     """
     try:
         yield
     except BaseException as error:
         if isinstance(error, OSError | CancelledError) or is_instance(error, "asyncpg", "PostgresError"):
             raise exc.OperationalError(None, None, error) from error
+        cause = error.orig.__cause__ if isinstance(error, exc.DBAPIError) and error.orig else error
+        if cause and is_instance(cause, "asyncpg", "InternalClientError"):
+            raise exc.OperationalError(None, None, cause) from error
         raise
 
 

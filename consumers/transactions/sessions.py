@@ -23,10 +23,16 @@ _OTHER_ENGINE = (
     "A handler's session can use only its default engine, because work on another "
     "would not commit together with the event. Open a separate session for that one."
 )
+_SHARED = (
+    "session_factory gave one session to two calls at once. Have it make a new session each time, or give a scoped "
+    "session a scopefunc that tells calls apart, such as asyncio.current_task for async handlers."
+)
 _NEEDS_FLASK = (
     "Flask-SQLAlchemy's db.session needs an app context. "
     "Pass session_factory=flask_sessions(app), from outbox.consumers.flask."
 )
+
+_users: dict[Session, Scope] = {}  # the call that has each session
 
 
 def engine_of(factory: SessionFactory) -> Engine:
@@ -59,6 +65,7 @@ def default_bind(session: Session) -> Bind | None:
 
 def enlist(session: Session, factory: SessionFactory, scope: Scope) -> SessionConnection:
     """Until the call ends, send the factory's session's work to the handler's transaction. Then close the session."""
+    reserve(session)
     scope.at_end.append(partial(_quietly, session.close))  # and not sooner: the factory's exit code may write too
     if session.in_transaction():
         raise TransactionError(_ALREADY_BEGUN)
@@ -86,11 +93,26 @@ def enlist(session: Session, factory: SessionFactory, scope: Scope) -> SessionCo
     return connection
 
 
+def reserve(session: Session) -> None:
+    """Refuse a session that another call is using. It must come before anything that closes or forgets the session.
+
+    That would drop the other call's pending objects, and its claim would commit without them. The factory's own exit
+    code may still close the session, so the other call fails too.
+    """
+    if (scope := current()) is None or _users.get(session) is scope:
+        return
+    if (user := _users.setdefault(session, scope)) is not scope:
+        user.guard.shut(_SHARED)
+        raise TransactionError(_SHARED)
+    scope.at_end.append(partial(_users.__delitem__, session))
+
+
 def opened(factory: SessionFactory) -> AbstractContextManager[Session]:
     """The factory's session, or the one that its context manager gives."""
     made = factory()
     # Otherwise the thread's next event would get the same session, with this one's `info` and one-off listeners.
     if isinstance(factory, scoped_session) and (scope := current()):
+        reserve(factory())
         scope.at_end.append(partial(_quietly, factory.remove))
     return nullcontext(made) if isinstance(made, Session) else _entered(made)
 

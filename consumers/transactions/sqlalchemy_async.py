@@ -23,7 +23,7 @@ from outbox.consumers.transactions.checkout import driver_of, translating_errors
 from outbox.consumers.transactions.commands import Commands
 from outbox.consumers.transactions.interface import ExternalCalls, HandlerTransaction, Result
 from outbox.consumers.transactions.scope import Scope
-from outbox.consumers.transactions.sessions import SessionFactory
+from outbox.consumers.transactions.sessions import SessionFactory, reserve
 from outbox.consumers.transactions.sqlalchemy_sync import SessionTransaction, begin
 from outbox.errors import ConfigurationError, OutboxError
 
@@ -96,6 +96,7 @@ def sync_sessions(factory: Callable[[], Any]) -> SessionFactory:
     def opened() -> Iterator[Session]:
         made = factory()
         if isinstance(factory, async_scoped_session):
+            reserve(made.sync_session)
             try:
                 yield made.sync_session
             finally:

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from outbox.consumers.handlers import Handler
 from outbox.consumers.transactions import internals, joining, other_connections, sessions
-from outbox.consumers.transactions.checkout import drop_if_read_only, end_autocommit
+from outbox.consumers.transactions.checkout import connect, drop_if_read_only, end_autocommit
 from outbox.consumers.transactions.commands import Commands
 from outbox.consumers.transactions.commit_listeners import CommitListeners
 from outbox.consumers.transactions.guard import HIDDEN_ERROR, TransactionGuard
@@ -32,7 +32,7 @@ class SessionTransactions:
 
 
 def begin(kind: type["SessionTransaction"], engine: Engine, factory: sessions.SessionFactory) -> "SessionTransaction":
-    connection = engine.connect()
+    connection = connect(engine)
     try:
         return kind(connection, factory)
     except BaseException as error:
