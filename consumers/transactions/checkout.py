@@ -79,16 +79,14 @@ def translating_errors() -> Iterator[None]:
 
     SQLAlchemy passes on asyncpg's errors of the network and of connecting as they are. A task is cancelled from outside
     when its loop shuts down, which is no fault of the statement either. asyncpg raises InternalClientError if no host
-    is the primary, and for a statement between the server's last message and the closing of its socket.
+    is the primary.
     """
     try:
         yield
     except BaseException as error:
-        if isinstance(error, OSError | CancelledError) or is_instance(error, "asyncpg", "PostgresError"):
+        is_asyncpgs = is_instance(error, "asyncpg", "PostgresError", "InternalClientError")
+        if is_asyncpgs or isinstance(error, OSError | CancelledError):
             raise exc.OperationalError(None, None, error) from error
-        cause = error.orig.__cause__ if isinstance(error, exc.DBAPIError) and error.orig else error
-        if cause and is_instance(cause, "asyncpg", "InternalClientError"):
-            raise exc.OperationalError(None, None, cause) from error
         raise
 
 

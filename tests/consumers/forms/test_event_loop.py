@@ -143,21 +143,3 @@ def test_any_failure_of_asyncpg_to_connect_is_an_outage(settings, arguments):
             with pytest.raises(exc.DBAPIError) as raised:
                 action()
             assert is_outage(raised.value)
-
-
-@pytest.mark.parametrize("turns", range(4))
-def test_a_server_that_ends_the_connection_is_an_outage_however_little_asyncpg_has_read(settings, sql, turns):
-    engine = engine_for(settings.database_url, "asyncpg").sync_engine
-
-    def end_it(connection, *_):
-        sql("SELECT pg_terminate_backend(%s, 10000)", pid)
-        for _ in range(turns):  # the server's last message and the socket's end take a turn of the loop each
-            await_only(asyncio.sleep(0))
-
-    with closing(EventLoop()) as loop:
-        store = Store(engine, settings, loop)
-        with pytest.raises(exc.DBAPIError) as raised, store.statements() as rows:  # noqa: PT012
-            [(pid,)] = rows("SELECT pg_backend_pid()")
-            event.listen(engine, "before_cursor_execute", end_it)
-            rows("SELECT 1")
-    assert (is_outage(raised.value), engine.pool.checkedout()) == (True, 0)
