@@ -309,7 +309,7 @@ BEGIN
             ('INSERT', 'scheduled', 'INSERT ON {schema}.held, {schema}.cancellations'),
             ('INSERT', 'scheduled', 'DELETE ON {schema}.pending, {schema}.scheduled'),
             ('INSERT', 'scheduled', 'UPDATE (term) ON {schema}.lease'),
-            ('INSERT', 'scheduled', 'UPDATE (error) ON {schema}.processed_events'),
+            ('INSERT', 'scheduled', 'UPDATE (error, source) ON {schema}.processed_events'),
             ('INSERT', 'scheduled', 'UPDATE (message) ON {schema}.progress'),
             ('INSERT', 'scheduled', 'EXECUTE ON FUNCTION {schema}.is_erased, {schema}.as_uuid'),
             -- A relay

@@ -102,6 +102,7 @@ _ERASE = _on("FUNCTION", "EXECUTE", "is_erased as_uuid").union(
 )
 _OPERATOR = _SNAPSHOT.union(
     _ERASE,
+    _columns("processed_events", "source", "UPDATE"),  # for a seek during a rerun
     _PRUNE_ALL,
     _on("TABLE", "SELECT", "oldest_unsent"),
     _on("TABLE", "UPDATE", "parked"),

@@ -48,6 +48,13 @@ class Move(NamedTuple):
         """A rerun reaches to the log's end, because keys run side by side, and some are ahead of the position."""
         return range(self.target, self.standing.log.end if self.again else self.standing.offset)
 
+    @property
+    def interrupted(self) -> Rerun | None:
+        """An earlier seek's rerun, if it has not finished."""
+        rerun = self.standing.start.position.rerun
+        reached = self.standing.stored.next_offset if self.standing.stored else 0
+        return rerun if rerun and reached < rerun.offsets.stop else None
+
     def check(self, where: str) -> None:
         start, rerun = self.standing.start, self.standing.start.position.rerun
         if start.has_new_offsets:
@@ -78,6 +85,8 @@ class Move(NamedTuple):
             stale_offset=commit.offset if commit and commit.first_offset is None else None,
             skipped=ranges.joined(skipped),
         )
+        if self.skips and old.rerun:  # or else a plain seek back would repeat what this one has skipped
+            new = new._replace(rerun=old.rerun.from_on(offset))
         if not self.again:  # an event that is read again must not run if its record may have been pruned
             return new._replace(reread_until=max(old.reread_until, old.next_offset))
         # The guards against repeating an event stay for the offsets below the rerun.

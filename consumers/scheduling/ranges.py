@@ -13,6 +13,9 @@ class Rerun(NamedTuple):
     offsets: range
     asked_at: datetime
 
+    def from_on(self, offset: int) -> "Rerun":
+        return self._replace(offsets=self.offsets[max(0, offset - self.offsets.start) :])
+
 
 def joined(ranges: Iterable[range]) -> Ranges:
     result: list[range] = []

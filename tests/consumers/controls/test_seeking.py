@@ -122,6 +122,31 @@ def test_again_runs_each_event_once_more_under_a_running_consumer_despite_copies
     assert calls == [calls[0]] * 2
 
 
+@pytest.mark.parametrize("again", [False, True], ids=["given up", "begun anew"])
+def test_a_seek_during_a_rerun_still_knows_that_the_fetched_events_had_been_processed(rig, again):
+    effects, consumer = ["a1", "a2", "a3"], rig.consumer()
+
+    @consumer.handler(rig.topic, dedup_by=lambda event: event.data)
+    def handle(event, session):
+        if len(rig.effects()) == 3:  # it stops with the rest fetched, and so forgotten
+            [(owner,)] = rig.sql("SELECT owner FROM outbox.positions")
+            controls.pause(rig.name, wait=0)
+            wait_until(lambda: rig.sql("SELECT 1 FROM outbox.positions WHERE owner <> %s", owner))
+        write(session, event.data)
+
+    rig.send(*effects)
+    run_up_to(rig, 3, consumer)
+    controls.seek(rig.name, topic=rig.topic, to="earliest", again=True)
+    with running(consumer, tuning=PROMPT):
+        rig.wait_for_effects(4)
+    controls.resume(rig.name)
+    if not again:
+        controls.seek(rig.name, topic=rig.topic, to="now")
+    controls.seek(rig.name, topic=rig.topic, to="earliest", again=again)
+    run_up_to(rig, 3, consumer)
+    assert rig.effects() == [*effects, "a1", *(effects if again else [])]
+
+
 def test_pruned_history_runs_only_with_again_and_a_parked_event_may_not_overtake_a_rerun(rig):
     def refuse(event):
         if event.data == "a3":
