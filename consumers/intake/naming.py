@@ -1,10 +1,10 @@
 """Find the name that a starting consumer's rows are stored under, even if a restore has lost its rename."""
 
 import logging
-from concurrent.futures import wait
-from contextlib import closing, suppress
+from concurrent.futures import Future, wait
+from contextlib import closing
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient
 
 from outbox.consumers.intake.logs import PATIENCE_SECONDS
@@ -15,6 +15,18 @@ from outbox.kafka.commits import read_commit
 from outbox.settings import Settings
 
 log = logging.getLogger("outbox.consumers")
+
+ANSWER_SECONDS = 15.0  # a new client must first connect, log in and find the group's coordinator
+_NO_ANSWER = {
+    KafkaError._TIMED_OUT,
+    KafkaError._TIMED_OUT_QUEUE,
+    KafkaError._TRANSPORT,
+    KafkaError._WAIT_COORD,
+    KafkaError.REQUEST_TIMED_OUT,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.NOT_COORDINATOR,
+}
 
 
 def resolve(store: Store, settings: Settings, name: str, topics: list[str]) -> str:
@@ -40,10 +52,19 @@ def _group_last_read_as(name: str, groups: list[str], topic: str, settings: Sett
         reader.list_topics(topic, timeout=PATIENCE_SECONDS)
     admin = clients.client(AdminClient, settings, defaults={"client.id": "outbox-consumer"}, fixed={})
     asked = [ConsumerGroupTopicPartitions(group) for group in groups]
-    answers = [admin.list_consumer_group_offsets([it], request_timeout=PATIENCE_SECONDS)[it.group_id] for it in asked]
+    answers = [admin.list_consumer_group_offsets([it], request_timeout=ANSWER_SECONDS)[it.group_id] for it in asked]
     wait(answers)  # the client must outlive its requests
     for group, answer in zip(groups, answers, strict=True):
-        with suppress(KafkaException):
-            if any((commit := read_commit(it)) and commit.name == name for it in answer.result().topic_partitions):
-                return group
+        if was_last_read_as(name, answer):
+            return group
     return None
+
+
+def was_last_read_as(name: str, offsets: Future[ConsumerGroupTopicPartitions]) -> bool:
+    """Raises if the group could not answer for now. To take that for a no would handle every event again."""
+    try:
+        return any((commit := read_commit(it)) and commit.name == name for it in offsets.result().topic_partitions)
+    except KafkaException as error:
+        if error.args[0].code() in _NO_ANSWER:
+            raise
+        return False

@@ -1,9 +1,13 @@
 """A renamed consumer is the same consumer, and a removed one stays away."""
 
+from concurrent.futures import Future
+
 import pytest
+from confluent_kafka import KafkaError, KafkaException
 
 from outbox import ConfigurationError, OutboxError
 from outbox.consumers import PermanentError, controls, dead_letters
+from outbox.consumers.intake import naming
 from tests.consumers.controls.support import PROMPT, dead_letters_of, heartbeat, register, run_up_to
 from tests.consumers.intake.test_restores import backup  # noqa: F401 - a fixture
 from tests.support.running import running
@@ -43,6 +47,19 @@ def test_a_rename_keeps_the_position_the_letters_and_the_idempotency_keys_even_i
         with pytest.raises(ConfigurationError, match="has been removed"):
             mailer(name).run()
     assert (rig.count("subscriptions"), rig.count("processes")) == (0, 0)
+
+
+def test_a_group_that_cannot_answer_is_asked_again_for_a_lost_rename_and_a_forbidden_one_is_not():
+    def failed(code):
+        answer = Future()
+        answer.set_exception(KafkaException(KafkaError(code)))
+        return answer
+
+    assert not naming.was_last_read_as("new", failed(KafkaError.GROUP_AUTHORIZATION_FAILED))
+    for code in (KafkaError._TIMED_OUT, KafkaError.COORDINATOR_LOAD_IN_PROGRESS):
+        with pytest.raises(KafkaException) as raised:
+            naming.was_last_read_as("new", failed(code))
+        assert naming.may_pass(raised.value)
 
 
 def test_a_name_is_never_given_to_two_consumers_and_a_rename_can_be_undone(rig, engine):
