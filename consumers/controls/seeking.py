@@ -18,7 +18,7 @@ from outbox.consumers.controls.moves import Move, Standing
 from outbox.consumers.controls.pausing import WAIT_SECONDS, wait_until_obeyed
 from outbox.consumers.controls.survey import SeekPlan, Survey
 from outbox.consumers.intake.logs import with_sample
-from outbox.consumers.storage import actions, incidents, positions, reruns
+from outbox.consumers.storage import actions, incidents, positions, reruns, starts
 from outbox.consumers.storage.operating import opened_store
 from outbox.consumers.storage.store import Store, as_json
 from outbox.db.database import Rows
@@ -110,8 +110,21 @@ def _moves(store: Store, group: GroupTopic, to: Destination, partition: int | No
     if partition is not None and partition not in numbers:
         raise OutboxError(f"Topic {group.topic} has no partition {partition}. It has 0 to {numbers[-1]}.")
     standings = group.standings(store, numbers if partition is None else [partition])
+    if again or partition is not None:
+        _require_begun(store.rows, group, standings)
     at = group.offsets_at(standings, to) if isinstance(to, datetime) else {}
     return {number: Move(it, _offset(at.get(number, to), it), again) for number, it in standings.items()}
+
+
+def _require_begun(rows: Rows, group: GroupTopic, standings: dict[int, Standing]) -> None:
+    """A stored position overrules `start`. Only a plain seek of the whole topic says where to begin in its place."""
+    start = starts.load(rows, group.consumer, [group.topic]).get(group.topic)
+    unread = [number for number, it in standings.items() if not (it.stored or it.commit)]
+    if start and unread and (start.partitions is None or min(unread) < start.partitions):
+        raise OutboxError(
+            f"The consumer has yet to begin on {group.topic} at its `start`, and this would make it read older events. "
+            "Let it begin first, or seek the whole topic without running events again."
+        )
 
 
 def _offset(to: Destination, standing: Standing) -> int:

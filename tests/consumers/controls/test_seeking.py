@@ -52,6 +52,9 @@ def test_a_start_in_the_future_is_waited_for(rig):
         wait_until(lambda: rig.count("partition_owners"))
         rig.send_raw(published("old2", hours=2), published("a1"))
         assert rig.count("positions") == 0
+        for options in ({"again": True}, {"partition": 0}):
+            with pytest.raises(OutboxError, match="yet to begin"):
+                controls.seek(rig.name, topic=rig.topic, to="now", **options)
         rig.sql("UPDATE outbox.starts SET start_at = now() - interval '1 hour'")
         rig.wait_for_offset(3)
     assert rig.effects() == ["a1"]
