@@ -16,9 +16,10 @@ from outbox.consumers.controls import target
 from outbox.consumers.controls.group import GroupTopic
 from outbox.consumers.controls.moves import Move, Standing
 from outbox.consumers.controls.pausing import WAIT_SECONDS, wait_until_obeyed
+from outbox.consumers.controls.remembering import remember
 from outbox.consumers.controls.survey import SeekPlan, Survey
 from outbox.consumers.intake.logs import with_sample
-from outbox.consumers.storage import actions, incidents, positions, reruns, starts
+from outbox.consumers.storage import actions, incidents, positions, starts
 from outbox.consumers.storage.operating import opened_store
 from outbox.consumers.storage.store import Store, as_json
 from outbox.db.database import Rows
@@ -193,7 +194,7 @@ def _apply(
         _stored_name(rows, consumer, topic)
         _require_possible(rows, group, moves)
         for asked_at in {rerun.asked_at for move in moves.values() if (rerun := move.interrupted)}:
-            reruns.remember(rows, consumer, asked_at)
+            remember(rows, consumer, asked_at)
         ended = rows(_END_PAUSE, consumer=consumer, id=pause_id)
         if not (ended and ended[0].is_in_force):
             raise OutboxError("The seek took too long, or the database was restored. Nothing has moved. Try again.")

@@ -63,8 +63,9 @@ def _group_last_read_as(name: str, groups: list[str], topic: str, settings: Sett
 def was_last_read_as(name: str, offsets: Future[ConsumerGroupTopicPartitions]) -> bool:
     """Raises if the group could not answer for now. To take that for a no would handle every event again."""
     try:
-        return any((commit := read_commit(it)) and commit.name == name for it in offsets.result().topic_partitions)
+        partitions = offsets.result().topic_partitions or ()
     except KafkaException as error:
         if error.args[0].code() in _NO_ANSWER:
             raise
         return False
+    return any((commit := read_commit(it)) and commit.name == name for it in partitions)

@@ -40,18 +40,6 @@ WITH given AS MATERIALIZED (
 )
 SELECT n FROM forgotten UNION ALL SELECT n FROM given WHERE is_forgotten"""
 
-# No index has the source, so this reads all processed events. A parked event is still to run, and stays forgotten.
-_REMEMBER = """
-UPDATE {schema}.processed_events AS it SET source = substr(source, length(%(prefix)s::text) + 1)
-WHERE consumer = %(consumer)s::text AND starts_with(source, %(prefix)s::text) AND NOT EXISTS (
-    SELECT FROM {schema}.processed_events
-    WHERE event_id = it.event_id AND consumer = it.consumer AND %(prefix)s::text || source = it.source
-    UNION ALL
-    SELECT FROM {schema}.parked
-    WHERE event_id = it.event_id AND consumer = it.consumer AND %(prefix)s::text || source = it.source
-    OFFSET 0
-)"""
-
 # An event that was absorbed as another's duplicate must be absorbed again, so it may not forget their business id.
 # The event that ran wrote its own row and the id's in one transaction. If its own is pruned, only the times can tell.
 _FORGET_BUSINESS_IDS = """
@@ -86,15 +74,6 @@ def forget(rows: Rows, consumer: str, rerun: Rerun, envelopes: Iterable[Envelope
     return {offset for (offset,) in rows(_FORGET, consumer=consumer, given=as_json(given), asked_at=rerun.asked_at)}
 
 
-def remember(rows: Rows, consumer: str, asked_at: datetime) -> None:
-    """Undo `forget` for the events of that rerun which have not run again. None of them may be running.
-
-    Events are forgotten as they are fetched, far ahead of their calls. Those that a later seek keeps from running
-    would otherwise look as if they had never been processed. Any that are still to run are forgotten once more.
-    """
-    rows(_REMEMBER, consumer=consumer, prefix=_prefix(asked_at))
-
-
 def forget_business_ids(store: Store, consumer: str, candidates: list[Candidate]) -> None:
     """Only a worker knows these, since they come from the decoded payload. Outside a rerun it asks nothing."""
     given = [
@@ -117,8 +96,9 @@ def forget_business_ids(store: Store, consumer: str, candidates: list[Candidate]
 
 
 def _earlier_source(envelope: Envelope, rerun: Rerun) -> str:
-    return _prefix(rerun.asked_at) + envelope.source
+    return earlier_prefix(rerun.asked_at) + envelope.source
 
 
-def _prefix(asked_at: datetime) -> str:
+def earlier_prefix(asked_at: datetime) -> str:
+    """Of the source under which a rerun keeps the rows that it has forgotten."""
     return f"#again:{asked_at.timestamp():.6f}:"
