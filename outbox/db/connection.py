@@ -97,7 +97,11 @@ class DatabaseConnection:
         self.close()
 
     def close(self) -> None:
-        self.driver.close()
+        """Closing frees libpq's memory, so a call that another thread has under way is broken off and awaited first."""
+        if self.busy_since:
+            database.cut(self.driver)
+        with self._lock:
+            self.driver.close()
 
     def is_slower_than(self, seconds: float) -> bool:
         """Whether every statement takes that long, as the server is far, or may, as a pooler has it planned anew."""

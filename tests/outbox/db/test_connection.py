@@ -45,3 +45,14 @@ def test_ctrl_c_cancels_a_read(settings, ledger):
     finally:
         signal.signal(signal.SIGINT, earlier)
     assert ledger.sql("SELECT last_value FROM outbox.stamps") == [(1,)]
+
+
+def test_closing_ends_another_threads_call_first(settings, ledger):
+    asleep = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
+    with ThreadPoolExecutor(1) as pool:
+        with DatabaseConnection(settings) as connection:
+            call = pool.submit(connection.often, "SELECT pg_sleep(60)")
+            [(pid,)] = wait_until(lambda: ledger.sql(asleep))
+        assert connection.busy_since is None
+        assert isinstance(call.exception(), psycopg.OperationalError)
+    ledger.sql(f"SELECT pg_terminate_backend({pid}, 30000)")
