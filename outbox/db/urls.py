@@ -10,14 +10,17 @@ from psycopg.conninfo import conninfo_to_dict
 from outbox.errors import ConfigurationError
 from outbox.settings import Settings, suggestion
 
-# The URL overrides each of these. They find a dead peer in seconds, and the primary among several hosts.
-_DEFAULTS = {
+# With these, libpq gives up on a server that has vanished in seconds. Linux alone takes a quarter of an hour or more.
+NETWORK_TIMEOUTS = {
     "connect_timeout": "10",
     "keepalives_idle": "10",
     "keepalives_interval": "3",
     "keepalives_count": "3",
     "tcp_user_timeout": "20000",
-    "target_session_attrs": "read-write",
+}
+# The URL overrides each of these.
+_DEFAULTS = NETWORK_TIMEOUTS | {
+    "target_session_attrs": "read-write",  # finds the primary among several hosts
     "application_name": "outbox",
     "client_encoding": "utf8",
 }

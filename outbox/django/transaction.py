@@ -76,7 +76,7 @@ class DjangoTransaction:
     def handling(self) -> Iterator[tuple[()]]:
         assert self._guard is not None, "claim() comes first"
         other_connections.watch()
-        with _Scope(self._commands, self._guard, self._connections, self._engine):
+        with self._connections.noting_outages(), _Scope(self._commands, self._guard, self._connections, self._engine):
             yield ()
         if self._wrapper.run_on_commit:
             self._context = copy_context()

@@ -1,11 +1,15 @@
 """A running consumer's use of Django's connections."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
 import pytest
-from django.db import connection, connections
+from django.db import OperationalError, connection, connections, transaction
 from django.test import override_settings
 
 import outbox.django
 from outbox import ConfigurationError
+from outbox.django.connections import Connections
 from tests.consumers.rig import ONCE, distinct_keys
 from tests.outbox.django import project
 from tests.support.running import running
@@ -60,6 +64,58 @@ def test_a_kept_connection_that_has_died_uses_no_attempt_and_is_replaced(rig, ki
     assert rig.count("parked") == 0
     if kind == "handler":
         wait_until(lambda: not rig.sql(OURS), what="the consumer to close its connections")
+
+
+@pytest.mark.parametrize(("kind", "alias"), [("external", "default"), ("handler", "other")])
+def test_a_kept_connection_to_a_server_that_only_reads_is_replaced(rig, databases, kind, alias):
+    def handler(event):
+        if event.data == "a1":
+            project.execute("SET default_transaction_read_only = on", alias)
+        else:
+            with transaction.atomic(alias):  # whose rollback makes Django forget that there was an error
+                project.execute("DELETE FROM effects WHERE false", alias)
+
+    consumer, other = outbox.django.Consumer(rig.name, concurrency=1), project.entry(databases[1], CONN_MAX_AGE=None)
+    getattr(consumer, kind)(rig.topic, retry=ONCE)(handler)
+    rig.send("a1", "a2")
+    with project.on(rig.settings.database_url, CONN_MAX_AGE=None, more={"other": other}), running(consumer):
+        rig.wait_for_offset(2)
+    assert rig.count("parked") == 0
+
+
+def test_one_dead_connection_has_those_of_all_threads_replaced(databases):
+    kept = Connections("default")
+
+    def call():
+        with kept.outside_transaction():
+            return backend()
+
+    with project.on(databases[0], CONN_MAX_AGE=None), ThreadPoolExecutor(1) as other_thread:
+        for pid in (call(), other_thread.submit(call).result()):
+            project.execute(f"SELECT pg_terminate_backend({pid}, 30000)", "same")
+        with pytest.raises(OperationalError):
+            call()
+        assert other_thread.submit(call).result()
+        other_thread.submit(connections.close_all)
+
+
+def test_a_connection_that_grew_too_old_while_idle_is_not_used(databases):
+    kept = Connections("default")
+    with project.on(databases[0], CONN_MAX_AGE=60), closing(kept):
+        for call in (kept.outside_transaction, kept.lent):
+            with call():
+                first, wrapper = backend(), connections["default"]
+            wrapper.close_at -= 60
+            with call():
+                assert backend() != first
+
+
+def test_a_handlers_connection_has_our_network_timeouts_unless_options_has_its_own(databases):
+    kept = Connections("default")
+    with project.on(databases[0], OPTIONS={"keepalives_idle": 77}), closing(kept), kept.lent() as wrapper:
+        wrapper.ensure_connection()
+        given = wrapper.connection.info.get_parameters()
+    assert (given["keepalives_idle"], given["tcp_user_timeout"]) == ("77", "20000")
 
 
 def test_an_unknown_alias_is_refused_before_anything_runs(databases):
