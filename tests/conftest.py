@@ -60,14 +60,14 @@ def new_database(services, template):
 
 @pytest.fixture
 def empty_settings(request, services, no_outside_settings):
-    """This process's settings, for a new database. It has no outbox tables unless the test asks for `settings` too."""
-    original = request.getfixturevalue("template") if "settings" in request.fixturenames else "template1"
+    """This process's settings, for a new database. It has outbox tables only under this file's `settings`."""
+    original = request.getfixturevalue("template") if "template" in request.fixturenames else "template1"
     with new_database(services, original) as settings:
         yield settings
 
 
 @pytest.fixture
-def settings(empty_settings):
+def settings(empty_settings, template):
     migrations.migrate(empty_settings)  # which has nothing to do, unless a test has asked for this fixture late
     return empty_settings
 
