@@ -21,7 +21,7 @@ from outbox.consumers.transactions import other_connections
 from outbox.consumers.transactions.checkout import READ_ONLY
 from outbox.consumers.transactions.commands import DriverCommands, as_sqlalchemys
 from outbox.consumers.transactions.guard import HIDDEN_ERROR, TransactionGuard
-from outbox.consumers.transactions.scope import BaseScope
+from outbox.consumers.transactions.scope import BaseScope, of_any_kind
 from outbox.db import database
 from outbox.django.connections import Connections, Wrapper
 from outbox.errors import sqlstate
@@ -34,6 +34,10 @@ _CLOSED = (
 _MARKED = (
     "The handler's transaction is marked for rollback, by set_rollback(True) or by an error that the handler hid. "
     "Let the error be raised. To undo some work and go on, put that work in its own `with transaction.atomic():`."
+)
+_NOT_APART = (
+    "independent() was entered in async code, but Django runs that code's queries on the handler's own connection, "
+    "where they would not survive a rollback. Put `with independent():` in the plain function that makes the queries."
 )
 _LEFT_OPEN = "The handler returned inside an atomic() block that it never left. Use `with transaction.atomic():`."
 
@@ -177,4 +181,11 @@ class _Scope(BaseScope):
 
     def apart(self) -> AbstractContextManager[object]:
         """The ORM takes the thread's connection, so the thread needs another."""
-        return self._connections.lent() if threading.get_ident() == self.thread else nullcontext()
+        if threading.get_ident() == self.thread:
+            return self._connections.lent()
+        self.guard.observer = self._refuse_if_independent  # sync_to_async can lead back to the handler's thread
+        return nullcontext()
+
+    def _refuse_if_independent(self, *_: object) -> None:
+        if of_any_kind() is None:
+            self.guard.refuse(_NOT_APART)

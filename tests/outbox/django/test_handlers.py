@@ -45,6 +45,11 @@ def hides_an_error_and_clears_the_mark():
     transaction.set_rollback(False)
 
 
+async def independent_in_async_code():
+    with independent():
+        await sync_to_async(write)("not apart")
+
+
 MISTAKES = {
     "commit": (transaction.commit, "Return to commit"),
     "rollback": (transaction.rollback, "Return to commit"),
@@ -58,6 +63,7 @@ MISTAKES = {
     "another alias": (lambda: write("apart", "same"), "Write through the database 'default'"),
     "a function on another alias": (lambda: execute("SELECT add_effect('apart')", "same"), "another connection"),
     "another thread": (lambda: on_a_thread(lambda: write("apart")), "on the handler's own thread"),
+    "independent() in async code": (lambda: async_to_sync(independent_in_async_code)(), "in the plain function"),
 }
 
 
