@@ -22,13 +22,16 @@ setup: .venv/ready
 demo: setup
 	$(BIN)/outbox demo
 
+# Under SQLAlchemy 2.0, a test that has a variant for each driver leaves psycopg 3 and Django to test-long.
 test: setup
 	$(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal -m "not long"
-	PYTHONPATH=$(SQLALCHEMY_20) $(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal -m sqlalchemy
+	PYTHONPATH=$(SQLALCHEMY_20) $(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal -m "sqlalchemy and not long" \
+	    -k "not django and (psycopg2 or not psycopg)"
 
 test-long: setup
 	scripts/install-system-packages chromium nginx firefox
-	$(BIN)/pytest -m long
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
+	PYTHONPATH=$(SQLALCHEMY_20) $(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal -m sqlalchemy
 
 test-asyncpg: setup
 	$(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal -p tests.support.asyncpg_store $(TESTS) tests/consumers

@@ -51,6 +51,7 @@ def start_system(tmp_path):
         print(f"--- {log.name}\n{log.read_text()[-3000:]}")
 
 
+@pytest.mark.long
 def test_crashes_lose_invent_reorder_and_repeat_nothing(start_system):
     figures, broken = trial.run(start_system(), THREE_HOT_ROWS, faults.CRASHES, seed=1)
     assert not broken
@@ -75,7 +76,8 @@ def test_under_every_fault_each_event_is_applied_once_in_order_or_visibly_dead(s
     assert figures["discarded"]
 
 
-@pytest.mark.parametrize("protocol", ["classic", pytest.param("consumer", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("protocol", ["classic", "consumer"])
 def test_restores_failovers_lost_logs_and_deploys_lose_and_reorder_nothing_silently(start_system, protocol):
     figures, broken = trial.run(start_system(protocol), trial.LIGHT, faults.RARE, seed=protocol)
     print(figures)

@@ -210,6 +210,7 @@ def test_gunicorn_workers_forked_from_a_warm_parent_record(folder, serve, settin
     assert_the_children_had_their_own_connections(sql)
 
 
+@pytest.mark.long
 def test_celery_workers_forked_from_a_warm_parent_record(folder, start, settings, sql):
     (folder / "queue").mkdir()
     (folder / "sent").mkdir()

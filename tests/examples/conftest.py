@@ -15,8 +15,9 @@ def deployment(services, tmp_path_factory):
     if services.broker != "kafka":
         pytest.skip("needs a real broker, and this machine has only the mock")
     topics = Topics(services.bootstrap_servers)
-    for name in ("mail", "orders", "reports", "settlements"):
-        topics.create(2, name=f"shop.{name}")
+    existing = topics.admin.list_topics(timeout=30).topics  # a test process can come back to this package
+    for name in ("shop.mail", "shop.orders", "shop.reports", "shop.settlements"):
+        topics.recreate(name, 2) if name in existing else topics.create(2, name=name)
     with (
         reserved_port() as web_port,
         reserved_port() as smtp_port,

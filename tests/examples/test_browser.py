@@ -48,6 +48,7 @@ def download(page):
     return started.value.path().read_text(encoding="utf-8")
 
 
+@pytest.mark.long
 def test_the_bar_moves_within_a_chunk_and_a_notice_follows(page, shop, email, tmp_path):
     with shop.gate(MIDWAY):
         ask_for_report(page, email)
@@ -78,6 +79,7 @@ def test_cancel_interrupts_the_running_chunk(page, shop, email, tmp_path):
     assert shop.count("report_pages WHERE report_id = %s", page.url.split("/")[-1]) == 5
 
 
+@pytest.mark.long
 def test_retry_finishes_a_failed_report(page, shop, email, tmp_path):
     with shop.failing_midway():
         ask_for_report(page, email)
@@ -110,6 +112,7 @@ def test_back_and_place_order_bills_once_and_the_invoice_appears_by_itself(page,
     assert shop.count("orders WHERE email = %s", email) == 1
 
 
+@pytest.mark.long
 def test_the_list_of_reports_follows_their_states(page, shop, visitor, email, tmp_path):
     with shop.gate(MIDWAY):
         visitor.report(email)

@@ -1,12 +1,15 @@
 from tests.examples.deployment import INVOICES, MIDWAY
 from tests.support.waiting import wait_until
 
+UNDER_WAY = "reports WHERE state = 'building' AND event_id::text NOT IN (SELECT event_id FROM outbox.parked)"
+
 
 def pages_of(shop, report):
     return shop.sql("SELECT id FROM report_pages WHERE report_id = %s ORDER BY id", report.split("/")[-1])
 
 
 def test_a_killed_consumer_resumes_the_report_at_its_chunk_and_invoices_once(shop, visitor, email):
+    wait_until(lambda: not shop.count(UNDER_WAY))  # an earlier test's report could stop at the gate in place of ours
     with shop.gate(MIDWAY) as chunk_is_running, shop.gate(INVOICES) as invoice_is_written:
         order = visitor.order(f"order.{email}")
         report = visitor.report(email)

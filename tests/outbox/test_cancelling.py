@@ -145,6 +145,7 @@ def test_an_unknown_event_is_not_cancelled(ledger):
         cancel(ledger, None)
 
 
+@pytest.mark.long
 def test_it_never_lies_when_it_races_relays_that_are_killed(settings, ledger, topics, spawn):
     topic, brisk, stop = topics.create(3), settings.model_copy(update={"lease_seconds": 1}), threading.Event()
 

@@ -90,6 +90,7 @@ def operators_findings(settings, broker):
     return findings(changed(settings, bootstrap_servers=broker.cluster.bootstrap_servers), "fencing", role="operator")
 
 
+@pytest.mark.long
 def test_a_cluster_that_cannot_start_transactions_is_named_and_events_still_flow(settings, ledger, broker):
     """This comes first, since the later tests make the topic that it must do without."""
     topics, topic = broker.topics, broker.topics.create(config=COMPACTED)
@@ -136,6 +137,7 @@ def test_a_missing_acl_is_named_and_events_still_flow_in_order(settings, ledger,
     assert ledger.held() == {}
 
 
+@pytest.mark.long
 def test_an_acl_that_is_revoked_from_a_running_relay_stops_only_the_fencing(settings, ledger, broker, topics):
     topic = topics.create(config=COMPACTED)
     login = relay_login(broker, settings, topic)

@@ -62,6 +62,7 @@ def relay(settings, brokers):
     return Relay(changed(settings, bootstrap_servers=brokers[0].bootstrap_servers))
 
 
+@pytest.mark.long
 def test_keys_land_where_kafkas_java_producer_puts_them(relay, ledger, brokers, topics):
     cluster, ours, theirs = brokers[0], topics.create(50), topics.create(50)
     keys = ["", *(f"{stem}{n}" for stem in ("order-", "ключ", "鍵🔑") for n in range(0, 330, 10))]
@@ -146,6 +147,7 @@ def test_an_unavailable_partition_holds_only_its_keys(relay, ledger, topics, sec
     ledger.check(topics, topic)
 
 
+@pytest.mark.long
 def test_a_hot_key_keeps_its_order_through_broker_kills(relay, ledger, topics, second):
     """One topic's leader moves to the other broker, and the other topic has to wait for the restart."""
     names = [topics.create(1, replica_assignment=[replicas]) for replicas in ([2], [2, 1])]
@@ -180,6 +182,7 @@ def test_a_denied_fenced_topic_holds_no_other(relay, ledger, topics):
     assert [len(ledger.check(topics, topic)) for topic in (healthy, denied)] == [3000, 3000]
 
 
+@pytest.mark.long
 def test_an_unavailable_partition_of_a_fenced_topic_holds_only_its_keys(relay, ledger, topics, second):
     second.stop()  # so that the first transaction puts Kafka's own log of transactions on the other broker
     other = topics.create(1, COMPACTED)

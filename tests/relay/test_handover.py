@@ -57,6 +57,7 @@ def terms_over_renewals(ledger, renewals):
     return set(seen.values())
 
 
+@pytest.mark.long
 def test_a_relay_cut_off_from_kafka_hands_over_within_twenty_seconds_to_the_last_release(
     settings, ledger, topics, spawn
 ):
@@ -101,6 +102,7 @@ def test_a_stuck_topic_is_no_reason_to_hand_over(settings, ledger, kafka):
             assert len(terms_over_renewals(ledger, 3)) == 1
 
 
+@pytest.mark.long
 def test_a_relay_that_reaches_only_the_bootstrap_address_hands_over(settings, ledger, strict):
     cluster, advertised = strict
     topics = Topics(cluster.bootstrap_servers)
@@ -114,6 +116,7 @@ def test_a_relay_that_reaches_only_the_bootstrap_address_hands_over(settings, le
     ledger.check(topics, topic)
 
 
+@pytest.mark.long
 def test_a_refused_producer_id_is_retried_ever_more_slowly_and_told_everywhere(
     settings, ledger, strict, port, monkeypatch
 ):

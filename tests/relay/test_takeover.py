@@ -57,6 +57,7 @@ def test_sigterm_hands_over_before_the_lease_expires_and_duplicates_nothing(ledg
     assert len(ledger.check(topics, topic)) == 60_000
 
 
+@pytest.mark.long
 def test_sigterm_ends_a_relay_that_has_no_broker_and_marks_nothing(settings, ledger, spawn):
     ledger.fill("orders", 5)
     with unreachable_kafka(settings) as (_, cut_off):

@@ -6,6 +6,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 import outbox
 from outbox.console.audit import consumer_check
 from outbox.console.audit.report import Rewind
@@ -126,6 +128,7 @@ def test_retention_ahead_of_a_consumer_is_a_finding_that_a_repair_mends(settings
     assert_clean(audit(settings))
 
 
+@pytest.mark.long
 def test_a_healthy_system_under_load_has_no_findings(settings, rig, ledger, topics):
     """Writers, delays, cancellations, retries, replays, takeovers, rebalances and pruning, all during the audits."""
     topic, stop, failed = topics.create(3), threading.Event(), set()

@@ -106,6 +106,7 @@ def test_each_filter_selects_and_a_predicate_can_refuse(rig):
     assert found() == names[2:]
 
 
+@pytest.mark.long
 def test_a_large_replay_is_paged_paced_and_ends_though_its_events_die_again(rig):
     consumer = rig.consumer()
 

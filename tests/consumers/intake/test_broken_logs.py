@@ -103,6 +103,7 @@ def test_a_topic_that_is_made_again_under_a_running_consumer_is_read_from_its_st
     assert rig.incidents() == [("topic recreated", 0, 4)]
 
 
+@pytest.mark.long
 def test_a_topic_is_read_after_it_is_made_again_although_the_old_one_had_changed_leaders(rig, kafka):
     """A restart of the broker raises the partition's leader epoch, which the new topic then falls below."""
     with running(writer(rig), tuning=Tuning(quiet_check_seconds=1)):

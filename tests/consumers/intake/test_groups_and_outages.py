@@ -54,7 +54,7 @@ def test_the_offset_does_not_pass_a_failure_that_is_not_yet_stored(rig, engine):
     assert consumer.counts.failures == 1
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("protocol", ["classic", pytest.param("consumer", marks=pytest.mark.long)])
 def test_a_paused_partition_and_a_long_backoff_survive_rebalances(rig, caplog, protocol):
     small = Tuning(buffer_bytes=50_000)
     rig.with_kafka(PROTOCOLS[protocol])
@@ -99,7 +99,7 @@ def test_a_second_member_takes_over_from_a_slow_handler_with_one_effect_and_in_o
     assert (second.counts.processed, second.counts.duplicates) == (2, 1)
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("protocol", ["classic", pytest.param("consumer", marks=pytest.mark.long)])
 def test_a_partition_is_not_handed_over_while_its_external_call_is_running(rig, caplog, protocol):
     caplog.set_level("INFO", "outbox")
     rig.with_kafka(PROTOCOLS[protocol] | {"max.poll.interval.ms": 60_000})
@@ -118,7 +118,7 @@ def test_a_partition_is_not_handed_over_while_its_external_call_is_running(rig, 
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("protocol", ["classic", pytest.param("consumer", marks=pytest.mark.long)])
 def test_a_member_that_is_frozen_in_mid_handler_and_evicted_has_one_effect_and_rejoins(rig, spawn, tmp_path, protocol):
     rig.with_kafka(PROTOCOLS[protocol])
     rig.topic, gate = rig.topics.create(2), tmp_path / "gate"

@@ -123,6 +123,7 @@ def test_a_key_that_has_moved_twice_waits_for_both_of_its_old_partitions(rig):
     held_until_a1_ends(rig, 3, (2, 1, 3))
 
 
+@pytest.mark.long
 def test_a_finished_place_is_looked_up_once_however_many_messages_name_it(rig, monkeypatch):
     rig.send_raw(at(0, "a0"))
     with running(writer(rig)):
@@ -135,6 +136,7 @@ def test_a_finished_place_is_looked_up_once_however_many_messages_name_it(rig, m
     assert len(looks) == 1
 
 
+@pytest.mark.long
 def test_a_wait_of_over_a_minute_is_a_problem_that_names_the_awaited_partition_until_its_process_is_gone(rig):
     def found():
         return [it.text for it in problems(take_snapshot(rig.settings)) if it.kind == "partition wait"]
@@ -300,6 +302,7 @@ def test_events_that_the_old_partitions_owner_never_reads_back_are_waited_for_on
         assert rig.wait_for_effects(1) == ["a2"]
 
 
+@pytest.mark.long
 def test_the_commits_of_a_process_of_the_last_release_stand_for_its_position(rig, spawn, tmp_path):
     gate = tmp_path / "gate"
     with running(writer(rig)):
@@ -316,7 +319,7 @@ def test_the_commits_of_a_process_of_the_last_release_stand_for_its_position(rig
         assert rig.wait_for_effects(2) == ["wait1", "wait2"]
 
 
-@pytest.mark.parametrize("policy", ["delete", "compact"])
+@pytest.mark.parametrize("policy", ["delete", pytest.param("compact", marks=pytest.mark.long)])
 def test_partitions_added_under_a_backlog_reorder_nothing_for_processes_on_another_database(rig, services, policy):
     def record(version):
         with ledger.connect() as connection:

@@ -45,6 +45,7 @@ def as_kafka(message):
     return {"key": message.key, "value": message.value, "headers": dict(message.headers)}
 
 
+@pytest.mark.long
 def test_real_messages_of_debezium_are_handled_once_under_each_converter(rig):
     consumer, ids = rig.consumer(), [str(uuid.uuid4()) for _ in CONVERTERS]
 

@@ -102,7 +102,7 @@ def test_an_event_that_kills_the_process_becomes_a_dead_letter_and_its_neighbour
     assert rig.count("unfinished_calls") == 0
 
 
-@pytest.mark.parametrize("kind", ["handler", "batch"])
+@pytest.mark.parametrize("kind", ["handler", pytest.param("batch", marks=pytest.mark.long)])
 def test_a_stuck_thread_ends_the_process_and_uses_an_attempt_of_its_event_alone(rig, start, kind):
     rig.send("a1", "b1", "wait1", "c1")
     codes = supervise(rig, start, KIND=kind, TIMEOUT="1")
@@ -125,6 +125,7 @@ def test_sigterm_finishes_running_handlers_and_starts_no_more(rig, start, tmp_pa
     assert (rig.effects(), rig.offsets(), rig.count("partition_owners")) == (["wait1"], [1], 0)
 
 
+@pytest.mark.long
 def test_sigterm_ends_an_idle_consumer_even_with_no_broker(rig, start, kafka):
     processes = [start(), start()]
     rig.send("a1")

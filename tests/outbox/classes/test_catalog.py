@@ -9,6 +9,7 @@ from datetime import datetime
 from decimal import Decimal
 from importlib import import_module, metadata
 from typing import Literal
+from unittest.mock import patch
 
 import jsonschema
 import msgspec
@@ -183,7 +184,8 @@ def store(tmp_path, monkeypatch):
     monkeypatch.setenv("SCHEMA_REGISTRY_URL", "mock://")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
-    yield tmp_path
+    with patch.dict(declarations, clear=True):  # the command lists every class of the process, other tests' included
+        yield tmp_path
     for name in [name for name in sys.modules if name.partition(".")[0] == "store"]:
         del sys.modules[name]
 

@@ -75,6 +75,7 @@ def test_clients_that_never_poll_get_new_tokens_too(settings, secured):
         assert len(provider.expiries) == asked, "a new client shares the token that the process has"
 
 
+@pytest.mark.long
 def test_the_commands_use_the_hook_that_outbox_toml_names(settings, secured, tmp_path):
     login, config = secured.oauth, tmp_path / "outbox.toml"
     trust = json.dumps(login["kafka"]["ssl.ca.location"])

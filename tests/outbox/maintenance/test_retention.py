@@ -364,6 +364,7 @@ def test_of_events_marked_together_only_the_parked_one_stays(settings, ledger, s
     assert sql("SELECT id FROM outbox.events") == sql("SELECT event_id FROM outbox.sent") == [(ids[parked],)]
 
 
+@pytest.mark.long
 def test_under_steady_load_the_tables_level_off_and_every_event_has_one_effect(rig, ledger):
     settings = changed(rig.settings, keep_sent=SECOND, keep_processed=10 * SECOND)
     consumer, stop, recorded = rig.consumer(), threading.Event(), []

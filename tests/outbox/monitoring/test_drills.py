@@ -86,6 +86,7 @@ def test_stopping_the_relay(system):
     system.wait_until_healthy()
 
 
+@pytest.mark.long
 def test_stopping_the_broker(system, kafka):
     before = system.scrape()
     kafka.stop(kill=True)

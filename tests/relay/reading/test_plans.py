@@ -142,6 +142,7 @@ def test_an_old_snapshot_does_not_make_the_relay_walk_dead_rows(settings, ledger
         assert buffers(connection.plans[0]) > 5 * FEW_BUFFERS  # what reading from the start would cost
 
 
+@pytest.mark.long
 def test_100_000_events_behind_a_held_key_cost_a_ready_one_nothing(settings, ledger, topics, cost_of_an_event):
     topic = topics.create(config={"max.message.bytes": "2048"})
     ledger.record(topic, "k0", bytes(5000))

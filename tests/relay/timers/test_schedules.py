@@ -39,6 +39,7 @@ def standing(settings, *arguments):
     return json.loads(outbox_command(settings, "schedules", "--json", *arguments).stdout)
 
 
+@pytest.mark.long
 def test_frozen_and_killed_relays_fire_each_instant_once(settings, ledger, topics, spawn, tmp_path):
     topic, brisk, config = topics.create(3), changed(settings, lease_seconds=1), tmp_path / "outbox.toml"
     config.write_text(f'[schedules.tick]\ncron = "{EACH_SECOND}"\ntopic = "{topic}"\nmissed = "all"\ndata.n = 1\n')
