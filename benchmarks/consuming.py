@@ -16,8 +16,9 @@ FASTSTREAM, INBOX = ("faststream", 10_000), "FastStream with an inbox"
 
 
 def consume(ours: Side, peer: Side, keys: int, stage: Stage) -> Iterator[Figures]:
-    for run in range(stage.runs):
-        yield {"ours": _rate(stage, ours, keys, run), "peer": _rate(stage, peer, keys, run)}
+    """The two take turns, because the machine's speed drifts."""
+    for _ in range(stage.runs):
+        yield {"ours": _rate(stage, ours, keys), "peer": _rate(stage, peer, keys)}
 
 
 def handle(settings: Settings, name: str, topic: str, count: int) -> float:
@@ -40,8 +41,7 @@ def published(stage: Stage, load: Load) -> str:
     return topic
 
 
-@cache
-def _rate(stage: Stage, side: Side, keys: int, run: int) -> float:
+def _rate(stage: Stage, side: Side, keys: int) -> float:
     name, count = side[0], stage.scaled(side[1])
     topic = published(stage, Load(count, keys=keys))
     with stage.database() as settings:
