@@ -10,7 +10,7 @@ from benchmarks.case import Entry
 
 HEADING = "| Name | Work | Ours | Peer | Ratio | Target |\n|---|---|---|---|---|---|"
 SUFFIXES = {"events/s": "/s", "transactions/s": "/s", "statements/s": "/s", "% of a core": "% of a core"}
-RIVALS = ("Debezium", "textbook", "serial")
+RIVALS = ("FastStream", "Django", "Debezium", "textbook", "serial")
 
 # Each colour has a contrast of over 3.5 to 1 with both white and a dark page.
 INK, AHEAD, BEHIND = "#7a828c", "#2f81d7", "#d0661b"
