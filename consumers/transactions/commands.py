@@ -16,12 +16,13 @@ from functools import cache
 from typing import Any
 
 import psycopg
-from psycopg.pq import DiagnosticField, Escaping, ExecStatus, TransactionStatus
+from psycopg.pq import Escaping, TransactionStatus
 from psycopg.pq.abc import PGresult
 from psycopg.rows import tuple_row
 from sqlalchemy import Connection, exc
 
 from outbox.consumers.transactions.checkout import driver_of, execute_named, status_of
+from outbox.db import prepared
 from outbox.imports import is_instance
 
 FIRST_SAVEPOINT = "outbox_first"
@@ -114,16 +115,8 @@ class DriverCommands:
 
     def _in_libpq(self, commands: bytes) -> PGresult:
         """One blocking call, which gives the last result. A cursor would add a tenth to a small handler's CPU time."""
-        driver = self.driver
         try:
-            result: PGresult = driver.pgconn.exec_(commands)
-            if result.status in (ExecStatus.COMMAND_OK, ExecStatus.TUPLES_OK):
-                return result
-            # libpq's own errors have no SQLSTATE to choose a class by. A lost connection is an outage in any case.
-            if driver.closed or not result.error_field(DiagnosticField.SQLSTATE):
-                raise psycopg.OperationalError(result.get_error_message())
-            # Undocumented, but nothing else makes an error with the server's details, such as a constraint's name.
-            raise psycopg.errors.error_from_result(result, driver.info.encoding)
+            return prepared.execute(self.driver, commands)
         except psycopg.Error as error:
             raise self._as_sqlalchemys(error) from error
 

@@ -8,7 +8,6 @@ them: `PGconn.exec_`, `prepare` and `exec_prepared`, `error_from_result`, and `T
 `load_rows`.
 """
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,31 +16,38 @@ from psycopg.adapt import Transformer
 from psycopg.pq import DiagnosticField, ExecStatus, Format
 from psycopg.pq.abc import PGresult
 
+from outbox.db.placeholders import numbered
+
 
 class Prepared:
     """Values, which cannot be None, travel as their text and take their types from the statement."""
 
     def __init__(self, driver: psycopg.Connection[Any], name: str, statement: str) -> None:
         self._driver, self._name = driver, name.encode()
-        self._names = list(dict.fromkeys(re.findall(r"%\((\w+)\)s", statement)))
-        numbered = statement % {each: f"${number}" for number, each in enumerate(self._names, 1)}
-        _checked(driver, driver.pgconn.prepare(self._name, numbered.encode()))
+        text, self._names = numbered(statement)
+        _checked(driver, driver.pgconn.prepare(self._name, text.encode()))
 
     def rows(self, values: Mapping[str, object]) -> list[Any]:
         texts = [str(values[each]).encode() for each in self._names]
-        return _rows(self._driver, self._driver.pgconn.exec_prepared(self._name, texts, result_format=Format.BINARY))
+        result = self._driver.pgconn.exec_prepared(self._name, texts, result_format=Format.BINARY)
+        return _rows(self._driver, _checked(self._driver, result))
 
 
 def last_rows(driver: psycopg.Connection[Any], statements: str, values: Mapping[str, object]) -> list[Any]:
     """Run statements as one transaction, with nothing prepared. Returns the rows of the last."""
     with psycopg.ClientCursor(driver) as cursor:
         message = cursor.mogrify(statements, values).encode(driver.info.encoding)
-    return _rows(driver, driver.pgconn.exec_(message))
+    return _rows(driver, execute(driver, message))
+
+
+def execute(driver: psycopg.Connection[Any], statements: bytes) -> PGresult:
+    """Returns the result of the last statement, or raises psycopg's error for the one that failed."""
+    return _checked(driver, driver.pgconn.exec_(statements))
 
 
 def _rows(driver: psycopg.Connection[Any], result: PGresult) -> list[Any]:
     loader = Transformer(driver)
-    loader.set_pgresult(_checked(driver, result))
+    loader.set_pgresult(result)
     return loader.load_rows(0, result.ntuples, tuple)
 
 
