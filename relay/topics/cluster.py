@@ -1,20 +1,17 @@
 """The questions that the relay asks Kafka about its topics."""
 
 from collections.abc import Collection
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec  # type: ignore[attr-defined]
 
 from outbox.kafka import clients, topics
 from outbox.settings import Settings
 
 PATIENCE_SECONDS = 3.0
-# librdkafka 2.16 frees a ListOffsets request when its timeout fires, even if the thread that is making the request has
-# not yet left the call. That corrupts memory. So the timeout is longer than any likely stall, and we wait for less.
-OFFSETS_TIMEOUT_SECONDS = 60.0
 
 
 class TopicConfig(NamedTuple):
@@ -61,10 +58,7 @@ class Cluster:
 
     def _offsets(self, topic: str, partitions: Collection[int], which: OffsetSpec) -> list[int]:
         asked = {TopicPartition(topic, number): which for number in partitions}
-        uncommitted = IsolationLevel.READ_UNCOMMITTED
-        answers = self._admin.list_offsets(asked, isolation_level=uncommitted, request_timeout=OFFSETS_TIMEOUT_SECONDS)
-        if wait(answers.values(), PATIENCE_SECONDS).not_done:
-            raise KafkaException(KafkaError(KafkaError._TIMED_OUT, "not every partition's leader answers"))
+        answers = topics.list_offsets(self._admin, asked, PATIENCE_SECONDS)
         return [answers[each].result().offset for each in asked]
 
     def _description(self, name: str, described: Future[Any], config: Future[Any]) -> Description | KafkaError:
