@@ -8,9 +8,9 @@ from concurrent.futures import wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack, overload
 
-from outbox.consumers import handlers
+from outbox.consumers import handlers, signatures
 from outbox.consumers.counts import Counts
 from outbox.consumers.definition import ConsumerOptions, define
 from outbox.consumers.event_loop import EventLoop
@@ -25,11 +25,12 @@ from outbox.settings import Settings, current
 
 log = logging.getLogger("outbox.consumers")
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class BaseConsumer:
-    """A subclass adds the decorators, whose types depend on the backend."""
+    """A subclass adds the decorators `handler` and `batch`, whose types depend on the backend."""
 
     def __init__(self, name: str, backend: Backend, options: ConsumerOptions) -> None:
         self.definition = define(name, backend, options)
@@ -37,6 +38,17 @@ class BaseConsumer:
         self.counts = Counts()
         self._stop = threading.Event()
         self._running = threading.Lock()
+
+    @overload
+    def external(self, topic: str, **options: Unpack[Options]) -> signatures.TopicHandlerWithoutSession: ...
+    @overload
+    def external(self, topic: type[T], **options: Unpack[Options]) -> signatures.ClassHandlerWithoutSession[T]: ...
+    def external(self, topic: str | type, **options: Unpack[Options]) -> Callable[..., Any]:
+        """Register `function(event)`, which may be async. It is called at least once, with no transaction open.
+
+        Pass `event.idempotency_key` to the other side, so that it can tell a repeat.
+        """
+        return self._registrar("external", topic, 1, options)
 
     def run(self, settings: Settings | None = None, *, tuning: Tuning | None = None) -> None:
         """Handle events until `stop`, SIGTERM or SIGINT, through outages of Kafka and PostgreSQL of any length."""

@@ -48,14 +48,3 @@ class Consumer(BaseConsumer):
         If it raises, it is called with ever smaller parts, until only the guilty event fails.
         """
         return self._registrar("batch", topic, size, options)
-
-    @overload
-    def external(self, topic: str, **options: Unpack[Options]) -> signatures.TopicHandlerWithoutSession: ...
-    @overload
-    def external(self, topic: type[T], **options: Unpack[Options]) -> signatures.ClassHandlerWithoutSession[T]: ...
-    def external(self, topic: str | type, **options: Unpack[Options]) -> Callable[..., Any]:
-        """Register `function(event)`, which may be async. It is called at least once, with no transaction open.
-
-        Pass `event.idempotency_key` to the other side, so that it can tell a repeat.
-        """
-        return self._registrar("external", topic, 1, options)
