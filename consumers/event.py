@@ -29,7 +29,38 @@ class RawMessage(Protocol):
     def header_bytes(self) -> dict[str, bytes]: ...
 
 
-class _Connected:
+class MessageProperties:
+    """What an event reads from its Kafka message only when it is asked."""
+
+    __slots__ = ()
+    _message: RawMessage
+    headers: dict[str, str]
+
+    @property
+    def key_bytes(self) -> bytes | None:
+        """The key exactly as Kafka has it. `key` escapes whatever is not UTF-8."""
+        return self._message.key
+
+    @property
+    def header_bytes(self) -> dict[str, bytes]:
+        """`headers`, with each value exactly as Kafka has it."""
+        return self._message.header_bytes()
+
+    @property
+    def content_type(self) -> str | None:
+        given = self._message.header(wire.CONTENT_TYPE)
+        return given.decode(errors="backslashreplace") if given else None
+
+    @property
+    def subject(self) -> str | None:
+        return self.headers.get(wire.SUBJECT)
+
+    @property
+    def dataschema(self) -> str | None:
+        return self.headers.get(wire.DATA_SCHEMA)
+
+
+class _Connected(MessageProperties):
     """Keeps these two out of the dataclass's fields, so that `asdict` and `==` see only the event."""
 
     __slots__ = ("_message", "_reporter")
@@ -57,29 +88,6 @@ class Event(_Connected, Generic[T_co]):
     _scope: tuple[str, str, str] = field(repr=False)  # the consumer, and the source and id that it deduplicates on
     reporter: InitVar[Reporter]
     message: InitVar[RawMessage]
-
-    @property
-    def key_bytes(self) -> bytes | None:
-        """The key exactly as Kafka has it. `key` escapes whatever is not UTF-8."""
-        return self._message.key
-
-    @property
-    def header_bytes(self) -> dict[str, bytes]:
-        """`headers`, with each value exactly as Kafka has it."""
-        return self._message.header_bytes()
-
-    @property
-    def content_type(self) -> str | None:
-        given = self._message.header(wire.CONTENT_TYPE)
-        return given.decode(errors="backslashreplace") if given else None
-
-    @property
-    def subject(self) -> str | None:
-        return self.headers.get(wire.SUBJECT)
-
-    @property
-    def dataschema(self) -> str | None:
-        return self.headers.get(wire.DATA_SCHEMA)
 
     @property
     def idempotency_key(self) -> str:

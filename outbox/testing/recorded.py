@@ -9,9 +9,9 @@ from uuid import UUID
 import msgspec
 from sqlalchemy import Connection, Engine
 
-from outbox import wire
+from outbox.consumers.event import MessageProperties
 from outbox.consumers.messages import decoding
-from outbox.consumers.messages.envelope import Envelope, text
+from outbox.consumers.messages.envelope import Envelope
 from outbox.db import statements
 from outbox.relay.buffer.row import Row
 from outbox.relay.reading import pending
@@ -38,7 +38,7 @@ WHERE id::text NOT IN (SELECT unnest(%s::text[])) ORDER BY stamp"""
 
 
 @dataclass(frozen=True)
-class Recorded:
+class Recorded(MessageProperties):
     """An event as a handler with a plain `Event` would see it, but with the UUID that `record()` returned.
 
     If it was asked for by its event class, `data` is an instance of that.
@@ -54,26 +54,6 @@ class Recorded:
     deadline: datetime | None = field(compare=False, repr=False)
     _message: Envelope = field(compare=False, repr=False)
     _is_delayed: bool = field(compare=False, repr=False)  # when it was read
-
-    @property
-    def key_bytes(self) -> bytes | None:
-        return self._message.key
-
-    @property
-    def header_bytes(self) -> dict[str, bytes]:
-        return self._message.header_bytes()
-
-    @property
-    def content_type(self) -> str | None:
-        return text(given) if (given := self._message.header(wire.CONTENT_TYPE)) else None
-
-    @property
-    def subject(self) -> str | None:
-        return self.headers.get(wire.SUBJECT)
-
-    @property
-    def dataschema(self) -> str | None:
-        return self.headers.get(wire.DATA_SCHEMA)
 
 
 @dataclass(frozen=True)
