@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import msgspec
 
 from outbox.consumers.dead_letters.letters import Cause, DeadLetter
-from outbox.consumers.dead_letters.search import stored_id, stored_key
+from outbox.consumers.dead_letters.search import stored_id
 from outbox.monitoring.trace import FailedAttempt, Trace
 
 LONGEST_PAYLOAD = 64_000
@@ -46,7 +46,7 @@ def letter(it: DeadLetter, *, reveal: bool, whole: bool = False) -> SimpleNamesp
     shown = {field.name: getattr(it, field.name) for field in fields(it) if field.repr}
     found = frames(it.traceback or "", it.error_class or "", it.error or "")
     return SimpleNamespace(
-        **shown | {"error": it.error if reveal else None, "key": stored_key(it)},
+        **shown | {"error": it.error if reveal else None, "key": it.key_bytes},
         is_erased=(it.state, it.error_class) == ("discarded", "Erased"),
         stored_id=stored_id(it),
         frames=found if whole else [],

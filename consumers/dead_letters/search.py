@@ -173,10 +173,6 @@ def stored_id(letter: DeadLetter) -> str:
     return str(letter._row.event_id)
 
 
-def stored_key(letter: DeadLetter) -> bytes | None:
-    return letter._envelope.key
-
-
 def _cause(row: Any) -> Cause:
     messages = tuple(zip(row.messages, row.message_counts, strict=True))
     return Cause(row.cause, row.letters, row.first_at, row.last_at, letter_of(row), messages, row.distinct_messages)
