@@ -28,9 +28,10 @@ def trace(
         raise UnknownEventError(UNKNOWN)
     moments = timeline(found)
     if json:
-        more = {name: asdict(found)[name] for name in ("absent", "failed_attempts", "blockers", "late_seconds")}
+        fields = asdict(found)
+        more = {name: fields[name] for name in ("absent", "failed_attempts", "blockers", "late_seconds")}
         listed = [{"at": at, "what": what} for at, what, _ in moments]
-        terminal.print_json(asdict(found.status) | more | {"timeline": listed})
+        terminal.print_json(fields["status"] | more | {"timeline": listed})
         return
     terminal.print_fields(
         {name: terminal.plain(getattr(found.status, name)) for name in ("id", "topic", "key", "type", "state")}
