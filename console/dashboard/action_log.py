@@ -10,7 +10,7 @@ ROWS_READ = 1000
 
 
 def latest(rows: Rows, entries: int) -> list[actions.Action]:
-    """A replay or a discard writes a row for each of its steps. Such rows that follow one another are added up."""
+    """Consecutive replays, or discards, by one author for one consumer are shown as one entry, with their total."""
     found = actions.read(rows, None, ROWS_READ)
     listed = []
     for _, group in groupby(found, _run_of):
@@ -24,5 +24,5 @@ def latest(rows: Rows, entries: int) -> list[actions.Action]:
 
 
 def _run_of(it: actions.Action) -> object:
-    is_step = it.details.keys() == {"letters", "ids"}
-    return (it.who, it.action, it.consumer) if is_step else object()
+    changed_letters = it.details.keys() == {"letters", "ids"}
+    return (it.who, it.action, it.consumer) if changed_letters else object()
