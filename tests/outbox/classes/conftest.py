@@ -1,22 +1,11 @@
 import pytest
 from sqlalchemy.orm import Session
 
-import outbox
-from outbox import migrations
 from outbox.classes import declarations
 from outbox.testing import watch
+from tests.outbox.shared_database import settings, shared_database
 
-
-@pytest.fixture(scope="package")
-def shared_database(services):
-    url = services.create_database()
-    migrations.migrate(outbox.configure(database_url=url, schema="outbox"))
-    return url
-
-
-@pytest.fixture
-def settings(shared_database, no_outside_settings):
-    return outbox.configure(database_url=shared_database)
+__all__ = ["settings", "shared_database"]
 
 
 @pytest.fixture

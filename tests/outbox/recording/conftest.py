@@ -3,22 +3,10 @@ from contextlib import closing
 import pytest
 from sqlalchemy import event
 
-import outbox
-from outbox import migrations
 from tests.outbox.recording.writers import KINDS, Writer
+from tests.outbox.shared_database import settings, shared_database
 
-
-@pytest.fixture(scope="package")
-def shared_database(services):
-    url = services.create_database()
-    migrations.migrate(outbox.configure(database_url=url, schema="outbox"))
-    return url
-
-
-@pytest.fixture
-def settings(shared_database, no_outside_settings):
-    """These tests are many and small, so they share a database. One that alters it asks for `empty_settings`."""
-    return outbox.configure(database_url=shared_database)
+__all__ = ["settings", "shared_database"]
 
 
 @pytest.fixture
